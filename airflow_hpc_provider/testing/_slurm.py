@@ -1,0 +1,187 @@
+"""A real one-node Slurm, run by the current user from a temporary folder."""
+
+import contextlib
+import os
+import pwd
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+from airflow_hpc_provider.testing import _sshd
+from airflow_hpc_provider.testing._daemon import Daemon, find_programs, is_listening, reserve_port
+
+_PROGRAMS = {
+    "slurmctld": "slurm-wlm",
+    "slurmd": "slurm-wlm",
+    "sbatch": "slurm-wlm",
+    "munged": "munge",
+    **_sshd.PROGRAMS,
+}
+_GPUS = 4
+
+
+class SlurmCluster:
+    """A throwaway Slurm behind an sshd on loopback. Needs Linux, but not root.
+
+    ::
+
+        with SlurmCluster() as cluster:
+            os.environ["AIRFLOW_CONN_CLUSTER"] = json.dumps(cluster.connection())
+            dag.test()
+            print(cluster.run("squeue", "--states=all"))
+
+    Its one node claims 64 CPUs, 512 GB and 4 GPUs, whatever the machine has. A job gets 4 GB a CPU
+    unless it asks, and is killed if it uses more. The partitions are ``batch`` (the default), ``gpu``
+    and ``down``, where jobs stay queued; each allows 7 days. There is no accounting.
+
+    Jobs run on this machine, as you. Leaving the block kills them and removes the cluster's files.
+    Slurm's own daemons listen on the address of this machine's host name, which is usually loopback,
+    and accept only this cluster's private key.
+
+    Entering raises ``FileNotFoundError``, naming what to install, if Slurm, MUNGE or sshd is missing.
+    """
+
+    def __enter__(self) -> Self:
+        self._programs = find_programs(_PROGRAMS)
+        self._user = pwd.getpwuid(os.getuid()).pw_name
+        self._address = _own_address()
+        self._stack = contextlib.ExitStack()
+        try:
+            # Not under TMPDIR: the path of a Unix socket must fit in 108 bytes.
+            temporary = tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp")
+            self._folder = Path(self._stack.enter_context(temporary))
+            self._bin = Path(self._programs["sbatch"]).parent
+            self._env = {
+                "SLURM_CONF": str(self._folder / "slurm.conf"),
+                "PATH": f"{self._bin}:/usr/local/bin:/usr/bin:/bin",
+                "HOME": str(self._folder),
+            }
+            self._controller_port = reserve_port(self._stack)
+            self._start_munge()
+            self._configure()
+            self._start_controller()
+            node = self._spawn("slurmd", "-D", "-N", "node1")
+            self._sshd = self._stack.enter_context(self._make_sshd())
+            node.wait_until(lambda: self.run("sinfo", "-h", "-p", "batch", "-o", "%t").strip() == "idle")
+        except BaseException:
+            self._stack.close()
+            raise
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._stack.close()
+
+    def connection(self, **extras: Any) -> dict[str, Any]:
+        """An Airflow connection to the cluster, ready for ``json.dumps``. ``extras`` join its extras."""
+        return self._sshd.connection("slurm", **{"work_dir": str(self._folder / "work"), **extras})
+
+    def run(self, command: str, *arguments: str | Path) -> str:
+        """Run a Slurm command, such as ``run("squeue", "-h")``, and return what it printed.
+
+        Raises ``subprocess.CalledProcessError`` if it fails.
+        """
+        try:
+            return subprocess.run(
+                [command, *arguments],
+                env=self._env,
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                check=True,
+            ).stdout
+        except subprocess.CalledProcessError as error:
+            error.add_note(error.stderr)
+            raise
+
+    def _spawn(self, program: str, *arguments: str) -> Daemon:
+        log = self._folder / f"{program}.log"
+        daemon = Daemon([self._programs[program], *arguments], env=self._env, log=log)
+        self._stack.callback(daemon.close)
+        return daemon
+
+    def _start_munge(self) -> None:
+        key = self._folder / "munge.key"
+        key.write_bytes(os.urandom(128))
+        key.chmod(0o400)
+        self._munge_socket = self._folder / "munge.socket"
+        self._spawn(
+            "munged",
+            "--foreground",
+            "--force",
+            f"--key-file={key}",
+            f"--socket={self._munge_socket}",
+            f"--pid-file={self._folder}/munged.pid",
+            f"--seed-file={self._folder}/munged.seed",
+        ).wait_until(self._munge_socket.exists)
+
+    def _start_controller(self) -> None:
+        self._controller = self._spawn("slurmctld", "-D")
+        self._controller.wait_until(lambda: is_listening(self._controller_port, self._address))
+
+    def _make_sshd(self) -> _sshd.Sshd:
+        return _sshd.Sshd(path=[self._bin], env={"SLURM_CONF": self._env["SLURM_CONF"]}, parent=self._folder)
+
+    def _configure(self) -> None:
+        for name in ("state", "spool"):
+            (self._folder / name).mkdir()
+        # Slurm wants a device file for each GPU.
+        for index in range(_GPUS):
+            (self._folder / f"gpu{index}").symlink_to(os.devnull)
+        (self._folder / "gres.conf").write_text(f"Name=gpu File={self._folder}/gpu[0-{_GPUS - 1}]\n")
+        # Without its own file, Slurm would load the site's plugins.
+        (self._folder / "plugstack.conf").touch()
+        (self._folder / "slurm.conf").write_text("\n".join(self._configuration()) + "\n")
+
+    def _configuration(self) -> list[str]:
+        host = socket.gethostname().partition(".")[0]
+        return [
+            "ClusterName=throwaway",
+            f"SlurmctldHost={host}({self._address})",
+            f"SlurmctldPort={self._controller_port}",
+            f"SlurmdPort={reserve_port(self._stack)}",
+            "CommunicationParameters=NoInAddrAny,NoCtldInAddrAny",
+            f"SlurmUser={self._user}",
+            f"SlurmdUser={self._user}",
+            "AuthType=auth/munge",
+            f"AuthInfo=socket={self._munge_socket}",
+            f"StateSaveLocation={self._folder}/state",
+            f"SlurmdSpoolDir={self._folder}/spool",
+            f"SlurmctldPidFile={self._folder}/slurmctld.pid",
+            f"SlurmdPidFile={self._folder}/slurmd.pid",
+            "ProctrackType=proctrack/linuxproc",
+            "TaskPlugin=task/none",
+            "MpiDefault=none",
+            "MailProg=/bin/true",
+            "SlurmdParameters=config_overrides",
+            "SelectType=select/cons_tres",
+            "SelectTypeParameters=CR_CPU_Memory",
+            "DefMemPerCPU=4096",
+            "JobAcctGatherType=jobacct_gather/linux",
+            "JobAcctGatherParams=OverMemoryKill",
+            "JobAcctGatherFrequency=task=1",
+            "SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=2",
+            "EnforcePartLimits=ALL",
+            "MaxJobCount=200000",
+            "KillWait=2",
+            "ReturnToService=2",
+            "GresTypes=gpu",
+            f"NodeName=node1 NodeHostname={host} NodeAddr={self._address}"
+            f" CPUs=64 RealMemory=524288 Gres=gpu:{_GPUS}",
+            "PartitionName=batch Nodes=node1 MaxTime=7-0 Default=YES",
+            "PartitionName=gpu Nodes=node1 MaxTime=7-0",
+            "PartitionName=down Nodes=node1 MaxTime=7-0 State=DOWN",
+        ]
+
+
+def _own_address() -> str:
+    # Slurm listens either on every interface or on the host name's address; it cannot be told another.
+    name = socket.gethostname()
+    try:
+        return socket.gethostbyname(name)
+    except socket.gaierror as error:
+        raise RuntimeError(
+            f"Slurm needs this machine's name to resolve. Add the line '127.0.0.1 {name}' to /etc/hosts."
+        ) from error
