@@ -1,0 +1,1 @@
+"""Runs in .venv-idds, never in the test process."""

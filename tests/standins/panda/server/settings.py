@@ -1,0 +1,28 @@
+"""The ways in which sites differ. Where a live site's behaviour is unconfirmed, each choice is here."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import ConfigDict, TypeAdapter
+
+
+@dataclass
+class Settings:
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    hold: Literal["idds", "panda"] | None = None
+    slots: int = 32
+    # "stomp" advertises a broker and stores no message; "stomp_copied" is a site whose receiver stores them.
+    results: Literal["rest", "stomp", "stomp_copied"] = "rest"
+    # False makes results late: they are stored, but users see none.
+    messages_visible: bool = True
+    # Older schemas may lack the constraint on a request's work names.
+    unique_names: bool = True
+    kill_permitted: bool = True
+    # The agents' own call to kill a task fails with some releases of panda-client.
+    abort_kills: bool = True
+    # The agents count an aborted task as neither finished nor failed, so its work never ends.
+    aborted_status: Literal["Transforming", "Cancelled", "Failed"] = "Transforming"
+
+    def change(self, **changes):
+        vars(self).update(vars(TypeAdapter(Settings).validate_python(vars(self) | changes)))
