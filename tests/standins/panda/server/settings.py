@@ -11,7 +11,8 @@ class Settings:
     __pydantic_config__ = ConfigDict(extra="forbid")
 
     hold: Literal["idds", "panda"] | None = None
-    slots: int = 32
+    # The runner gives its self-test 30 s, which too many jobs starting together could overrun.
+    slots: int = 16
     # "stomp" advertises a broker and stores no message; "stomp_copied" is a site whose receiver stores them.
     results: Literal["rest", "stomp", "stomp_copied"] = "rest"
     # False makes results late: they are stored, but users see none.
