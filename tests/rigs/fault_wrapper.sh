@@ -11,7 +11,7 @@ claim() {
     . "$w_fault/settings"
     case "$*" in *"$f_matching"*) ;; *) return 1 ;; esac
     for w_ticket in "$w_fault"/ticket.*; do
-        if rm "$w_ticket" 2>/dev/null </dev/null; then
+        if rm "$w_ticket" 2>/dev/null; then
             [ "${w_ticket##*.}" = fire ]
             return
         fi

@@ -1,0 +1,33 @@
+# The setup scripts do nothing when they are up to date, so any target may depend on them.
+PYTHON ?= python3
+PYTEST_ARGS ?= -n 3 --dist loadgroup
+BIN := .venv/bin
+
+.PHONY: help venv venv-dev system-packages setup lint test
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+venv: ## Install Airflow and the provider in .venv; needs only Python
+	@PYTHON="$(PYTHON)" scripts/setup-python.sh
+
+venv-dev:
+	@PYTHON="$(PYTHON)" scripts/setup-python.sh dev
+
+system-packages:
+	@scripts/setup-system.sh
+
+setup: system-packages venv-dev ## Install everything that the tests need
+	@scripts/setup-apptainer.sh
+	@tests/standins/panda/setup.sh
+
+lint: system-packages venv-dev ## Check style, types, imports and shell scripts
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
+
+test: setup lint ## Set up, lint and run the tests
+	$(BIN)/pytest $(PYTEST_ARGS)

@@ -1,0 +1,53 @@
+import psutil
+import pytest
+
+from tests.rigs.airflow import AirflowRig
+
+pytestmark = pytest.mark.xdist_group("airflow_rig")
+
+DAG = """
+    import time
+    from airflow.providers.standard.sensors.filesystem import FileSensor
+    from airflow.sdk import DAG, task
+
+    with DAG("stock"):
+        @task(retries=1)
+        def work(ti=None, task_state_store=None):
+            task_state_store.set("try", ti.try_number)
+            time.sleep(600 if ti.try_number == 1 else 0)
+            return {"version": VERSION}
+
+        work()
+        FileSensor(task_id="wait", fs_conn_id="files", filepath="flag", deferrable=True, poke_interval=0.2)
+"""
+
+
+def test_stock_operators_go_through_a_kill_a_mark_and_a_clear(tmp_path):
+    with AirflowRig(url_prefix="/team") as airflow:
+        airflow.add_connection("files", {"conn_type": "fs", "extra": {"path": str(tmp_path)}})
+        airflow.write_dag("stock.py", DAG.replace("VERSION", "1"))
+        run = airflow.trigger("stock")
+        airflow.wait_until_watched(run, "wait")
+
+        airflow.write_dag("stock.py", DAG.replace("VERSION", "2"))
+        airflow.kill_worker(run, "work")
+        airflow.wait_for_task(run, "work", "success")
+        assert airflow.xcoms(run, "work") == {"return_value": {"version": 2}}
+        assert airflow.state_store(run, "work") == {"try": 2}
+
+        airflow.mark(run, "wait", "failed")
+        assert airflow.wait_for_run(run) == "failed"
+        airflow.clear(run, "wait")
+        airflow.wait_until_watched(run, "wait", try_number=2)
+        (tmp_path / "flag").touch()
+        assert airflow.wait_for_run(run) == "success"
+        assert "Found File" in airflow.log(run, "wait", try_number=2)
+
+        processes = [process for part in airflow._components.values() for process in part.processes()]
+        listening = {
+            (socket.laddr.ip, socket.laddr.port)
+            for socket in psutil.net_connections()
+            if socket.status == "LISTEN" and socket.pid in {process.pid for process in processes}
+        }
+        assert listening == {("127.0.0.1", airflow.port)}
+    assert not any(process.is_running() for process in processes)
