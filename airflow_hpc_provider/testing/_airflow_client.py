@@ -77,7 +77,7 @@ class AirflowClient(abc.ABC):
         )
 
     def tasks(self, run: Run) -> list[dict[str, Any]]:
-        """Every task instance, as the API gives it: ``task_id``, ``map_index``, ``state``, ``try_number``..."""
+        """Every task instance, as the API gives it: ``task_id``, ``state``, ``try_number`` and so on."""
         return self._list(f"{run.path}/taskInstances", "task_instances")
 
     def task(self, run: Run, task_id: str, map_index: int = -1) -> dict[str, Any]:

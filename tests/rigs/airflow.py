@@ -149,7 +149,7 @@ class AirflowRig(ThrowawayAirflow):
         return {row["key"]: row["value"] for row in self._list(path, "task_state_store", map_index=map_index)}
 
     def wait_until_watched(self, run, task_id, map_index=-1, try_number=0, since=0):
-        """Wait until the task is deferred and a triggerer has started its trigger, after `since` (`time.time()`).
+        """Wait until the task is deferred and its trigger has started, after `since` (a `time.time()`).
 
         Being deferred is not enough: a trigger that no triggerer has picked up gets no `on_kill`.
         """
