@@ -8,7 +8,6 @@ while read -r package program; do
     command -v "$program" >/dev/null || missing="$missing $package"
 done <<PACKAGES
 slurm-wlm slurmctld
-slurm-wlm slurmd
 munge munged
 openssh-server sshd
 openssh-client ssh
@@ -46,7 +45,8 @@ if [ ! -e "$policy" ]; then
 fi
 
 new_units=
-for unit in ssh.service ssh.socket munge.service slurmctld.service slurmd.service slurmdbd.service mariadb.service; do
+for unit in ssh.service ssh.socket munge.service slurmctld.service slurmd.service slurmdbd.service \
+    mariadb.service mariadb.socket; do
     [ -e "/lib/systemd/system/$unit" ] || new_units="$new_units $unit"
 done
 

@@ -134,6 +134,11 @@ class SlurmCluster:
         # Without its own file, Slurm would load the site's plugins.
         (self._folder / "plugstack.conf").touch()
         (self._folder / "slurm.conf").write_text("\n".join(self._configuration()) + "\n")
+        # Left to choose, slurmd needs cgroups mounted, and with version 2 needs systemd's help. Before
+        # Slurm 24 they cannot be disabled, but the plugin for version 1 asks for nothing until it is used.
+        release = int(self.run("sbatch", "--version").split()[1].partition(".")[0])
+        plugin = "disabled" if release >= 24 else "cgroup/v1"
+        (self._folder / "cgroup.conf").write_text(f"CgroupPlugin={plugin}\n")
 
     def _configuration(self) -> list[str]:
         host = socket.gethostname().partition(".")[0]
