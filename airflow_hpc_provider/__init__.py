@@ -1,0 +1,6 @@
+"""Run jobs, and stages of thousands of jobs, on HPC schedulers from Apache Airflow."""
+
+from airflow_hpc_provider.models.declarations import Job, Policy, Resources
+from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult, StageStatus
+
+__all__ = ["Job", "JobStatus", "Policy", "Resources", "StageExecutionResult", "StageStatus"]

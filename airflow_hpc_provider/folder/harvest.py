@@ -1,0 +1,260 @@
+"""Gathers what a stage's jobs left in its folder, in a few reads however many they are."""
+
+import asyncio
+import posixpath
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO
+
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
+from airflow_hpc_provider.folder import budget, formats, layout, records
+from airflow_hpc_provider.folder.files import Files, Read
+from airflow_hpc_provider.folder.records import Record
+from airflow_hpc_provider.folder.storage import Storage
+from airflow_hpc_provider.models.evidence import Attempt, Remains
+from airflow_hpc_provider.models.faults import StageGone
+from airflow_hpc_provider.models.outcomes import COMPLETED
+from airflow_hpc_provider.models.specs import OutputSpec
+from airflow_hpc_provider.models.units import show_size
+from airflow_hpc_provider.transports.base import Sink
+
+# Files up to this size are fetched many at a time, in reads of up to _READ_AT_ONCE.
+_SMALL = budget.MIB
+_READ_AT_ONCE = 16 * budget.MIB
+
+
+@dataclass(eq=False, slots=True)
+class _Wanted:
+    """A file that a record speaks of: an output if it has a ``spec``, and otherwise objectives."""
+
+    attempt: Attempt
+    remains: Remains
+    path: str
+    size: int
+    key: str | None
+    spec: OutputSpec | None = None
+
+    def fail(self, reason: str, problem: str) -> None:
+        # What a failed job wrote is a bonus, and must not hide why it failed.
+        if self.attempt.outcome == COMPLETED and self.remains.fault is None:
+            what = f"output {self.key!r}" if self.spec else "the objectives file"
+            self.remains.fault, self.remains.message = reason, f"{what} {problem}"
+
+
+async def harvest(files: Files, attempts: Sequence[Attempt], storage: Storage, grace: float) -> dict[int, Remains]:
+    """By slot. What a shared file system shows late is awaited for ``grace`` seconds in all."""
+    return await _Harvest(files, storage, grace).run(attempts)
+
+
+class _Harvest:
+    def __init__(self, files: Files, storage: Storage, grace: float) -> None:
+        self._files = files
+        self._storage = storage
+        self._patience = grace
+
+    async def run(self, attempts: Sequence[Attempt]) -> dict[int, Remains]:
+        tails = {
+            (each.job.slot, stream): layout.log(each.job.slot, each.submission.attempt, stream)
+            for each in attempts
+            for stream in ("stdout", "stderr")
+        }
+        limits = budget.tail_limits(attempts)
+        found = await self._files.read(
+            [
+                *map(_record_request, attempts),
+                *(Read(path, limits[slot], tail=True) for (slot, _), path in tails.items() if slot in limits),
+            ]
+        )
+        written = records.parse_all(found)
+        while late := [each for each in attempts if each.outcome == COMPLETED and _key(each) not in written]:
+            if not await self._wait():
+                break
+            written.update(records.parse_all(await self._files.read(map(_record_request, late))))
+
+        result = {}
+        wanted: list[_Wanted] = []
+        for each in attempts:
+            slot = each.job.slot
+            remains = result[slot] = Remains(work_dir=each.job.working_dir or self._files.locate(layout.work_dir(slot)))
+            if (out := found.get(tails[slot, "stdout"])) is not None:
+                remains.stdout = formats.as_log(out)
+            if (err := found.get(tails[slot, "stderr"])) is not None:
+                remains.stderr = formats.as_log(err)
+            if record := written.get(_key(each)):
+                wanted += self._take_record(each, record, remains)
+            elif each.outcome == COMPLETED:
+                remains.fault, remains.message = "lost", "its exit record has been deleted"
+        await self._fetch(wanted)
+        return result
+
+    async def _wait(self) -> bool:
+        if self._patience <= 0:
+            return False
+        began = time.monotonic()
+        await asyncio.sleep(min(2, self._patience))
+        self._patience -= time.monotonic() - began
+        return True
+
+    def _take_record(self, attempt: Attempt, record: Record, remains: Remains) -> Iterator[_Wanted]:
+        job = attempt.job
+        folder = record.work_dir or layout.work_dir(job.slot)
+        remains.return_code, remains.cpu_seconds = record.code, round(record.cpu_seconds, 3)
+        remains.started_at, remains.ended_at = record.started_at, record.ended_at
+        remains.work_dir = _shown(self._files.locate(folder))
+        if record.timed_out:
+            remains.message = "ran for longer than policy.timeout_sec"
+        elif record.terminated and attempt.outcome == "cancelled":
+            remains.message = "was told to stop (SIGTERM) before it had finished"
+        for part, run, size in record.objectives:
+            path = layout.objectives(job.slot, attempt.submission.attempt, run, part)
+            yield _Wanted(attempt, remains, path, size, part)
+        if record.outputs is None:
+            if attempt.outcome == COMPLETED:
+                remains.fault, remains.message = (
+                    "bad_output",
+                    "has too many output files; pack them in an archive",
+                )
+            return
+        matched = {file.spec for file in record.outputs}
+        if attempt.outcome == "missing_output":
+            missing = [spec.path for at, spec in enumerate(job.outputs) if spec.required and at not in matched]
+            remains.message = f"did not write the required output {', '.join(map(repr, missing))}"
+        for file in record.outputs:
+            if file.spec < len(job.outputs):
+                path = posixpath.join(folder, file.path)
+                yield _Wanted(attempt, remains, path, file.size, _shown(file.path), job.outputs[file.spec])
+
+    async def _fetch(self, wanted: list[_Wanted]) -> None:
+        objectives = [each for each in wanted if each.spec is None]
+        inline = [each for each in wanted if each.spec and not each.spec.download_to]
+        downloads = [each for each in wanted if each.spec and each.spec.download_to]
+        fits = budget.fitting(
+            ((each, each.size) for each in objectives), budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL
+        )
+        fits |= budget.fitting(((each, each.size) for each in inline), budget.INLINE_EACH, budget.INLINE_IN_ALL)
+        fits.update(each for each in downloads if each.size <= _SMALL)
+
+        for group in _groups([each for each in wanted if each in fits]):
+            await self._fetch_small(group)
+        for each in wanted:
+            if each in fits:
+                continue
+            if each.spec is None:
+                each.fail(
+                    "bad_output",
+                    f"is too large for XCom at {show_size(each.size)}: the limits are "
+                    f"{show_size(budget.OBJECTIVES_EACH)} a job and {show_size(budget.OBJECTIVES_IN_ALL)} a "
+                    "stage. Write the bulk to a file, and list that in outputs",
+                )
+            elif each.spec.download_to:
+                await self._download(each, each.spec.download_to, None)
+            else:
+                self._leave(each)
+
+    async def _fetch_small(self, group: list[_Wanted]) -> None:
+        while group:
+            # Limits are rounded up so that few commands cover all sizes, and bounded in case a file has grown.
+            found = await self._files.read({Read(each.path, _limit(each.size)) for each in group})
+            late = [each for each in group if each.size and len(found.get(each.path, b"")) < each.size]
+            again = late if any(each.attempt.outcome == COMPLETED for each in late) and await self._wait() else []
+            for each in sorted(set(group) - set(again), key=lambda each: each.path):
+                data = found.get(each.path, None if each.size else b"")
+                if data is None or (each.size and not data):
+                    if each.spec is None or each.spec.required:
+                        each.fail("missing_output", "was written, but cannot be read any more")
+                elif len(data) >= _limit(each.size):
+                    self._leave(each) if each.spec else each.fail("bad_output", "grew after the job had ended")
+                elif each.spec and each.spec.download_to:
+                    await self._download(each, each.spec.download_to, data)
+                else:
+                    self._take(each, data)
+            group = again
+
+    def _take(self, each: _Wanted, data: bytes) -> None:
+        try:
+            if each.spec is None:
+                _take_objectives(each, data)
+            elif each.spec.format:
+                each.remains.outputs[str(each.key)] = formats.parse(data, each.spec.format)
+            else:
+                each.remains.outputs[str(each.key)] = formats.as_text(data)
+        except formats.Unusable as problem:
+            if each.spec:
+                self._leave(each)
+            if each.spec is None or each.spec.format:
+                each.fail("bad_output", str(problem))
+
+    def _leave(self, each: _Wanted) -> None:
+        each.remains.outputs[str(each.key)] = {
+            "location": _shown(self._files.locate(each.path)),
+            "size": each.size,
+        }
+        each.remains.pinned |= not each.path.startswith("/")
+
+    async def _download(self, each: _Wanted, destination: str, data: bytes | None) -> None:
+        try:
+            target = self._storage.path(destination) / _folder_name(each.attempt.job.name) / each.key
+            with self._storage.writing(target) as file:
+                if data is None:
+                    await self._files.copy(each.path, each.size, _writer(file))
+                else:
+                    file.write(data)
+        except (ClusterUnreachable, StageGone):
+            raise
+        except Exception as error:
+            # The job did its work, so it is not to be run again for this: the task fails, and its retry
+            # finds the job completed and downloads again.
+            raise HpcError(f"Could not download {self._files.locate(each.path)} to {destination}: {error}") from error
+        each.remains.outputs[str(each.key)] = {"location": str(target), "size": each.size}
+
+
+def _take_objectives(each: _Wanted, data: bytes) -> None:
+    # The function runner reports a value that it could not write in this way.
+    if data.startswith(b"!"):
+        raise formats.Unusable(f"was not written: {formats.as_log(data[1:500])}")
+    if not data.strip():
+        return
+    value = formats.parse(data, "json")
+    each.remains.objectives = value if each.key is None else {**(each.remains.objectives or {}), each.key: value}
+
+
+def _writer(file: IO[bytes]) -> Sink:
+    async def write(chunk: bytes) -> None:
+        await asyncio.to_thread(file.write, chunk)
+
+    return write
+
+
+def _key(attempt: Attempt) -> tuple[str, int]:
+    return attempt.submission.token, attempt.element
+
+
+def _record_request(attempt: Attempt) -> Read:
+    return records.request("", *_key(attempt), len(attempt.submission.slots), records.WHOLE)
+
+
+def _limit(size: int) -> int:
+    return max(4096, 1 << size.bit_length())
+
+
+def _groups(wanted: list[_Wanted]) -> Iterator[list[_Wanted]]:
+    group: list[_Wanted] = []
+    size = 0
+    for each in wanted:
+        group.append(each)
+        size += each.size
+        if size >= _READ_AT_ONCE:
+            yield group
+            group, size = [], 0
+    yield group
+
+
+def _shown(path: str) -> str:
+    """A file's name need not be UTF-8, but XCom's text must."""
+    return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def _folder_name(name: str) -> str:
+    name = name.replace("%", "%25").replace("/", "%2F")
+    return name.replace(".", "%2E") if name in (".", "..") else name

@@ -1,0 +1,68 @@
+"""Every path inside a stage folder. The scripts in ``remote`` are the only other place that knows them.
+
+::
+
+    format-1                        the layout's version
+    origin.json                     which stage and task it belongs to
+    revisions/<revision>/           one try's wrapper, job definitions and small inputs
+    blobs/<digest>                  large inputs, shared by all tries
+    tokens/<token>/                 one submission: plan, launch.sh, owner, <element>.log, ends/<element>
+    jobs/<slot>/                    one job: work/, and <attempt>.out, .err, .payload, .objectives...
+"""
+
+FORMAT = 1
+MARKER = f"format-{FORMAT}"
+ANY_MARKER = "format-*"
+ORIGIN = "origin.json"
+
+
+def revision_dir(revision: str) -> str:
+    return f"revisions/{revision}"
+
+
+def wrapper(revision: str) -> str:
+    return f"{revision_dir(revision)}/wrapper.sh"
+
+
+def large_blob(digest: str) -> str:
+    return f"blobs/{digest}"
+
+
+def token_dir(token: str) -> str:
+    return f"tokens/{token}"
+
+
+def owner(token: str) -> str:
+    return f"{token_dir(token)}/owner"
+
+
+def plan(token: str) -> str:
+    return f"{token_dir(token)}/plan"
+
+
+def launcher(token: str) -> str:
+    return f"{token_dir(token)}/launch.sh"
+
+
+def ends_dir(token: str) -> str:
+    return f"{token_dir(token)}/ends"
+
+
+def record(token: str, element: int) -> str:
+    return f"{ends_dir(token)}/{element}"
+
+
+def scheduler_log(token: str, element: int | str) -> str:
+    return f"{token_dir(token)}/{element}.log"
+
+
+def work_dir(slot: int) -> str:
+    return f"jobs/{slot}/work"
+
+
+def log(slot: int, attempt: int, stream: str) -> str:
+    return f"jobs/{slot}/{attempt}.{stream.removeprefix('std')}"
+
+
+def objectives(slot: int, attempt: int, run: int, part: str | None = None) -> str:
+    return f"jobs/{slot}/{attempt}{f'-{part}' if part else ''}.objectives.{run}.json"

@@ -1,0 +1,45 @@
+"""What a stage gives back: these models in Python, their plain JSON in XCom."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+
+class JobStatus(BaseModel):
+    """One job, as of its latest attempt."""
+
+    job_id: str
+    status: str
+    return_code: int | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    outputs: dict[str, Any] = Field(default_factory=dict)
+    metrics: dict[str, Any] = Field(default_factory=dict)
+    name: str | None = None
+    objectives: Any = None
+    native_id: str | None = None
+    attempts: int = 0
+    work_dir: str | None = None
+    message: str | None = None
+    reason: str | None = None
+
+
+class StageStatus(BaseModel):
+    """How far a stage has come. ``completed_jobs`` counts the jobs that have ended, in whichever way."""
+
+    stage_id: str
+    status: str
+    completed_jobs: int = 0
+    total_jobs: int = 0
+    progress: float | None = None
+    counts: dict[str, int] = Field(default_factory=dict)
+
+
+class StageExecutionResult(BaseModel):
+    """A stage that has ended. ``success`` means that every job completed."""
+
+    stage_name: str
+    success: bool
+    error_message: str | None = None
+    artifacts: dict[str, Any] = Field(default_factory=dict)
+    job_statuses: list[JobStatus] = Field(default_factory=list)

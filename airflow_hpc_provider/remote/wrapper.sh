@@ -1,0 +1,184 @@
+#!/bin/bash
+# Runs one job of a submission on its node, unless a twin owns the token, and records how it ended.
+#
+#   wrapper.sh TOKEN NATIVE_ID ELEMENT [RESTARTS [PART PARTS]]
+#
+# PART and PARTS place this run within a script's own array. Every name starts with hpc_, so that no
+# variable of the user's environment is overwritten.
+
+hpc_revision=$(cd "${0%/*}" && pwd) || exit 1
+hpc_root=${hpc_revision%/*/*}
+hpc_token=$hpc_root/tokens/$1
+hpc_id=$2 hpc_element=$3 hpc_restarts=${4:-0} hpc_part=$5 hpc_parts=${6:-1}
+
+[ -L "$hpc_token/owner" ] || ln -sn "$hpc_id" "$hpc_token/owner" 2>/dev/null
+hpc_owner=$(readlink "$hpc_token/owner") || {
+    echo "airflow-hpc: cannot claim $hpc_token; is the disk full, or the folder deleted?" >&2
+    exit 1
+}
+[ "$hpc_owner" = "$hpc_id" ] || exit 0
+
+{
+    read -r hpc_attempt hpc_timeout hpc_patience hpc_as_script hpc_per_file
+    read -r -a hpc_slots
+} <"$hpc_token/plan" || exit 1
+hpc_slot=${hpc_slots[hpc_element - 1]}
+hpc_spec=$(sed -n "$((hpc_slot % hpc_per_file + 1)){p;q;}" "$hpc_revision/specs/$((hpc_slot / hpc_per_file))")
+[ -n "$hpc_spec" ] || exit 1
+hpc_dir='' hpc_outputs=()
+eval "$hpc_spec"
+
+hpc_job=$hpc_root/jobs/$hpc_slot
+hpc_prefix=$hpc_job/$hpc_attempt${hpc_part:+-$hpc_part}
+hpc_record=$hpc_token/ends/$hpc_element${hpc_part:+-$hpc_part}
+mkdir -p "$hpc_job/work" || exit 1
+
+# A requeued job runs again under the same id, and nothing of its earlier run may speak for this one.
+[ ! -e "$hpc_record" ] || rm -f "$hpc_record"
+hpc_run=$hpc_restarts
+while [ -e "$hpc_prefix.objectives.$hpc_run.json" ]; do hpc_run=$((hpc_run + 1)); done
+hpc_objectives=$hpc_prefix.objectives.$hpc_run.json
+
+# A script writes where its directives say, so links lead there from where its logs are looked for.
+hpc_link_logs() {
+    ln -sfn "$(readlink "/proc/$$/fd/1")" "$hpc_job/$hpc_attempt.out"
+    ln -sfn "$(readlink "/proc/$$/fd/2")" "$hpc_job/$hpc_attempt.err"
+    ln -sfn "$hpc_job/$hpc_attempt.err" "$hpc_token/$hpc_element.log"
+}
+
+hpc_descendants() {
+    local hpc_pid
+    for hpc_pid in $(cat /proc/"$1"/task/*/children 2>/dev/null || pgrep -P "$1"); do
+        echo "$hpc_pid"
+        hpc_descendants "$hpc_pid"
+    done
+}
+
+# The payload stays in our process group, where the scheduler can find it, so it is stopped as a tree.
+hpc_watch_the_time() {
+    local hpc_tree
+    sleep "$hpc_timeout" || return
+    : >"$hpc_prefix.timeout"
+    hpc_tree="$hpc_payload $(hpc_descendants "$hpc_payload")"
+    # shellcheck disable=SC2086
+    kill -TERM $hpc_tree
+    for _ in 1 2 3 4 5 6 7 8 9 10; do
+        # shellcheck disable=SC2086
+        kill -0 $hpc_tree || return
+        sleep 1
+    done
+    # shellcheck disable=SC2046,SC2086
+    kill -KILL $hpc_tree $(hpc_descendants "$hpc_payload")
+}
+
+# A scheduler that ends a job signals all its processes, but one that warns it (--signal=B:TERM) signals us
+# alone. The payload must get the signal once either way, and a bystander process tells the two apart.
+# shellcheck disable=SC2317
+hpc_on_term() {
+    hpc_term=1 hpc_woken=1
+    sleep 0.3
+    if kill -0 "$hpc_bystander" 2>/dev/null; then kill -TERM "$hpc_payload" 2>/dev/null; fi
+}
+
+# Prints "output's number, size, path" for each file, and fails if a required output has none.
+hpc_list_outputs() {
+    local hpc_at hpc_pattern hpc_match hpc_file hpc_found hpc_matches hpc_missing=0 IFS=
+    shopt -s nullglob globstar 2>/dev/null
+    for hpc_at in "${!hpc_outputs[@]}"; do
+        hpc_pattern=./${hpc_outputs[hpc_at]#?} hpc_found=''
+        # shellcheck disable=SC2206
+        if [ -e "$hpc_pattern" ]; then hpc_matches=("$hpc_pattern"); else hpc_matches=($hpc_pattern); fi
+        for hpc_match in "${hpc_matches[@]}"; do
+            while read -r -d '' hpc_file; do
+                hpc_found=1
+                printf '%s\0' "$hpc_at" "$(wc -c <"$hpc_file")" "$hpc_file"
+            done < <(find -L "$hpc_match" -type f -print0 2>/dev/null)
+        done
+        [ -n "$hpc_found" ] || [ "${hpc_outputs[hpc_at]:0:1}" = '?' ] || hpc_missing=1
+    done
+    return "$hpc_missing"
+}
+
+hpc_write_record() {
+    local hpc_missing=0 hpc_size=-1 hpc_late=0 hpc_draft=$hpc_token/ends/.$hpc_element.$hpc_part.$$
+    # An output written on another node can take a moment to show here.
+    until hpc_list_outputs >/dev/null; do
+        hpc_missing=1
+        ((hpc_code == 0 && hpc_term == 0 && hpc_parts == 1 && hpc_patience-- > 0)) || break
+        hpc_missing=0
+        sleep 1
+    done
+    [ ! -f "$hpc_objectives" ] || hpc_size=$(($(wc -c <"$hpc_objectives")))
+    [ ! -e "$hpc_prefix.timeout" ] || hpc_late=1
+    {
+        echo "1 code=$hpc_code term=$hpc_term timeout=$hpc_late missing=$hpc_missing restarts=$hpc_restarts" \
+            "parts=$hpc_parts run=$hpc_run objectives=$hpc_size start=$hpc_start end=$hpc_end" &&
+            times &&
+            printf '%s\0' "${PWD#"$hpc_root"/}" &&
+            { hpc_list_outputs; printf 'end\0'; }
+    } >"$hpc_draft" && mv -f "$hpc_draft" "$hpc_record"
+}
+
+if [ "$hpc_as_script" = 1 ]; then
+    # The scheduler has already chosen the folder and the output files, as it would without us.
+    exec 8>&1 9>&2
+    hpc_link_logs
+else
+    [ ! -e "$hpc_prefix.err" ] || echo "airflow-hpc: the scheduler has started this job again" >>"$hpc_prefix.err"
+    exec 8>>"$hpc_prefix.out" 9>>"$hpc_prefix.err" || exit 1
+    hpc_dir=${hpc_dir:-$hpc_job/work}
+    { cd ~ 2>/dev/null; [ -d "$hpc_dir" ] || mkdir -p -- "$hpc_dir"; CDPATH='' cd -- "$hpc_dir"; } 2>&9 || hpc_code=1
+fi
+
+hpc_term=0
+hpc_start=${EPOCHREALTIME:-$(date +%s)}
+if [ -z "$hpc_code" ]; then
+    [ ! -e "$hpc_prefix.timeout" ] || rm -f "$hpc_prefix.timeout"
+    sleep 2147483647 >/dev/null 2>&1 8>&- 9>&- &
+    hpc_bystander=$!
+    trap hpc_on_term TERM
+    for hpc_signal in HUP INT QUIT USR1 USR2 ALRM URG XCPU; do
+        # shellcheck disable=SC2064
+        trap "hpc_woken=1; kill -$hpc_signal \"\$hpc_payload\" 2>/dev/null" "$hpc_signal"
+    done
+    (
+        trap - INT QUIT
+        export HPC_ATTEMPT=$hpc_attempt HPC_OBJECTIVES=$hpc_objectives HPC_PARAMS=$hpc_prefix.params.json
+        # The definition travels on a pipe, because its variables may be secrets.
+        # shellcheck disable=SC2016
+        exec "$BASH" -c '. "$1/payload.sh"' "$hpc_prefix.payload" "$hpc_revision" "$hpc_job" \
+            >&8 2>&9 8>&- 9< <(printf '%s\n' "$hpc_spec")
+    ) &
+    hpc_payload=$!
+    if [ "$hpc_timeout" != 0 ]; then
+        hpc_watch_the_time </dev/null >/dev/null 2>&1 8>&- 9>&- &
+        hpc_watchdog=$!
+    fi
+
+    # A trapped signal interrupts wait, and the next wait gives the payload's own status.
+    hpc_woken=1
+    while [ -n "$hpc_woken" ]; do
+        hpc_woken=''
+        wait "$hpc_payload" 2>/dev/null
+        hpc_code=$?
+    done
+    {
+        if [ -e "$hpc_prefix.timeout" ]; then
+            wait "$hpc_watchdog"
+        elif [ -n "$hpc_watchdog" ]; then
+            # shellcheck disable=SC2046
+            kill -KILL "$hpc_watchdog" $(hpc_descendants "$hpc_watchdog")
+            wait "$hpc_watchdog"
+        fi
+        kill -KILL "$hpc_bystander"
+        wait "$hpc_bystander"
+    } 2>/dev/null
+fi
+hpc_end=${EPOCHREALTIME:-$(date +%s)}
+
+if [ -n "$hpc_part" ] && [ "$hpc_code" != 0 ]; then hpc_link_logs; fi
+hpc_write_record || {
+    echo "airflow-hpc: cannot write the exit record in $hpc_token; is the disk full, or the folder deleted?" >&2
+    exit 1
+}
+exit "$hpc_code"

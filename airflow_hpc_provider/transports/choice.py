@@ -1,0 +1,23 @@
+"""Picks the transport that a connection asks for."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from airflow_hpc_provider.exceptions import InvalidStage
+from airflow_hpc_provider.models.site import Endpoint, Settings
+from airflow_hpc_provider.transports.base import Transport
+from airflow_hpc_provider.transports.local import LocalTransport
+from airflow_hpc_provider.transports.ssh import SshTransport
+
+_TRANSPORTS: dict[str, Callable[[Endpoint], Transport]] = {"ssh": SshTransport, "local": LocalTransport}
+
+
+class _Choice(Settings):
+    transport: Literal["ssh", "local"] | None = None
+
+
+def transport_for(endpoint: Endpoint) -> Transport:
+    name = endpoint.settings(_Choice).transport or ("ssh" if endpoint.host else "local")
+    if name != "local" and not endpoint.host:
+        raise InvalidStage(f"Connection {endpoint.conn_id!r} uses {name} but has no host. Set the login node.")
+    return _TRANSPORTS[name](endpoint)
