@@ -3,7 +3,7 @@ PYTHON ?= python3
 PYTEST_ARGS ?= -n 3 --dist loadgroup
 BIN := .venv/bin
 
-.PHONY: help venv venv-dev system-packages setup lint test
+.PHONY: help venv venv-dev system-packages setup lint test demo
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -11,6 +11,9 @@ help: ## List the targets
 
 venv: ## Install Airflow and the provider in .venv; needs only Python
 	@PYTHON="$(PYTHON)" scripts/setup-python.sh
+
+demo: venv ## Run an example DAG through a throwaway Airflow; needs only Python
+	@$(BIN)/python -m airflow_hpc_provider.demo
 
 venv-dev:
 	@PYTHON="$(PYTHON)" scripts/setup-python.sh dev

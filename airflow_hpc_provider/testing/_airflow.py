@@ -168,9 +168,7 @@ class ThrowawayAirflow(AirflowClient):
 
     def _is_healthy(self) -> bool:
         health = self.api("GET", "/monitor/health")
-        return all(
-            health[part]["status"] == "healthy" for part in ("scheduler", "triggerer", "dag_processor")
-        )
+        return all(health[part]["status"] == "healthy" for part in ("scheduler", "triggerer", "dag_processor"))
 
     def _spawn(self, name: str, *arguments: str) -> Daemon:
         component = Daemon([*_AIRFLOW, *arguments], env=self.env, log=self.home / f"{name}.log")

@@ -123,9 +123,7 @@ class AirflowClient(abc.ABC):
         return entry["value"] if entry else None
 
     def xcoms(self, run: Run, task_id: str, map_index: int = -1) -> dict[str, Any]:
-        entries = self._list(
-            f"{run.path}/taskInstances/{task_id}/xcomEntries", "xcom_entries", map_index=map_index
-        )
+        entries = self._list(f"{run.path}/taskInstances/{task_id}/xcomEntries", "xcom_entries", map_index=map_index)
         return {entry["key"]: self.xcom(run, task_id, entry["key"], map_index) for entry in entries}
 
     def log_records(
@@ -149,9 +147,7 @@ class AirflowClient(abc.ABC):
         lines = []
         for record in self.log_records(run, task_id, map_index, try_number):
             lines.append(str(record.get("event", "")))
-            lines += [
-                f"{error['exc_type']}: {error['exc_value']}" for error in record.get("error_detail") or ()
-            ]
+            lines += [f"{error['exc_type']}: {error['exc_value']}" for error in record.get("error_detail") or ()]
         return "\n".join(lines)
 
     def _find(self, path: str, **query: Any) -> Any:

@@ -173,8 +173,7 @@ class SlurmCluster:
             "KillWait=2",
             "ReturnToService=2",
             "GresTypes=gpu",
-            f"NodeName=node1 NodeHostname={host} NodeAddr={self._address}"
-            f" CPUs=64 RealMemory=524288 Gres=gpu:{_GPUS}",
+            f"NodeName=node1 NodeHostname={host} NodeAddr={self._address} CPUs=64 RealMemory=524288 Gres=gpu:{_GPUS}",
             "PartitionName=batch Nodes=node1 MaxTime=7-0 Default=YES",
             "PartitionName=gpu Nodes=node1 MaxTime=7-0",
             "PartitionName=down Nodes=node1 MaxTime=7-0 State=DOWN",

@@ -176,9 +176,7 @@ class AirflowRig(ThrowawayAirflow):
             ours = self._components["scheduler"].processes()
             return task.get("state") == "running" and next((p for p in ours if p.pid == task["pid"]), None)
 
-        process = self._wait(
-            worker, lambda: f"{task_id} to run; it is {self.task_state(run, task_id, map_index)}"
-        )
+        process = self._wait(worker, lambda: f"{task_id} to run; it is {self.task_state(run, task_id, map_index)}")
         if supervisor:
             process.parent().kill()
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -216,9 +214,7 @@ class AirflowRig(ThrowawayAirflow):
         return daemon
 
     def _import_errors(self, filename):
-        return [
-            error for error in self._list("/importErrors", "import_errors") if error["filename"] == filename
-        ]
+        return [error for error in self._list("/importErrors", "import_errors") if error["filename"] == filename]
 
 
 def _seconds(timestamp):

@@ -86,9 +86,7 @@ with SlurmCluster() as cluster:
     time.sleep(600)
 """
     root = Path(__file__).parents[2]
-    with subprocess.Popen(
-        [sys.executable, "-c", program], cwd=root, stdout=subprocess.PIPE, text=True
-    ) as owner:
+    with subprocess.Popen([sys.executable, "-c", program], cwd=root, stdout=subprocess.PIPE, text=True) as owner:
         folder = Path(owner.stdout.readline().strip()).parent
         processes = psutil.Process(owner.pid).children(recursive=True)
         assert {"slurmctld", "sleep"} <= {process.name() for process in processes}
@@ -107,9 +105,7 @@ def is_live(process):
 
 def test_missing_parts_are_named_with_their_packages(monkeypatch):
     which = shutil.which
-    monkeypatch.setattr(
-        shutil, "which", lambda name, path: None if name == "munged" else which(name, path=path)
-    )
+    monkeypatch.setattr(shutil, "which", lambda name, path: None if name == "munged" else which(name, path=path))
     with (
         pytest.raises(FileNotFoundError, match=r"Cannot find munged\..*apt-get install munge$"),
         SlurmCluster(),
@@ -119,9 +115,7 @@ def test_missing_parts_are_named_with_their_packages(monkeypatch):
 
 def test_the_fixture_works_as_a_plugin(tmp_path):
     (tmp_path / "conftest.py").write_text('pytest_plugins = ["airflow_hpc_provider.testing.fixtures"]')
-    (tmp_path / "test_it.py").write_text(
-        'def test(slurm_cluster): assert "gpu" in slurm_cluster.run("sinfo")'
-    )
+    (tmp_path / "test_it.py").write_text('def test(slurm_cluster): assert "gpu" in slurm_cluster.run("sinfo")')
     result = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
     assert "1 passed" in result.stdout
 

@@ -191,9 +191,7 @@ class Api:
         text = content[(page - 1) * size : page * size].decode(errors="replace")
         if self.quirks.log_form == "plain":
             return {"log": text}
-        return {
-            "log": json.dumps({"log": text if self.quirks.log_form == "json_text" else text.splitlines()})
-        }
+        return {"log": json.dumps({"log": text if self.quirks.log_form == "json_text" else text.splitlines()})}
 
     def terminate(self, request, job):
         if job.state == "queued":
@@ -230,9 +228,7 @@ class Api:
     def _visible(self, request):
         jobs = {**(self.created if self.quirks.created_is_visible else {}), **self.service.jobs}
         sandbox = "/sandbox/" in request.path
-        return {
-            key: job for key, job in jobs.items() if not job.forgotten and job.notes["sandbox"] == sandbox
-        }
+        return {key: job for key, job in jobs.items() if not job.forgotten and job.notes["sandbox"] == sandbox}
 
     def _project_body(self, request):
         body = request.json()

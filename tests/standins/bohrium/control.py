@@ -105,9 +105,7 @@ class BohriumStandIn(StandIn):
             except Failure as failure:
                 form = "message" if self.quirks.error_form == "message" and failure.code != 2000 else "error"
                 text = {"msg": str(failure)} if self.quirks.error_form == "object" else str(failure)
-                return self._json(
-                    failure.status or self.quirks.error_status, code=failure.code, **{form: text}
-                )
+                return self._json(failure.status or self.quirks.error_status, code=failure.code, **{form: text})
             if isinstance(data, Raw):
                 return data
             older = request.host == "api" and "/v4/" not in request.path
@@ -134,9 +132,7 @@ class BohriumStandIn(StandIn):
                 archive.write(path, path.relative_to(job.cwd))
             if self.unsafe_zip:
                 self._add_unsafe_member(archive)
-        job.notes["logs"] = [
-            (name, (job.cwd / name).read_bytes()) for name in logs if job.cwd / name in files
-        ]
+        job.notes["logs"] = [(name, (job.cwd / name).read_bytes()) for name in logs if job.cwd / name in files]
         job.notes["result"] = content.getvalue()
 
     def _add_unsafe_member(self, archive):

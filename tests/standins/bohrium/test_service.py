@@ -76,9 +76,7 @@ def test_listing_is_paged_and_may_lag(bohrium, http):
     for _ in range(bohrium.quirks.list_lag):
         assert call(bohrium, http, "GET", "v1/job/list").json()["data"]["items"] == []
     page = call(bohrium, http, "GET", "v1/job/list", params={"page": 2, "pageSize": 2}).json()["data"]
-    assert [(item["id"], item["status"]) for item in page["items"]] == [
-        (ids[0], bohrium.quirks.queued_status)
-    ]
+    assert [(item["id"], item["status"]) for item in page["items"]] == [(ids[0], bohrium.quirks.queued_status)]
 
 
 def test_result_can_be_cut_short_or_unsafe(bohrium, http):

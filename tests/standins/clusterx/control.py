@@ -127,9 +127,7 @@ class ClusterxStandIn(StandIn):
         section = {"config": str(self._write_platform_file()), "tmpdir": str(self.tmpdir)}
         section.update(image=self.IMAGE, partition=self.PARTITION)
         self.config_file = home / ".config/clusterx.yaml"
-        self.config_file.write_text(
-            json.dumps({"default": self.quirks.backend, self.quirks.backend: section})
-        )
+        self.config_file.write_text(json.dumps({"default": self.quirks.backend, self.quirks.backend: section}))
         self.env = {"HOME": str(home), "PYTHONPATH": str(Path(__file__).with_name("site"))}
         exports = shlex.join(f"{name}={value}" for name, value in self.env.items())
         launcher = self.folder / "python"
@@ -228,9 +226,7 @@ class ClusterxStandIn(StandIn):
         return job
 
     def _record(self, job):
-        queued, running, stopping, succeeded, failed, stopped = _STATES.get(
-            self.quirks.backend, _STATES["brainpp"]
-        )
+        queued, running, stopping, succeeded, failed, stopped = _STATES.get(self.quirks.backend, _STATES["brainpp"])
         if job.state == "ended":
             state = stopped if job.cause else succeeded if job.succeeded else failed
         else:

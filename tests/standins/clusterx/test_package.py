@@ -65,9 +65,7 @@ def test_run_can_raise_with_a_job_that_a_full_listing_hides():
 def test_stop_without_an_id_stops_everything_on_volc():
     with ClusterxStandIn(PROFILES["volc"]) as site:
         (bystander,) = site.crowd(1)
-        evaluate(
-            site, "[cluster.run(Params(cmd='sleep 300', num_nodes=2)).job_id, cluster.stop(job_id=None)]"
-        )
+        evaluate(site, "[cluster.run(Params(cmd='sleep 300', num_nodes=2)).job_id, cluster.stop(job_id=None)]")
         site.wait_until_idle()
         assert [job.cause for job in [bystander, *site.jobs.values()]] == ["killed", "killed"]
 
@@ -75,10 +73,7 @@ def test_stop_without_an_id_stops_everything_on_volc():
 def test_broken_installations():
     with ClusterxStandIn() as site:
         site.break_backend()
-        assert (
-            python(site, "import clusterx as c; print(c.CLUSTER_MAPPING[c.CLUSTER]['type'])").stdout
-            == "None\n"
-        )
+        assert python(site, "import clusterx as c; print(c.CLUSTER_MAPPING[c.CLUSTER]['type'])").stdout == "None\n"
         site.config_file.unlink()
         child = python(site, "import clusterx")
         assert "Which cluster" in child.stdout

@@ -69,9 +69,7 @@ class PandaGrid:
                 text=True,
                 start_new_session=True,
             )
-        urls = self._exchange(
-            {"folder": str(self.folder), "ca_file": str(self.ca_file), "key": self._signing_key}
-        )
+        urls = self._exchange({"folder": str(self.folder), "ca_file": str(self.ca_file), "key": self._signing_key})
         self.origin, self.idds_url = urls["origin"], urls["idds_url"]
         self.url = f"{self.origin}/server/panda"
         self.configure(**self._settings)
@@ -137,9 +135,7 @@ class PandaGrid:
 
         The caller is "client", "job" for the jobs' own calls, or "rejected" for bad credentials.
         """
-        return Counter(
-            command for command, by, name in self._ask("calls") if by == caller and user in (None, name)
-        )
+        return Counter(command for command, by, name in self._ask("calls") if by == caller and user in (None, name))
 
     def sandbox(self, work):
         """The files that a work's sandbox holds, as {path: bytes}."""

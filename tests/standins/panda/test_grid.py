@@ -66,12 +66,8 @@ def statuses(grid, request_id):
 
 
 def results(grid, request_id):
-    _, messages = relay(
-        grid, "get_messages", request_id=request_id, transform_id="null", internal_id="null"
-    ).json()
-    return {
-        message["body"]["key"]: message["body"]["ret"][:3] for message in messages if message["body"]["key"]
-    }
+    _, messages = relay(grid, "get_messages", request_id=request_id, transform_id="null", internal_id="null").json()
+    return {message["body"]["key"]: message["body"]["ret"][:3] for message in messages if message["body"]["key"]}
 
 
 def test_works_really_run_and_a_cancel_ends_them(grid, tmp_path):

@@ -144,9 +144,7 @@ def _job(site, call, request, command, name, number, index):
         here = gpus if site.quirks.gpus_per_host else -(-gpus // len(hosts))
         env["JH_GPU_RANK"] = ",".join(map(str, range(here)))
     if "-E" in options or "-Ep" in options:
-        command = (
-            f"({options.get('-E', ':')}) || exit\n({command})\nc=$?\n({options.get('-Ep', ':')})\nexit $c"
-        )
+        command = f"({options.get('-E', ':')}) || exit\n({command})\nc=$?\n({options.get('-Ep', ':')})\nexit $c"
     else:
         # The shell outlives a TERM, or the job would lose its time to clean up.
         command = f"trap : TERM\n{command}"

@@ -7,9 +7,7 @@ import time
 from tests.standins.unischeduler.arguments import Refusal, Reply, addressed, filtered, parse
 
 _ROW = "{:<7} {:<7} {:<5} {:<10} {:<11} {:<11} {:<10} {:<12} {}\n"
-_HEADER = _ROW.format(
-    "JOBID", "USER", "STAT", "QUEUE", "FROM_HOST", "EXEC_HOST", "JOB_NAME", "SUBMIT_TIME", "ORDER"
-)
+_HEADER = _ROW.format("JOBID", "USER", "STAT", "QUEUE", "FROM_HOST", "EXEC_HOST", "JOB_NAME", "SUBMIT_TIME", "ORDER")
 _STATES = {
     "-d": ("DONE", "EXIT"),
     "-e": ("EXIT",),
@@ -40,9 +38,7 @@ def in_queue(site):
 
 def jjobs(site, call):
     custom = site.quirks.version >= (6, 0)
-    options, ids = parse(
-        call["args"], flags="-a -d -p -r -s -w -l -A", values="-J -Jd -u -q -P" + " -o" * custom
-    )
+    options, ids = parse(call["args"], flags="-a -d -p -r -s -w -l -A", values="-J -Jd -u -q -P" + " -o" * custom)
     jobs, reply = _select(site, in_queue(site), options, ids, site.quirks.ended_by_id)
     if ids and site.quirks.gone == "header":
         unknown = [word for word in ids if not addressed(site.jobs.values(), word)]
@@ -80,9 +76,7 @@ def jhist(site, call):
     elif jobs and site.quirks.history_has_state:
         reply.out = _table(site, rows, options)
     elif jobs:
-        reply.out = (
-            "Summary of time in seconds spent in various states:\nJOBID   USER    JOB_NAME  PEND    RUN\n"
-        )
+        reply.out = "Summary of time in seconds spent in various states:\nJOBID   USER    JOB_NAME  PEND    RUN\n"
         for job, job_id, name in rows:
             end = job.ended_at or time.time()
             start = job.started_at or end
@@ -127,9 +121,7 @@ def _rows(site, jobs, merge):
             spans.append(f"{indexes[0]}-{indexes[-1]}" if indexes[1:] else str(indexes[0]))
         suffix = f"[{','.join(spans)}]" if job.notes["index"] else ""
         number = str(job.notes["number"])
-        rows.append(
-            (job, number + suffix, job.name) if site.quirks.index_in_id else (job, number, job.name + suffix)
-        )
+        rows.append((job, number + suffix, job.name) if site.quirks.index_in_id else (job, number, job.name + suffix))
     return rows
 
 
@@ -153,9 +145,7 @@ def _table(site, rows, options):
             hosts = [":".join(hosts)]
         start = job_id, job.notes["user"], state(job), job.request["options"]["-q"], "login1", hosts[0]
         position = next(positions) if state(job) == "PEND" else "-"
-        text += _ROW.format(
-            *start, _cut(site, name, options), _when(job.submitted_at, "%b %d %H:%M"), position
-        )
+        text += _ROW.format(*start, _cut(site, name, options), _when(job.submitted_at, "%b %d %H:%M"), position)
         text += "".join(f"{'':45}{host}\n" for host in hosts[1:])
         if "-p" in options:
             text += " Not enough job slots: 2 hosts;\n"
@@ -191,9 +181,7 @@ def _array_summary(jobs):
         group = list(group)
         if group[0].notes["index"]:
             counts = [sum(state(job) == word for job in group) for word in states]
-            lines.append(
-                [number, group[0].request["options"]["-J"], group[0].notes["user"], len(group), *counts]
-            )
+            lines.append([number, group[0].request["options"]["-J"], group[0].notes["user"], len(group), *counts])
     return "".join(" ".join(f"{word:<7}" for word in line) + "\n" for line in lines)
 
 
@@ -210,8 +198,6 @@ def _long(site, jobs):
             (job.ended_at, ending(site, job)),
         ]
         lines += [f"{_when(moment, '%a %b %d %H:%M:%S')}: {text}" for moment, text in events if moment]
-        wrapped = [
-            [line[:79], *(" " * 21 + line[i : i + 58] for i in range(79, len(line), 58))] for line in lines
-        ]
+        wrapped = [[line[:79], *(" " * 21 + line[i : i + 58] for i in range(79, len(line), 58))] for line in lines]
         records.append("\n" + "\n".join(itertools.chain(*wrapped)) + "\n")
     return ("-" * 78 + "\n").join(records)

@@ -113,9 +113,7 @@ class Agents:
                 os._exit(1)
 
     def _new_rows(self, table, key, columns=""):
-        rows = sql(
-            f"select {key}{columns} from {table} where {key} > :seen order by 1", seen=self._seen[table]
-        )
+        rows = sql(f"select {key}{columns} from {table} where {key} > :seen order by 1", seen=self._seen[table])
         if rows:
             self._seen[table] = rows[-1][0]
         return rows
@@ -187,9 +185,7 @@ class Agents:
         task.command_line = task.parameters["jobParameters"][0]["value"].replace("${IN/T}", "")
         task.status, task.task_status, task.workload_id = "Transforming", "pending", next(self._workload_ids)
         self._by_workload[task.workload_id] = task
-        update_transform(
-            task.transform_id, {"status": TransformStatus.Transforming, "workload_id": task.workload_id}
-        )
+        update_transform(task.transform_id, {"status": TransformStatus.Transforming, "workload_id": task.workload_id})
 
     def _forced_status(self, task, run):
         rule = next((rule for rule in self._forced if rule[0] in task.name), None)

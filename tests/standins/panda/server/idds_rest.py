@@ -25,9 +25,7 @@ def create_tables():
     @event.listens_for(get_engine(), "connect")
     def prepare(connection, _):
         # One of the schema's indexes calls md5, which SQLite lacks.
-        connection.create_function(
-            "md5", 1, lambda s: hashlib.md5(s.encode()).hexdigest(), deterministic=True
-        )
+        connection.create_function("md5", 1, lambda s: hashlib.md5(s.encode()).hexdigest(), deterministic=True)
         connection.execute("pragma synchronous = off")
 
     sql("pragma journal_mode = wal")
@@ -44,8 +42,7 @@ def require_unique_names(required):
     # Twins made while the index was away would stop it from being built.
     [[newest]] = sql("select coalesce(max(transform_id), 0) from transforms")
     sql(
-        "create unique index if not exists unique_names on transforms (request_id, name) "
-        f"where transform_id > {newest}"
+        f"create unique index if not exists unique_names on transforms (request_id, name) where transform_id > {newest}"
     )
 
 

@@ -56,11 +56,7 @@ class Panda:
             g.user, g.caller = certificate["subject"][0][0][1], "client"
         else:
             self.calls.append(("anonymous", "rejected", None))
-            return (
-                api_reply(False, NO_CREDENTIALS)
-                if request.path.startswith("/api/")
-                else [False, NO_CREDENTIALS]
-            )
+            return api_reply(False, NO_CREDENTIALS) if request.path.startswith("/api/") else [False, NO_CREDENTIALS]
         return None
 
     def _answer(self, command, act, refusal=None):
@@ -110,9 +106,7 @@ class Panda:
     def _show_unknown_statuses(self, value):
         """iDDS's database holds only the statuses that this release knows, so others are put in here."""
         for row in value if isinstance(value, list) else [value]:
-            word = (
-                self._agents.unknown_statuses.get(row.get("transform_id")) if isinstance(row, dict) else None
-            )
+            word = self._agents.unknown_statuses.get(row.get("transform_id")) if isinstance(row, dict) else None
             if word:
                 field = "transform_status" if "transform_status" in row else "status"
                 row[field] = json.loads(json_dumps(row[field]))

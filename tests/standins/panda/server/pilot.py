@@ -108,9 +108,7 @@ def supervise(agents):
         code = shell.poll()
         kill_descendants()
     with suppress(OSError):
-        agents.sendall(
-            json.dumps([shell_code(-signal.SIGTERM if code is None else code), timed_out]).encode()
-        )
+        agents.sendall(json.dumps([shell_code(-signal.SIGTERM if code is None else code), timed_out]).encode())
 
 
 def shell_code(code):

@@ -19,9 +19,7 @@ class Site:
         idds_rest.create_tables()
         self._broker = Broker(self._settings, idds_rest.store_broker_message)
         self._agents = Agents(self._settings, node)
-        self._panda = Panda(
-            folder / "cache", key, rest_server.url, self._settings, self._agents, self._faults
-        )
+        self._panda = Panda(folder / "cache", key, rest_server.url, self._settings, self._agents, self._faults)
         rest_server.start(idds_rest.create_app(on_change=self._agents.wake))
         panda_server.start(self._panda.app)
 

@@ -136,9 +136,7 @@ class _Cluster:
     def get_log(self, job_id):
         return _ask("log", job_id=job_id)
 
-    def stop(
-        self, *, job_id=None, regex=None, group=None, user=None, partition=None, status=None, confirm=False
-    ):
+    def stop(self, *, job_id=None, regex=None, group=None, user=None, partition=None, status=None, confirm=False):
         if job_id is not None:
             ids = [job_id]
         elif isinstance(self, Volc) or any([regex, group, user, partition, status]):
@@ -193,9 +191,7 @@ class Volc(_Cluster):
 
 
 class Brainpp(_Cluster):
-    _states = _states(
-        QUEUING="Pending", RUNNING="Running", SUCCEEDED="Succeeded", FAILED="Failed", STOPPED="Stopped"
-    )
+    _states = _states(QUEUING="Pending", RUNNING="Running", SUCCEEDED="Succeeded", FAILED="Failed", STOPPED="Stopped")
     client = SimpleNamespace(list=lambda: [SimpleNamespace(_record=r) for r in _ask("list", num=None)])
 
     def _get_job_name(self, job):

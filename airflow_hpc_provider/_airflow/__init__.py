@@ -1,0 +1,1 @@
+"""The parts of the Airflow layer that users do not import."""

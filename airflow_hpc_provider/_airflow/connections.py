@@ -1,0 +1,44 @@
+"""Turns Airflow's connections and object stores into what the engine takes."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow.providers.common.compat.connection import get_async_connection, get_async_extra_dejson
+from airflow.sdk import ObjectStoragePath
+from airflow.sdk.exceptions import AirflowNotFoundException
+
+from airflow_hpc_provider.exceptions import InvalidStage
+from airflow_hpc_provider.folder.storage import Storage
+from airflow_hpc_provider.models.site import Endpoint
+
+if TYPE_CHECKING:
+    from airflow.sdk import BaseHook
+
+
+def endpoint_of(hook: "type[BaseHook] | BaseHook", conn_id: str | None) -> Endpoint:
+    if conn_id is None:
+        return Endpoint()
+    try:
+        connection = hook.get_connection(conn_id)
+    except AirflowNotFoundException:
+        raise InvalidStage(
+            f"There is no connection {conn_id!r}. Add it under Admin > Connections, or set conn_id to another."
+        ) from None
+    return _endpoint(connection, connection.extra_dejson)
+
+
+async def async_endpoint_of(conn_id: str | None) -> Endpoint:
+    if conn_id is None:
+        return Endpoint()
+    connection = await get_async_connection(conn_id)
+    return _endpoint(connection, await get_async_extra_dejson(connection))
+
+
+def storage_at(base: Path) -> Storage:
+    return Storage(base, ObjectStoragePath)
+
+
+def _endpoint(connection: Any, extra: dict[str, Any]) -> Endpoint:
+    fields = ("conn_id", "host", "port", "login", "schema", "password")
+    given: dict[str, Any] = {field: getattr(connection, field) or None for field in fields}
+    return Endpoint(**given, extra=extra)

@@ -1,0 +1,37 @@
+"""All that we need of Airflow beyond its public interface."""
+
+from typing import Any
+
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import GetTaskStates, TaskStatesResult
+from airflow.sdk.execution_time.xcom import XCom
+
+
+def coordinates(task: dict[str, Any]) -> dict[str, Any]:
+    return {key: task[key] for key in ("dag_id", "run_id", "task_id", "map_index")}
+
+
+def is_resuming(ti: object) -> bool:
+    return bool(getattr(getattr(ti, "_ti_context_from_server", None), "next_method", None))
+
+
+def task_state(task: dict[str, Any]) -> str | None:
+    """The task's state right now. Blocks, and raises if Airflow cannot say."""
+    run, name, index = task["run_id"], task["task_id"], task["map_index"]
+    reply = task_runner.SUPERVISOR_COMMS.send(
+        GetTaskStates(dag_id=task["dag_id"], task_ids=[name], run_ids=[run], map_index=index)
+    )
+    if not isinstance(reply, TaskStatesResult):
+        raise LookupError(f"Airflow did not give the task's state: {reply}")
+    # A task that is not there any more has been deleted with its run.
+    state: str | None = reply.task_states.get(run, {}).get(name if index < 0 else f"{name}_{index}", "removed")
+    return state
+
+
+def push_xcom(task: dict[str, Any], key: str, value: Any) -> None:
+    """Works in a triggerer too. Blocks."""
+    XCom.set(key=key, value=value, **coordinates(task))
+
+
+def pull_xcom(task: dict[str, Any], key: str) -> Any:
+    return XCom.get_one(key=key, **coordinates(task))

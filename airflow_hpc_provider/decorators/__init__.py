@@ -1,0 +1,1 @@
+"""``@task.<scheduler>``: runs the decorated function as a job."""

@@ -1,0 +1,1 @@
+"""``python -m airflow_hpc_provider.demo``: runs an example DAG through a throwaway Airflow."""

@@ -1,0 +1,128 @@
+"""What to submit next, how to share ``max_concurrent``, and when a worker is needed. Pure."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
+
+from airflow_hpc_provider.engine.standing import Standing, cancelling
+from airflow_hpc_provider.models.ledger import Ledger, Submission
+from airflow_hpc_provider.models.manifest import FrozenJob, Request
+from airflow_hpc_provider.models.site import Site
+from airflow_hpc_provider.schedulers.base import Batch
+
+# The ledger is stored before and after each round of submissions.
+_ROUND = 100
+
+
+def plan(ledger: Ledger, standing: Standing, jobs: Mapping[int, FrozenJob], throttles: bool, now: float) -> list[Batch]:
+    """The next round of submissions. Jobs go together when they ask for the same and are on the same attempt."""
+    due = sorted(standing.due, key=lambda slot: jobs[slot].index)[: _room(ledger, standing, throttles)]
+    attempts = Counter(chain.from_iterable(sub.slots & standing.due for sub in ledger.submissions))
+    shortages = {
+        reason: Counter(chain.from_iterable(sub.ended.get(reason, ()) for sub in ledger.submissions))
+        for reason in ("out_of_memory", "timeout")
+    }
+    spelled: dict[int, str] = {}
+    groups: dict[tuple[object, ...], list[FrozenJob]] = defaultdict(list)
+    for slot in due:
+        job = jobs[slot]
+        if id(job.request) not in spelled:
+            spelled[id(job.request)] = repr(job.request)
+        history = (attempts[slot], *(count[slot] for count in shortages.values())) if slot in attempts else (0, 0, 0)
+        groups[*history, spelled[id(job.request)], slot if job.header is not None else None].append(job)
+
+    size = min(ledger.batch_limit, ledger.current.room or ledger.batch_limit)
+    batches = []
+    for group in groups.values():
+        first = group[0].slot
+        request = _raised(ledger, group[0].request, shortages["out_of_memory"][first], shortages["timeout"][first])
+        for start in range(0, len(group), size):
+            members = sorted(group[start : start + size], key=lambda job: job.slot)
+            submission = Submission(
+                slots={job.slot for job in members},
+                attempt=attempts[first] + 1,
+                try_number=ledger.current.number,
+                submitted_at=now,
+            )
+            batches.append(Batch(submission, members, request))
+    return batches[:_ROUND]
+
+
+def batch_again(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJob]) -> Batch:
+    """A submission that has not arrived, as it was first sent."""
+    members = [jobs[slot] for slot in sorted(submission.slots)]
+    first = members[0]
+    memory, time = (
+        sum(first.slot in sub.ended.get(reason, ()) for sub in ledger.submissions)
+        for reason in ("out_of_memory", "timeout")
+    )
+    return Batch(submission, members, _raised(ledger, first.request, memory, time))
+
+
+def shares(ledger: Ledger) -> list[tuple[Submission, int | None]]:
+    """The submissions whose throttle should change.
+
+    The oldest take what they can use and leave the rest. A share thus shrinks only as its own jobs end, so
+    applying these late, twice or from two places never lets too many run.
+    """
+    left = ledger.rules.max_concurrent
+    changes: list[tuple[Submission, int | None]] = []
+    for submission in ledger.submissions:
+        live = len(submission.live)
+        if not live:
+            continue
+        has = live if submission.throttle is None else min(submission.throttle, live)
+        share = live if left is None else min(live, left)
+        if share != has and not submission.cancelling >= submission.live:
+            changes.append((submission, None if left is None else share))
+        if left is not None:
+            left = max(left - max(share, len(submission.running)), 0)
+    return changes
+
+
+def cancel_patience(site: Site) -> float:
+    """How long a deferred task waits for a cancel to be confirmed."""
+    return max(10 * site.grace_period, 60)
+
+
+def cancel_overdue(ledger: Ledger, site: Site, now: float) -> bool:
+    since = ledger.current.cancelled_at
+    return since is not None and now >= since + cancel_patience(site) and bool(cancelling(ledger))
+
+
+def needs_worker(ledger: Ledger, standing: Standing, throttles: bool, site: Site, now: float) -> bool:
+    current = ledger.current
+    if cancel_overdue(ledger, site, now):
+        return True
+    if now < current.not_before:
+        return False
+    if current.opening:
+        return not cancelling(ledger)
+    if standing.over or ledger.unconfirmed():
+        return True
+    # Each waking costs a worker some seconds, so what has become due is gathered for a poll_interval.
+    rested = now >= current.worked_at + ledger.rules.poll_interval
+    return bool(standing.due) and _room(ledger, standing, throttles) != 0 and rested
+
+
+def _room(ledger: Ledger, standing: Standing, throttles: bool) -> int | None:
+    limit = ledger.rules.max_concurrent
+    return None if throttles or limit is None else max(limit - len(standing.live), 0)
+
+
+def _raised(ledger: Ledger, request: Request, out_of_memory: int, timeouts: int) -> Request:
+    if not out_of_memory and not timeouts:
+        return request
+    return replace(
+        request,
+        memory=_doubled(request.memory, out_of_memory, ledger.rules.max_memory),
+        walltime=_doubled(request.walltime, timeouts, ledger.rules.max_walltime),
+    )
+
+
+def _doubled(asked: int | None, times: int, ceiling: int | None) -> int | None:
+    if not times or ceiling is None:
+        return asked
+    # The site's default is not known here, so there is nothing to double.
+    return ceiling if asked is None else max(asked, min(asked << times, ceiling))

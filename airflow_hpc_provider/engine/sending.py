@@ -1,0 +1,165 @@
+"""Submits what is due. Each token is stored before it is sent, and looked up before it is sent again."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from airflow_hpc_provider.engine.planning import batch_again, plan, shares
+from airflow_hpc_provider.engine.standing import standing_of
+from airflow_hpc_provider.engine.tracker import Tracker
+from airflow_hpc_provider.exceptions import HpcError, InvalidStage, OutcomeUnknown
+from airflow_hpc_provider.models.faults import QueueFull
+from airflow_hpc_provider.models.ledger import Ledger
+from airflow_hpc_provider.models.manifest import FrozenJob
+from airflow_hpc_provider.schedulers.base import Batch, Workspace
+
+_MOST_SENDS = 8
+
+
+def postpone(ledger: Ledger, first: float, longest: float) -> None:
+    current = ledger.current
+    current.not_before = time.time() + min(first * 2 ** min(current.setbacks, 20), longest)
+    current.setbacks += 1
+
+
+class Sender:
+    def __init__(self, tracker: Tracker, workspace: Workspace, jobs: Mapping[int, FrozenJob]) -> None:
+        self._tracker = tracker
+        self._scheduler = tracker.watcher.scheduler
+        self._workspace = workspace
+        self._ledger = workspace.ledger
+        self._jobs = jobs
+        self._capped = False
+
+    async def send_due(self) -> None:
+        """Returns when all is sent, or with the ledger postponed."""
+        ledger = self._ledger
+        if ledger.current.room:
+            ledger.current.room *= 2
+        # A reply that was lost is looked up at once, but a resend waits: its twin may be on the way.
+        again = await self._reconcile()
+        for batch in again:
+            batch.submission.sends += 1
+        if not await self._send(again):
+            return
+        while True:
+            self._tracker.stop_if_hopeless()
+            batches = plan(ledger, standing_of(ledger), self._jobs, self._scheduler.throttles, time.time())
+            if not batches:
+                ledger.current.room, ledger.current.setbacks = None, 0
+                return
+            if self._capped:
+                batches = batches[:1]
+            ledger.submissions += [batch.submission for batch in batches]
+            for submission, share in shares(ledger) if self._scheduler.throttles else ():
+                if submission.native_id is None:
+                    submission.throttle = share
+            if not await self._send(batches):
+                return
+
+    async def _reconcile(self) -> list[Batch]:
+        """Adopt the submissions that did arrive, and return those to send again."""
+        ledger, site, again = self._ledger, self._scheduler.site, []
+        for submission in ledger.unconfirmed():
+            abandon = bool(submission.cancelling) or submission.sends >= _MOST_SENDS
+            try:
+                submission.native_id = await self._scheduler.find(ledger, submission, abandon=abandon)
+            except OutcomeUnknown as doubt:
+                if time.time() < submission.submitted_at + site.grace_period:
+                    continue
+                raise OutcomeUnknown(
+                    f"{doubt} It was not sent again, as it might run twice. Look for a job named "
+                    f"*{submission.label} on {self._scheduler.title}, cancel it, and clear the task."
+                ) from None
+            if submission.native_id is not None:
+                self._tracker.log.info("Found %s, whose reply was lost, as %s.", submission.label, submission.native_id)
+            elif not abandon:
+                again.append(batch_again(ledger, submission, self._jobs))
+            else:
+                ledger.submissions.remove(submission)
+                if not submission.cancelling:
+                    raise OutcomeUnknown(
+                        f"{self._scheduler.title} gave no clear answer to {_MOST_SENDS} submissions in a row, and "
+                        f"has none of them. The last answer: {submission.notes.get('unanswered')}"
+                    )
+        return again
+
+    async def _send(self, batches: Sequence[Batch]) -> bool:
+        """True if more may be sent at once."""
+        ledger = self._ledger
+        if batches:
+            for batch in batches:
+                batch.submission.submitted_at = time.time()
+            self._workspace.save()
+            try:
+                answers = await self._scheduler.submit(self._workspace, batches)
+            except OutcomeUnknown as doubt:
+                answers = {batch.submission.token: doubt for batch in batches}
+            problems = [self._note(batch, answers.get(batch.submission.token)) for batch in batches]
+            self._workspace.save()
+            self._report(batches)
+            for problem in filter(None, problems):
+                if not isinstance(problem, QueueFull | OutcomeUnknown):
+                    raise problem
+            if ledger.unconfirmed():
+                await self._reconcile()
+            if not self._make_room(batches, problems):
+                return False
+        if ledger.unconfirmed():
+            postpone(ledger, self._scheduler.site.min_poll_interval, ledger.rules.poll_interval)
+            return False
+        return True
+
+    def _note(self, batch: Batch, answer: str | HpcError | None) -> HpcError | None:
+        submission = batch.submission
+        if isinstance(answer, str):
+            submission.native_id = answer
+            submission.notes.pop("unanswered", None)
+        elif isinstance(answer, InvalidStage):
+            submission.end(submission.live, "rejected", str(answer))
+        elif isinstance(answer, QueueFull) or (answer is None and submission.sends == 1):
+            self._ledger.submissions.remove(submission)
+            return answer
+        elif answer is not None:
+            if isinstance(answer, OutcomeUnknown):
+                self._tracker.log.warning("%s Looking the job up by its token.", f"{str(answer).rstrip('.')}.")
+            submission.notes["unanswered"] = str(answer)[:300]
+            return answer
+        return None
+
+    def _make_room(self, batches: Sequence[Batch], problems: Sequence[HpcError | None]) -> bool:
+        """Under a site's cap, halve the offer until one is taken, which fills at least half of what is free."""
+        current, rules = self._ledger.current, self._ledger.rules
+        full = [
+            (batch, problem) for batch, problem in zip(batches, problems, strict=True) if isinstance(problem, QueueFull)
+        ]
+        if not full and not self._capped:
+            return True
+        if any(batch.submission.native_id for batch in batches):
+            current.setbacks = 0
+        if full:
+            batch, problem = full[0]
+            if current.room is None:
+                self._tracker.log.info("%s The rest will be fed in as room appears.", f"{str(problem).rstrip('.')}.")
+            self._capped = True
+            current.room = max(len(batch.jobs) // 2, 1)
+            if len(batch.jobs) > 1:
+                return True
+        if standing_of(self._ledger).due:
+            postpone(self._ledger, rules.poll_interval, 8 * rules.poll_interval)
+        return False
+
+    def _report(self, batches: Sequence[Batch]) -> None:
+        sent = [batch for batch in batches if batch.submission.native_id]
+        if not sent:
+            return
+        count = sum(len(batch.jobs) for batch in sent)
+        self._tracker.observer.submitted(self._ledger, count)
+        what = f"job {sent[0].jobs[0].name!r}" if count == 1 else f"{count} jobs"
+        attempt = max(batch.submission.attempt for batch in sent)
+        self._tracker.log.info(
+            "Submitted %s to %s as %s%s.",
+            what,
+            self._scheduler.title,
+            ", ".join(str(batch.submission.native_id) for batch in sent),
+            f" (attempt {attempt})" if attempt > 1 else "",
+        )

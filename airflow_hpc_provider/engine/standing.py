@@ -1,0 +1,146 @@
+"""Where each job of a stage stands, and what a look changes. Pure."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import chain
+
+from airflow_hpc_provider.models.evidence import LIVE_STATES, Sighting
+from airflow_hpc_provider.models.ledger import Ledger
+from airflow_hpc_provider.models.outcomes import COMPLETED, status_of
+from airflow_hpc_provider.models.results import StageStatus
+
+_FOREVER = 2**62
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The manifest's slots, each in exactly one of ``due``, ``live`` and ``ended``."""
+
+    #: To be submitted, for the first time or again.
+    due: set[int]
+    live: set[int]
+    running: set[int]
+    #: Those that will not run again in this try, by outcome.
+    ended: dict[str, set[int]]
+    total: int
+    needed: int
+
+    @property
+    def over(self) -> bool:
+        return not self.due and not self.live
+
+    @property
+    def completed(self) -> int:
+        return len(self.ended.get(COMPLETED, ()))
+
+    @property
+    def hopeless(self) -> bool:
+        return self.completed + len(self.due) + len(self.live) < self.needed
+
+
+def standing_of(ledger: Ledger) -> Standing:
+    current, rules = ledger.current, ledger.rules
+    unseen = set(ledger.slots)
+    live: set[int] = set()
+    running: set[int] = set()
+    ended: dict[str, set[int]] = defaultdict(set)
+    for submission in reversed(ledger.submissions):
+        latest = unseen & submission.slots
+        unseen -= latest
+        live |= latest & submission.live
+        running |= latest & submission.running
+        for outcome, slots in submission.ended.items():
+            ended[outcome] |= latest & slots
+
+    failures = {outcome: slots for outcome, slots in ended.items() if outcome != COMPLETED}
+    failed = set().union(*failures.values())
+    this_try = (sub.slots for sub in ledger.submissions if sub.try_number == current.number)
+    attempts = Counter(chain.from_iterable(failed & slots for slots in (current.adopted, *this_try)))
+    due = unseen - current.withdrawn
+    for outcome, slots in failures.items():
+        allowed = 1 + (rules.retry_max if outcome in rules.retry_on else 0)
+        again = {slot for slot in slots - current.withdrawn if attempts[slot] < allowed}
+        slots -= again
+        due |= again
+    ended["cancelled"] |= unseen & current.withdrawn
+
+    total = len(ledger.slots)
+    needed = math.ceil(round(rules.min_success_ratio * total, 9))
+    return Standing(due, live, running, {key: slots for key, slots in ended.items() if slots}, total, needed)
+
+
+def stage_status(ledger: Ledger) -> StageStatus:
+    standing = standing_of(ledger)
+    counts = Counter(queued=len(standing.due) + len(standing.live - standing.running), running=len(standing.running))
+    for outcome, slots in standing.ended.items():
+        counts[status_of(outcome)] += len(slots)
+    ended = standing.total - len(standing.due) - len(standing.live)
+    if ledger.current.opening or not standing.over:
+        status = "running" if standing.running or ended else "queued"
+    elif not standing.hopeless:
+        status = "completed"
+    else:
+        status = "failed" if counts["failed"] else "cancelled"
+    return StageStatus(
+        stage_id=ledger.stage_id,
+        status=status,
+        completed_jobs=ended,
+        total_jobs=standing.total,
+        progress=ended / standing.total if standing.total else None,
+        counts=dict(+counts),
+    )
+
+
+def note_look(ledger: Ledger, sightings: Mapping[int, Sighting], now: float, grace: float) -> None:
+    """Write a look into the ledger."""
+    for submission in list(ledger.watched()):
+        first_doubted = {slot: since for since, slots in submission.doubted.items() for slot in slots}
+        doubted: dict[int, set[int]] = defaultdict(set)
+        endings: dict[tuple[str, str | None], set[int]] = defaultdict(set)
+        for slot in submission.live:
+            seen = sightings.get(slot)
+            if seen is None:
+                if slot in first_doubted:
+                    doubted[first_doubted[slot]].add(slot)
+            elif seen.state == "running":
+                submission.running.add(slot)
+            elif seen.state == "queued":
+                submission.running.discard(slot)
+            elif seen.state in LIVE_STATES:
+                continue
+            elif slot in submission.cancelling and seen.state in ("lost", "exit_code"):
+                # What our own cancelling looks like where the scheduler has no word for it, or no memory.
+                endings["cancelled", None].add(slot)
+            elif seen.provisional and now < first_doubted.get(slot, _FOREVER) + grace:
+                doubted[first_doubted.get(slot, math.ceil(now))].add(slot)
+            else:
+                endings[seen.state, seen.note if seen.provisional or seen.state == "lost" else None].add(slot)
+        submission.doubted = dict(doubted)
+        for (outcome, note), slots in endings.items():
+            submission.end(slots, outcome, note)
+    ledger.looked_at = now
+
+
+def withdraw(ledger: Ledger, slots: set[int], now: float) -> None:
+    """Run no more of these jobs in this try, and mark the live ones for cancelling."""
+    ledger.current.withdrawn |= slots & ledger.slots
+    mark_cancelling(ledger, slots, now)
+
+
+def mark_cancelling(ledger: Ledger, slots: set[int], now: float) -> None:
+    for submission in ledger.submissions:
+        if fresh := (slots & submission.live) - submission.cancelling:
+            submission.cancelling |= fresh
+            ledger.current.cancelled_at = now
+
+
+def live_slots(ledger: Ledger) -> set[int]:
+    """Also those of earlier manifests."""
+    return set().union(*(submission.live for submission in ledger.submissions))
+
+
+def cancelling(ledger: Ledger) -> set[int]:
+    """The jobs whose cancelling has not been confirmed."""
+    return set().union(*(sub.cancelling & sub.live for sub in ledger.submissions if sub.cancelling))

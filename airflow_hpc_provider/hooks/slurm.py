@@ -1,0 +1,13 @@
+"""The hook for Slurm."""
+
+from airflow_hpc_provider.hooks.base import BaseHpcHook
+from airflow_hpc_provider.schedulers.slurm import SlurmScheduler
+
+
+class SlurmHook(BaseHpcHook):
+    """Runs stages on a Slurm cluster, from plain Python."""
+
+    conn_type = "slurm"
+    hook_name = "Slurm"
+    default_conn_name = "slurm_default"
+    scheduler_class = SlurmScheduler

@@ -1,0 +1,1 @@
+"""One deferrable operator for each scheduler."""

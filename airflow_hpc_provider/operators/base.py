@@ -1,0 +1,202 @@
+"""Runs a stage as a task."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jinja2
+from airflow.sdk import BaseOperator, Context
+
+from airflow_hpc_provider._airflow import internals, portal, rendering, xcom
+from airflow_hpc_provider._airflow.turn import Turn, final_form
+from airflow_hpc_provider.engine.opening import Declaration
+from airflow_hpc_provider.engine.report import stage_error
+from airflow_hpc_provider.engine.standing import standing_of
+from airflow_hpc_provider.exceptions import HpcError, InvalidStage
+from airflow_hpc_provider.hooks.base import BaseHpcHook
+from airflow_hpc_provider.models.ledger import Ledger
+from airflow_hpc_provider.models.results import StageExecutionResult
+from airflow_hpc_provider.triggers.base import BaseHpcTrigger
+
+# The trigger keeps the deadline itself. Airflow's limit on it is for when no triggerer is running.
+_TRIGGER_SLACK = 10
+
+
+class BaseHpcOperator(BaseOperator):
+    """What every scheduler's operator does. Give exactly one of ``command``, ``job`` and ``jobs``.
+
+    :param conn_id: the connection to the cluster.
+    :param command: short for ``job={"command": ...}``.
+    :param job: one ``Job``, or a dict.
+    :param jobs: a list of them, run as one stage.
+    :param job_defaults: a ``Job`` whose fields every job starts from.
+    :param policy: a ``Policy``, or a dict.
+    :param stage_name: the stage's name in results and on the cluster; by default the task's id.
+    :param deferrable: wait in the triggerer, and hold no worker.
+    :param cancel_on_kill: cancel the jobs when the task is marked failed or successful, or its run times out.
+    :param reuse_completed: after a clear, keep the completed jobs that have not changed.
+    """
+
+    hook_class: ClassVar[type[BaseHpcHook]]
+    trigger_class: ClassVar[type[BaseHpcTrigger]]
+
+    template_fields: Sequence[str] = (
+        "conn_id",
+        "command",
+        "job",
+        "jobs",
+        "job_defaults",
+        "policy",
+        "stage_name",
+    )
+    template_fields_renderers: ClassVar[dict[str, str]] = {
+        "command": "bash",
+        **dict.fromkeys(["job", "jobs", "job_defaults", "policy"], "json"),
+    }
+    ui_color = "#d7e8f7"
+
+    _result_key: ClassVar[str] = "return_value"
+    _turn: Turn | None = None
+    _render_error: Exception | None = None
+
+    def __init__(
+        self,
+        *,
+        conn_id: str | None = None,
+        command: Any = None,
+        job: Any = None,
+        jobs: Any = None,
+        job_defaults: Any = None,
+        policy: Any = None,
+        stage_name: str | None = None,
+        deferrable: bool = True,
+        cancel_on_kill: bool = True,
+        reuse_completed: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if kwargs.get("resources"):
+            raise InvalidStage(
+                "An operator's resources are Airflow's own, and would not reach the cluster. Write "
+                "job_defaults=Job(resources=Resources(...)) instead."
+            )
+        super().__init__(**kwargs)
+        self.conn_id = conn_id
+        self.command = command
+        self.job = job
+        self.jobs = jobs
+        self.job_defaults = job_defaults
+        self.policy = policy
+        self.stage_name = stage_name
+        self.deferrable = deferrable
+        self.cancel_on_kill = cancel_on_kill
+        self.reuse_completed = reuse_completed
+
+    def render_template(
+        self,
+        content: Any,
+        context: Context,
+        jinja_env: jinja2.Environment | None = None,
+        seen_oids: set[int] | None = None,
+    ) -> Any:
+        if isinstance(content, str):
+            if not rendering.is_template(content):
+                return content
+            jinja_env = rendering.for_shell(jinja_env or self.get_template_env())
+        try:
+            return super().render_template(content, context, jinja_env, seen_oids)
+        except Exception as error:
+            # A stage that has begun needs no definition, and failing here would leave its jobs running.
+            if not internals.is_resuming(context.get("ti")):
+                raise
+            self._render_error = error
+            return content
+
+    def execute(self, context: Context) -> Any:
+        with self._taking_turn(context) as turn:
+            timeout = self.execution_timeout.total_seconds() if self.execution_timeout else None
+            turn.begin(self.hook_class(self.conn_id), str(self.stage_name or self.task_id), timeout)
+            return self._proceed(context, turn, None)
+
+    def execute_complete(self, context: Context, event: dict[str, Any] | None = None) -> Any:
+        """Carry on after the trigger. With no event, it crashed or timed out, which is no fault of the jobs."""
+        with self._taking_turn(context) as turn:
+            turn.resume(self.hook_class(self.conn_id))
+            current = turn.stage.ledger.current
+            current.trigger_crashes = 0 if event else current.trigger_crashes + 1
+            return self._proceed(context, turn, event)
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        if next_method != "__fail__":
+            return super().resume_execution(next_method, next_kwargs, context)
+        details = next_kwargs or {}
+        self.log.warning("The trigger stopped: %s\n%s", details.get("error"), "".join(details.get("traceback") or ()))
+        return self.execute_complete(context)
+
+    def on_kill(self) -> None:
+        if self._turn is not None:
+            self._turn.interrupt()
+
+    @contextlib.contextmanager
+    def _taking_turn(self, context: Context) -> Iterator[Turn]:
+        def publish(ledger: Ledger, result: StageExecutionResult) -> None:
+            self._publish(context, ledger, result, failed=True)
+
+        folder = Path(self.dag.fileloc).parent if self.has_dag() else Path.cwd()
+        self._turn = turn = Turn(context, self.log, folder, publish)
+        try:
+            yield turn
+        except HpcError as error:
+            raise final_form(error) from None
+        finally:
+            self._turn = None
+            turn.close()
+
+    def _proceed(self, context: Context, turn: Turn, event: dict[str, Any] | None) -> Any:
+        result = turn.run(self._declare, event, deferrable=self.deferrable, cancel_on_kill=self.cancel_on_kill)
+        ledger = turn.stage.ledger
+        if result is None:
+            deadline = ledger.current.deadline
+            self.defer(
+                trigger=self.trigger_class(ledger=ledger.dump(), cancel_on_kill=self.cancel_on_kill),
+                method_name="execute_complete",
+                timeout=None
+                if deadline is None
+                else timedelta(seconds=max(deadline - time.time(), 0) + _TRIGGER_SLACK),
+            )
+        failed = standing_of(ledger).hopeless
+        self._publish(context, ledger, result, failed=failed)
+        if failed:
+            raise stage_error(result)
+        if result.error_message:
+            self.log.warning("%s\nThe task passes, by its min_success_ratio.", result.error_message)
+        portal.run(turn.stage.clean_up(result))
+        return self._return_value(result)
+
+    def _declare(self) -> Declaration:
+        if self._render_error is not None:
+            raise self._render_error
+        jobs, single = self._declared_jobs()
+        return Declaration(jobs, self.job_defaults, self.policy, single, self.reuse_completed)
+
+    def _declared_jobs(self) -> tuple[object, bool]:
+        """The jobs, and whether they were declared as just one."""
+        given = [name for name in ("command", "job", "jobs") if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise InvalidStage(f"Give exactly one of command, job and jobs (found {' and '.join(given) or 'none'}).")
+        if self.jobs is not None:
+            return self.jobs, False
+        return [{"command": self.command} if self.job is None else self.job], True
+
+    def _return_value(self, result: StageExecutionResult) -> Any:
+        return result.model_dump()
+
+    def _publish(self, context: Context, ledger: Ledger, result: StageExecutionResult, *, failed: bool) -> None:
+        values = xcom.side_values(ledger, result)
+        # Airflow itself pushes what a task returns.
+        if failed or self._result_key != "return_value":
+            values[self._result_key] = result.model_dump()
+        for key, value in values.items() if self.do_xcom_push else ():
+            context["ti"].xcom_push(key, value)

@@ -1,0 +1,1 @@
+"""The schedulers, all behind the protocol in ``base``."""

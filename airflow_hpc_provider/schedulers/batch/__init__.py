@@ -1,0 +1,1 @@
+"""What command-line schedulers share. Each of them is only a dialect."""

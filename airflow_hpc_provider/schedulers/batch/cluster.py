@@ -1,0 +1,74 @@
+"""A login node: runs a dialect's commands, and knows where a stage's files are on it."""
+
+import re
+
+from airflow_hpc_provider.exceptions import HpcError
+from airflow_hpc_provider.folder import layout
+from airflow_hpc_provider.models.faults import StageGone
+from airflow_hpc_provider.models.ledger import Ledger, Submission
+from airflow_hpc_provider.models.site import Endpoint, Settings
+from airflow_hpc_provider.models.specs import Line, Lines
+from airflow_hpc_provider.schedulers.batch.dialect import Dialect, Ticket
+from airflow_hpc_provider.transports.base import Reply
+from airflow_hpc_provider.transports.choice import transport_for
+from airflow_hpc_provider.transports.shell import quote
+
+_GONE = 96
+_ELSEWHERE = 97
+
+
+class _LoginSettings(Settings):
+    work_dir: Line = "~/.airflow-hpc"
+    login_setup: Lines = ()
+
+
+def root_of(ledger: Ledger) -> str:
+    return str(ledger.handle["folder"])
+
+
+def stem_of(ledger: Ledger) -> str:
+    """The stage's name, in characters that are safe in a path and in a job's name."""
+    return "-".join(re.findall(r"[A-Za-z0-9_]+", ledger.stage_name))[:32] or "stage"
+
+
+def ticket_of(ledger: Ledger, submission: Submission) -> Ticket:
+    root = root_of(ledger)
+    tools = layout.revision_dir(str(ledger.revision))
+    return Ticket(submission, f"{root}/{layout.token_dir(submission.token)}", f"{root}/{tools}")
+
+
+class Cluster:
+    def __init__(self, endpoint: Endpoint, dialect: Dialect) -> None:
+        settings = endpoint.settings(_LoginSettings)
+        self.dialect = dialect
+        self.transport = transport_for(endpoint)
+        self.title = f"{dialect.title} on {self.transport.where}"
+        self.work_dir = settings.work_dir
+        # Whatever these lines print is kept out of the reply, and they cannot eat the script's input.
+        lines = quote("\n".join(settings.login_setup))
+        self.setup = f"eval {lines} </dev/null >&2\n" if settings.login_setup else ""
+
+    async def run(self, script: str) -> Reply:
+        """Run scheduler commands."""
+        return await self.transport.run(self.setup + script)
+
+    async def run_in(self, ledger: Ledger, script: str) -> Reply:
+        """Run scheduler commands in a stage's folder."""
+        host = ledger.handle.get("host")
+        guard = f'[ "$(uname -n)" = {quote(host)} ] || exit {_ELSEWHERE}\n' if host else ""
+        enter = f"cd {quote(root_of(ledger))} && [ -e {layout.MARKER} ] || exit {_GONE}\n"
+        reply = await self.run(guard + enter + script)
+        if reply.code == _ELSEWHERE:
+            raise self.elsewhere(ledger)
+        if reply.code == _GONE:
+            raise self.gone(ledger)
+        return reply
+
+    def gone(self, ledger: Ledger) -> StageGone:
+        return StageGone(f"The stage folder {self.transport.where}:{root_of(ledger)} has been deleted.")
+
+    def elsewhere(self, ledger: Ledger) -> HpcError:
+        return HpcError(
+            f"The jobs were started on {ledger.handle['host']}, and no other host can tell how they are. Use "
+            "a connection that reaches that one host over SSH from every worker and triggerer."
+        )

@@ -1,0 +1,220 @@
+"""Looks at all stages on a cluster with one queue query, and reads files only for jobs that have ended."""
+
+import asyncio
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
+from airflow_hpc_provider.folder import layout, records
+from airflow_hpc_provider.folder.files import Read, RemoteFiles
+from airflow_hpc_provider.models.evidence import LIVE_STATES, Sighting
+from airflow_hpc_provider.models.faults import UnknownFormat, require_format
+from airflow_hpc_provider.models.ledger import Ledger
+from airflow_hpc_provider.models.outcomes import COMPLETED
+from airflow_hpc_provider.schedulers.base import Look
+from airflow_hpc_provider.schedulers.batch.cluster import Cluster, root_of, ticket_of
+from airflow_hpc_provider.schedulers.batch.dialect import Row, Ticket
+from airflow_hpc_provider.schedulers.batch.verdict import as_one, judge
+from airflow_hpc_provider.transports.base import Reply
+from airflow_hpc_provider.transports.shell import join, quote
+
+_LABEL = re.compile(r"hpc-([0-9a-f]{16})")
+_LOG_TAIL = 1024
+_IDS_IN_ONE_QUERY = 2000
+
+# One line: the host, then a word for each folder. A folder whose work_dir's parent is missing too has not
+# been deleted: its file system is away.
+_CHECK_FOLDERS = f"""
+printf '%s' "$(uname -n)"
+for hpc_root; do
+    if [ -e "$hpc_root/{layout.MARKER}" ]; then printf ' here'
+    elif hpc_marker=$(cd "$hpc_root" 2>/dev/null && compgen -G '{layout.ANY_MARKER}'); then
+        printf ' %s' "${{hpc_marker##*-}}"
+    elif [ -d "${{hpc_root%/*/*}}/" ]; then printf ' gone'
+    else printf ' away'
+    fi
+done
+echo
+"""
+
+
+@dataclass(slots=True)
+class _Ending:
+    """A job that the queue does not show as live."""
+
+    stage: int
+    root: str
+    ticket: Ticket
+    slot: int
+    element: int
+    row: Row | None
+
+
+def by_token(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    grouped = defaultdict(list)
+    for row in rows:
+        for token in set(_LABEL.findall(row.label)):
+            grouped[token].append(row)
+    return grouped
+
+
+def by_element(ticket: Ticket, rows: Iterable[Row]) -> dict[int, Row]:
+    """Ids wrap around and twins share a token, so a row is believed only if both are the owner's."""
+    owned = [row for row in rows if row.id == ticket.id]
+    if ticket.is_array:
+        return {element: row for row in owned for element in row.elements or ()}
+    return {1: as_one(owned)} if owned else {}
+
+
+class Poller:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._dialect = cluster.dialect
+        self._has_history = True
+        #: The queue at the last poll, by token.
+        self.rows: dict[str, list[Row]] = {}
+
+    async def poll(self, ledgers: Sequence[Ledger]) -> list[Look]:
+        placed = [(at, ledger) for at, ledger in enumerate(ledgers) if "folder" in ledger.handle]
+        tickets = {at: [ticket_of(ledger, sub) for sub in ledger.watched()] for at, ledger in placed}
+        everything = [ticket for group in tickets.values() for ticket in group]
+        roots = join(root_of(ledger) for _, ledger in placed)
+        reply = await self._cluster.run(f"set -- {roots}{_CHECK_FOLDERS}{self._dialect.queue_command(everything)}")
+        first, _, listing = reply.out.partition(b"\n")
+        host, *places = first.decode(errors="replace").split(" ")
+        if len(places) != len(placed):
+            raise ClusterUnreachable(f"{self._cluster.title} could not be asked: {reply.complaint}")
+        # A long queue takes a while to read, and the event loop is shared.
+        self.rows = await asyncio.to_thread(self._read_queue, Reply(reply.code, listing, reply.err))
+
+        looks: list[Look] = [{} for _ in ledgers]
+        endings: list[_Ending] = []
+        for (at, ledger), place in zip(placed, places, strict=True):
+            trouble = self._trouble(ledger, host, place)
+            # Jobs outlive their folder, and cancelling them needs looks to confirm it.
+            if trouble and not (place == "gone" and any(sub.cancelling for sub in ledger.watched())):
+                looks[at] = trouble
+                continue
+            sightings: dict[int, Sighting] = {}
+            looks[at] = sightings
+            for ticket in tickets[at]:
+                endings += self._sort(at, root_of(ledger), ticket, sightings)
+        await self._settle(endings, looks)
+        await self._cancel_twins(everything)
+        return looks
+
+    async def history(self, tickets: Sequence[Ticket]) -> dict[str, list[Row]]:
+        """By token; empty where the site keeps none."""
+        rows: list[Row] = []
+        for start in range(0, len(tickets), _IDS_IN_ONE_QUERY):
+            some = tickets[start : start + _IDS_IN_ONE_QUERY]
+            command = self._dialect.history_command(some) if self._has_history else None
+            if command is None:
+                break
+            found = await asyncio.to_thread(self._dialect.parse_history, await self._cluster.run(command), some)
+            self._has_history = found is not None
+            rows += found or []
+        return by_token(rows)
+
+    async def glance(self, ledgers: Sequence[Ledger]) -> bool:
+        """Counts exit records by name alone, and starts no process."""
+        pairs = [
+            f"{len(sub.slots)} {quote(f'{root_of(ledger)}/{layout.ends_dir(sub.token)}')}"
+            for ledger in ledgers
+            for sub in ledger.watched()
+            if sub.throttle != 0
+        ]
+        if not pairs:
+            return False
+        reply = await self._cluster.transport.run(
+            f"shopt -s nullglob; set -f -- {' '.join(pairs)}; set +f\n"
+            'while [ $# != 0 ]; do ends=("$2"/*); [ ${#ends[@]} -lt "$1" ] || exit 0; shift 2; done; exit 1'
+        )
+        return reply.code == 0
+
+    def _read_queue(self, reply: Reply) -> dict[str, list[Row]]:
+        return by_token(self._dialect.parse_queue(reply))
+
+    def _trouble(self, ledger: Ledger, host: str, place: str) -> HpcError | None:
+        if ledger.handle.get("host", host) != host:
+            return self._cluster.elsewhere(ledger)
+        if place == "gone":
+            return self._cluster.gone(ledger)
+        if place == "away":
+            return ClusterUnreachable(f"The file system of {root_of(ledger)} is not there on {host}.")
+        try:
+            if place != "here":
+                require_format("The stage folder", int(place) if place.isdigit() else place, layout.FORMAT)
+        except UnknownFormat as error:
+            return error
+        return None
+
+    def _sort(self, stage: int, root: str, ticket: Ticket, sightings: dict[int, Sighting]) -> list[_Ending]:
+        submission = ticket.submission
+        rows = by_element(ticket, self.rows.get(submission.token, ()))
+        live, endings = submission.live, []
+        for slot, element in submission.elements().items():
+            if slot in live:
+                row = rows.get(element)
+                if row and row.sighting.state in LIVE_STATES:
+                    sightings[slot] = row.sighting
+                else:
+                    endings.append(_Ending(stage, root, ticket, slot, element, row))
+        return endings
+
+    async def _settle(self, endings: list[_Ending], looks: list[Look]) -> None:
+        """The records are read after the queue, so that a job which has left it has written its own."""
+        absent = {each.ticket.submission.token: each.ticket for each in endings if each.row is None}
+        try:
+            history = await self.history(list(absent.values()))
+        except ClusterUnreachable as error:
+            for each in endings:
+                if each.row is None:
+                    looks[each.stage] = error
+        else:
+            past = {token: by_element(ticket, history.get(token, ())) for token, ticket in absent.items()}
+            for each in endings:
+                each.row = each.row or past[each.ticket.submission.token].get(each.element)
+
+        reads, logs = [], {}
+        for each in endings:
+            submission = each.ticket.submission
+            token = submission.token
+            reads.append(records.request(f"{each.root}/", token, each.element, len(submission.slots), records.HEAD))
+            if each.row is None or each.row.sighting.state != COMPLETED:
+                path = logs[token, each.element] = f"{each.root}/{layout.scheduler_log(token, each.element)}"
+                reads.append(Read(path, _LOG_TAIL, tail=True))
+        if reads:
+            found = await RemoteFiles(self._cluster.transport).read(reads)
+            await asyncio.to_thread(self._judge, endings, found, logs, looks)
+
+    def _judge(
+        self,
+        endings: list[_Ending],
+        found: dict[str, bytes],
+        logs: dict[tuple[str, int], str],
+        looks: list[Look],
+    ) -> None:
+        written = records.parse_all(found)
+        for each in endings:
+            key = each.ticket.submission.token, each.element
+            text = found.get(logs.get(key, ""), b"").decode(errors="replace")
+            if isinstance(sightings := looks[each.stage], dict):
+                sightings[each.slot] = judge(
+                    each.row, written.get(key), self._dialect.reason_in_log(text) if text else None
+                )
+
+    async def _cancel_twins(self, tickets: Sequence[Ticket]) -> None:
+        """A twin would exit as soon as it started, but until then it holds a place in the queue."""
+        twins = {
+            row.id: ticket
+            for ticket in tickets
+            for row in self.rows.get(ticket.submission.token, ())
+            if row.id != ticket.id and row.sighting.state == "queued"
+        }
+        if twins:
+            await self._cluster.run(
+                self._dialect.cancel_command([(ticket, id_, None) for id_, ticket in twins.items()])
+            )

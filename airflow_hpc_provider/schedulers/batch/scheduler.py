@@ -1,0 +1,138 @@
+"""A scheduler made of a dialect, a transport and a stage folder."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
+from airflow_hpc_provider.folder import contents, layout
+from airflow_hpc_provider.folder.files import RemoteFiles
+from airflow_hpc_provider.folder.harvest import harvest
+from airflow_hpc_provider.folder.remote import RemoteFolder, read_logs, read_scripts
+from airflow_hpc_provider.models.evidence import LIVE_STATES, Attempt, LogPiece, LogRequest, Remains
+from airflow_hpc_provider.models.ledger import Ledger, Submission
+from airflow_hpc_provider.models.manifest import FrozenJob
+from airflow_hpc_provider.models.site import Endpoint
+from airflow_hpc_provider.schedulers.base import Batch, Look, Scheduler, Workspace
+from airflow_hpc_provider.schedulers.batch.cluster import Cluster, root_of, stem_of, ticket_of
+from airflow_hpc_provider.schedulers.batch.dialect import Dialect, Ticket
+from airflow_hpc_provider.schedulers.batch.polling import Poller, by_element
+from airflow_hpc_provider.schedulers.batch.submitting import Submitter
+
+
+class BatchScheduler(Scheduler):
+    dialect_class: ClassVar[type[Dialect]]
+    keeps_payloads = True
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._dialect = self.dialect_class(endpoint)
+        self._cluster = Cluster(endpoint, self._dialect)
+        self._transport = self._cluster.transport
+        self._submitter = Submitter(self._cluster, self.site.grace_period)
+        self._poller = Poller(self._cluster)
+
+    @property
+    def title(self) -> str:
+        return self._cluster.title
+
+    @property
+    def throttles(self) -> bool:
+        return self._dialect.throttles
+
+    def admit(self, job: FrozenJob) -> None:
+        self._dialect.admit(job)
+
+    async def read_scripts(self, patterns: Sequence[str]) -> Mapping[str, Mapping[str, bytes]]:
+        return await read_scripts(self._transport, patterns)
+
+    async def prepare(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> None:
+        ledger = workspace.ledger
+        place = ledger.handle.get("folder") or f"{self._cluster.work_dir}/{stem_of(ledger)}-{ledger.stage_id[:12]}"
+        here = layout.revision_dir(revision)
+        entries = [
+            *contents.revision_entries(revision, jobs),
+            *(contents.Entry(f"{here}/{name}", contents.remote_file(name)) for name in self._dialect.tools),
+        ]
+        limits = self._cluster.setup + self._dialect.limits_command() if len(jobs) > 1 else ":"
+        root, host, said = await RemoteFolder(self._transport, place).fill(
+            workspace.ledger, revision, entries, workspace.storage, then=limits
+        )
+        ledger.handle["folder"] = root
+        if self._dialect.bound_to_host:
+            ledger.handle["host"] = host
+        ledger.batch_limit = self._dialect.array_limit(said) if len(jobs) > 1 else 1
+
+    async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> Mapping[str, str | HpcError]:
+        return await self._submitter.submit(workspace.ledger, batches)
+
+    async def find(self, ledger: Ledger, submission: Submission, *, abandon: bool) -> str | None:
+        return await self._submitter.find(ledger, submission, abandon=abandon)
+
+    async def poll(self, ledgers: Sequence[Ledger]) -> Sequence[Look]:
+        return await self._poller.poll(ledgers)
+
+    async def glance(self, ledgers: Sequence[Ledger]) -> bool:
+        return await self._poller.glance(ledgers)
+
+    async def cancel(self, ledgers: Sequence[Ledger]) -> None:
+        targets: list[tuple[Ticket, str, Sequence[int] | None]] = []
+        for ledger in ledgers:
+            for submission in ledger.watched():
+                ticket = ticket_of(ledger, submission)
+                rows = by_element(ticket, self._poller.rows.get(submission.token, ()))
+                live = {element for element, row in rows.items() if row.sighting.state in LIVE_STATES}
+                asked = live & {at for slot, at in submission.elements().items() if slot in submission.cancelling}
+                if asked:
+                    targets.append((ticket, ticket.id, None if asked == live else sorted(asked)))
+        if targets:
+            await self._cluster.run(self._dialect.cancel_command(targets))
+
+    async def throttle(self, changes: Sequence[tuple[Ledger, Submission, int | None]]) -> None:
+        commands = [self._dialect.throttle_command(ticket_of(ledger, sub), limit) for ledger, sub, limit in changes]
+        reply = await self._cluster.run("".join(f"{{ {command}; }} || exit\n" for command in commands))
+        if reply.code:
+            raise ClusterUnreachable(f"{self.title} did not release the next jobs: {reply.complaint}")
+
+    async def read_logs(self, requests: Sequence[tuple[Ledger, LogRequest]]) -> Sequence[LogPiece | None]:
+        return await read_logs(self._transport, [(root_of(ledger), request) for ledger, request in requests])
+
+    async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> Mapping[int, Remains]:
+        ledger = workspace.ledger
+        files = RemoteFiles(self._transport, root_of(ledger))
+        remains = await harvest(files, attempts, workspace.storage, self.site.grace_period)
+        tickets = {each.submission.token: ticket_of(ledger, each.submission) for each in attempts}
+        # The history only adds figures here, and the result does not wait for it.
+        with contextlib.suppress(ClusterUnreachable):
+            history = await self._poller.history(list(tickets.values()))
+            rows = {token: by_element(ticket, history.get(token, ())) for token, ticket in tickets.items()}
+            for each in attempts:
+                if row := rows[each.submission.token].get(each.element):
+                    left = remains[each.job.slot]
+                    left.cpu_seconds = max(left.cpu_seconds or 0, row.cpu_seconds or 0) or left.cpu_seconds
+                    left.peak_memory_bytes = row.peak_memory_bytes
+                    if left.return_code is None and row.sighting.state not in LIVE_STATES:
+                        left.return_code = row.code or None
+                        left.started_at, left.ended_at = row.sighting.started_at, row.sighting.ended_at
+        return remains
+
+    def native_id(self, submission: Submission, element: int) -> str | None:
+        if submission.native_id is None or len(submission.slots) == 1:
+            return submission.native_id
+        return self._dialect.element_id(submission.native_id, element)
+
+    async def remove(self, ledger: Ledger) -> None:
+        if "folder" in ledger.handle:
+            await RemoteFolder(self._transport, root_of(ledger)).remove(ledger)
+
+    async def identify(self) -> str:
+        reply = await self._cluster.run(self._dialect.version_command())
+        if reply.code:
+            raise InvalidStage(
+                f"Logged in, but {self.title} does not answer: {reply.complaint}. If its commands are not on "
+                "the PATH, set login_setup or commands in the connection."
+            )
+        return f"{self.title}: {reply.text.strip().partition(chr(10))[0]}"
+
+    async def close(self) -> None:
+        await self._transport.close()

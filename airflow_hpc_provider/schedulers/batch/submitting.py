@@ -1,0 +1,144 @@
+"""Submits to a command-line scheduler, so that a token has one owner whatever happens to the reply."""
+
+import secrets
+from collections.abc import Sequence
+
+from airflow_hpc_provider.exceptions import HpcError, InvalidStage, OutcomeUnknown
+from airflow_hpc_provider.folder import contents, layout
+from airflow_hpc_provider.folder.upload import require_written
+from airflow_hpc_provider.models.evidence import LIVE_STATES
+from airflow_hpc_provider.models.faults import StageGone
+from airflow_hpc_provider.models.ledger import Ledger, Submission
+from airflow_hpc_provider.schedulers.base import Batch
+from airflow_hpc_provider.schedulers.batch.cluster import Cluster, root_of, stem_of, ticket_of
+from airflow_hpc_provider.schedulers.batch.dialect import Launch, OwnQueueFull
+from airflow_hpc_provider.transports.shell import quote, quote_path
+
+_VOID = "void"
+_UNWRITABLE = "unwritable"
+_NOT_FOUND = 127
+
+# hpc_send TOKEN_DIR PLAN LAUNCHER START_DIR COMMAND prints a marker, the exit code, the owner and the reply.
+# It claims the token itself, so that a twin which starts first cannot take it from the job that we report.
+_SEND = f"""
+hpc_put() {{ printf '%s' "$2" >"$1.$$" && mv -f "$1.$$" "$1"; }}
+hpc_send() {{
+    local code=0 reply= owner=
+    if [ -L "$1/owner" ]; then :
+    elif reply=$({{ mkdir -p "$1/ends" && hpc_put "$1/plan" "$2" && hpc_put "$1/launch.sh" "$3"; }} 2>&1); then
+        reply=$(exec 2>&1 </dev/null; cd ~; mkdir -p -- "$4" && CDPATH= cd -- "$4" && eval "$5")
+        code=$?
+        [[ $reply =~ $hpc_accepted ]] && owner=${{BASH_REMATCH[1]}} && ln -sn "$owner" "$1/owner" 2>/dev/null
+    else code={_UNWRITABLE}
+    fi
+    [ ! -L "$1/owner" ] || owner=$(readlink "$1/owner")
+    printf '%s %s %s\\n%s\\n' "$hpc_marker" "$code" "$owner" "${{reply:0:4000}}"
+    [ -n "$owner" ]
+}}
+trap '' HUP PIPE
+"""
+
+
+class Submitter:
+    def __init__(self, cluster: Cluster, grace: float) -> None:
+        self._cluster = cluster
+        self._dialect = cluster.dialect
+        self._grace = grace
+
+    async def submit(self, ledger: Ledger, batches: Sequence[Batch]) -> dict[str, str | HpcError]:
+        """All in one round trip, up to the first that is not accepted."""
+        marker = secrets.token_hex(8)
+        sends = " &&\n".join(self._send(ledger, batch) for batch in batches)
+        reply = await self._cluster.run_in(
+            ledger, f"hpc_marker={marker} hpc_accepted={quote(self._dialect.accepted)}{_SEND}{sends}\nexit 0"
+        )
+        answers: dict[str, str | HpcError] = {}
+        for batch, piece in zip(batches, reply.text.split(f"{marker} ")[1:], strict=False):
+            head, _, text = piece.partition("\n")
+            code, _, owner = head.partition(" ")
+            if owner == _VOID:
+                raise HpcError("Another try of this task has withdrawn the submission, so this one stops.")
+            answers[batch.submission.token] = owner or await self._failure(ledger, batch, code, text)
+        if reply.code or not answers:
+            raise OutcomeUnknown(f"The submit script for {self._cluster.title} failed: {reply.complaint}")
+        return answers
+
+    async def find(self, ledger: Ledger, submission: Submission, *, abandon: bool) -> str | None:
+        ticket = ticket_of(ledger, submission)
+        try:
+            owner = await self._claim(ledger, submission, None)
+        except StageGone:
+            # No job can start without the folder, though one may be queued or running.
+            owner, gone = None, True
+        else:
+            gone = False
+        if owner is None:
+            rows = self._dialect.parse_queue(await self._cluster.run(self._dialect.queue_command([ticket])))
+            # One that has ended without claiming the token never ran its payload.
+            twins = [row.id for row in rows if submission.label in row.label and row.sighting.state in LIVE_STATES]
+            claimant = twins[0] if twins else _VOID if abandon else None
+            owner = claimant if gone else await self._claim(ledger, submission, claimant)
+        return None if owner == _VOID else owner
+
+    async def _claim(self, ledger: Ledger, submission: Submission, claimant: str | None) -> str | None:
+        """Offer the token to ``claimant``, and return whoever has it then."""
+        folder, link = layout.token_dir(submission.token), layout.owner(submission.token)
+        offer = f"mkdir -p {folder} && ln -sn {quote(claimant)} {link}\n" if claimant else ""
+        reply = await self._cluster.run_in(ledger, f"{offer}readlink {link}")
+        if claimant:
+            require_written(reply, f"{self._cluster.transport.where}:{root_of(ledger)}")
+        return reply.text.strip() or None
+
+    async def _failure(self, ledger: Ledger, batch: Batch, code: str, text: str) -> str | HpcError:
+        said = " ".join(text.split())[-600:]
+        title = self._cluster.title
+        if code == _UNWRITABLE:
+            raise HpcError(f"Could not write to {root_of(ledger)} for {title}: {said}. Check the space and quota.")
+        if code == "0" or int(code) > 128:
+            return OutcomeUnknown(f"{title} gave no job id: {said or 'it printed nothing'}")
+        error = self._dialect.refusal(text)
+        if isinstance(error, OutcomeUnknown):
+            return OutcomeUnknown(f"{title} gave no clear answer: {said}")
+        if isinstance(error, OwnQueueFull) and len(batch.jobs) == 1 and await self._never_clears(ledger, batch):
+            error = InvalidStage(f"{error} You have no jobs there, so this limit cannot clear: ask the site")
+        # An earlier send may yet arrive, and a site's wrapper may report a failure after submitting.
+        owner = await self._claim(ledger, batch.submission, _VOID)
+        if owner and owner != _VOID:
+            return owner
+        if not isinstance(error, InvalidStage):
+            return type(error)(f"{title} takes no more jobs for now: {error}")
+        remedy = ""
+        if int(code) == _NOT_FOUND:
+            remedy = "Put it on the PATH with the connection's login_setup, or give its path in commands."
+        elif advice := self._dialect.advice_command(text):
+            remedy = " ".join((await self._cluster.run(advice)).text.split())[:600]
+        return InvalidStage(f"{title} refused it: {str(error).rstrip('.')}. {remedy}".strip())
+
+    async def _never_clears(self, ledger: Ledger, batch: Batch) -> bool:
+        """The user's last job may have ended just after the refusal, so it takes two in a row."""
+        ticket = ticket_of(ledger, batch.submission)
+        rows = self._dialect.parse_queue(await self._cluster.run(self._dialect.queue_command([ticket])))
+        idle = not any(row.sighting.state in LIVE_STATES for row in rows)
+        accepted = sum(sub.native_id is not None for sub in ledger.submissions)
+        again = ledger.handle.pop("capped_while_idle", None) == accepted
+        if idle:
+            ledger.handle["capped_while_idle"] = accepted
+        return idle and again
+
+    def _send(self, ledger: Ledger, batch: Batch) -> str:
+        root, submission, first = root_of(ledger), batch.submission, batch.jobs[0]
+        ticket = ticket_of(ledger, submission)
+        script = first if first.header is not None else None
+        launch = Launch(ticket, batch.request, stem_of(ledger), f"{root}/{layout.launcher(submission.token)}", script)
+        submission.handle.update(self._dialect.notes(launch))
+        identity = self._dialect.array_identity if ticket.is_array else self._dialect.lone_identity
+        call = f"exec bash {quote(f'{root}/{layout.wrapper(str(ledger.revision))}')} {submission.token} {identity}"
+        start = (script.working_dir or f"{root}/{layout.work_dir(script.slot)}") if script else root
+        words = [
+            quote(ticket.folder),
+            quote(contents.plan(ledger, submission, self._grace, as_script=script is not None)),
+            quote("\n".join([*self._dialect.launcher_head(launch), call, ""])),
+            quote_path(start),
+            quote(self._dialect.submit_command(launch)),
+        ]
+        return f"hpc_send {' '.join(words)}"

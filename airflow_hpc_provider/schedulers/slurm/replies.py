@@ -1,0 +1,166 @@
+"""Reads what squeue, sacct, sbatch and slurmstepd say."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage, OutcomeUnknown
+from airflow_hpc_provider.models.evidence import Sighting
+from airflow_hpc_provider.models.faults import QueueFull
+from airflow_hpc_provider.models.slots import parse_ranges
+from airflow_hpc_provider.models.units import parse_memory
+from airflow_hpc_provider.schedulers.batch.dialect import OwnQueueFull, Row, Ticket
+from airflow_hpc_provider.schedulers.slurm.options import seconds
+from airflow_hpc_provider.transports.base import Reply
+
+# The free text comes last, because it may hold the delimiter.
+QUEUE_FIELDS = "ArrayJobID HetJobID ArrayTaskID State exit_code RestartCnt StartTime EndTime Reason Comment Name"
+HISTORY_FIELDS = "JobID,State,ExitCode,Start,End,TotalCPU,MaxRSS,JobName"
+
+_STATES = {
+    **dict.fromkeys(["PENDING", "CONFIGURING", "POWER_UP_NODE", "EXPEDITING", "RESV_DEL_HOLD"], "queued"),
+    **dict.fromkeys(["REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "SPECIAL_EXIT"], "queued"),
+    **dict.fromkeys(["RUNNING", "COMPLETING", "RESIZING", "SIGNALING", "STAGE_OUT", "UPDATE_DB"], "running"),
+    **dict.fromkeys(["SUSPENDED", "STOPPED"], "running"),
+    **dict.fromkeys(["NODE_FAIL", "BOOT_FAIL", "LAUNCH_FAILED", "RECONFIG_FAIL"], "node_failure"),
+    **dict.fromkeys(["TIMEOUT", "DEADLINE"], "timeout"),
+    **dict.fromkeys(["CANCELLED", "REVOKED"], "cancelled"),
+    "COMPLETED": "completed",
+    "FAILED": "exit_code",
+    "OUT_OF_MEMORY": "out_of_memory",
+    "PREEMPTED": "preempted",
+}
+# By the start of Slurm's word for it.
+_WAITS = {
+    "None": "waiting for the scheduler's next pass",
+    "Priority": "jobs of higher priority are ahead",
+    "Resources": "waiting for nodes to come free",
+    "JobArrayTaskLimit": "at the limit on concurrent jobs",
+    "JobHeldUser": "held",
+    "JobHeldAdmin": "held by an administrator",
+    "BeginTime": "its start time has not come",
+    "DependencyNever": "it depends on a job that has failed",
+    "Dependency": "waiting for a job that it depends on",
+    "PartitionDown": "the partition is down",
+    "PartitionInactive": "the partition is inactive",
+    "PartitionTimeLimit": "it asks for more time than the partition allows",
+    "Partition": "it asks for more than the partition allows",
+    "ReqNodeNotAvail": "the nodes it needs are down or reserved",
+    "Nodes required": "the nodes it needs are down or reserved",
+    "Reservation": "waiting for its reservation",
+    "Licenses": "waiting for a licence",
+    "QOS": "a limit of its QOS has been reached",
+    "Assoc": "a limit of its account has been reached",
+    "Max": "a limit of its account has been reached",
+}
+_LOGGED = {
+    "out_of_memory": re.compile(r"error: .*(?:xceeded (?:job |step )?memory limit|oom[-_]kill event)"),
+    "timeout": re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ DUE TO TIME LIMIT"),
+    "preempted": re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ DUE TO PREEMPTION"),
+    "node_failure": re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ DUE TO NODE FAILURE"),
+}
+OUT_OF_REACH = re.compile(
+    r"timed out|unable to contact|connect(?:ion)? (?:failure|refused|reset)|zero bytes were|communication|"
+    r"transport endpoint|persist(?:ent)?[ _]conn|problem talking|standby mode|munge|protocol authentication|"
+    r"unexpected message|dns srv",
+    re.IGNORECASE,
+)
+_SHARED_CAP = re.compile(r"GrpSubmitJob|MaxSubmitJobsPerAccount|temporarily unable|temporarily unavailable")
+_OWN_CAP = re.compile(r"MaxSubmitJob|Invalid job array specification")
+_OTHER_LIMIT = re.compile(r"\b(?:QOS|Assoc)(?:Max|Min|Grp)\w+")
+_ROW = re.compile(r"(\d+)\|([^|]*)\|([^|]*)\|([A-Z_]+)\|(\d+)\|(\d+)\|([^|]*)\|([^|]*)\|([^|]*)\|(.*)")
+_PAST = re.compile(
+    r"(\d+)(?:\+\d+)?(?:_\[?([\d,:-]+)(?:%\d+)?\]?)?(\.[^|]+)?\|([A-Z_]+)[^|]*\|(\d+):(\d+)"
+    + r"\|([^|]*)" * 4
+    + r"\|(.*)"
+)
+
+
+def queue_rows(reply: Reply) -> list[Row]:
+    lines = reply.text.splitlines()
+    # Without the header, garbage would look like an empty queue.
+    if reply.code or not any(line.startswith("ARRAY_JOB_ID|") for line in lines):
+        raise ClusterUnreachable(f"squeue failed: {reply.complaint}")
+    rows = []
+    for line in lines:
+        if match := _ROW.match(line):
+            job, leader, tasks, state, status, restarts, start, end, reason, label = match.groups()
+            wait = int(status)
+            rows.append(
+                Row(
+                    id=leader if leader.isdigit() and int(leader) else job,
+                    label=label,
+                    sighting=_sighting(state, reason, start, end),
+                    elements=_elements(tasks),
+                    code=128 + (wait & 127) if wait & 127 else wait >> 8,
+                    restarts=int(restarts),
+                )
+            )
+        elif re.match(r"\d+\|.*hpc-[0-9a-f]{16}", line):
+            raise ClusterUnreachable(f"squeue printed a row that cannot be read: {line[:200]!r}")
+    return rows
+
+
+def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
+    lines = reply.text.splitlines()
+    if reply.code and not OUT_OF_REACH.search(reply.err):
+        return None
+    if reply.code or not any(line.startswith("JobID|") for line in lines):
+        raise ClusterUnreachable(f"sacct failed: {reply.complaint}")
+    # sacct has no comments, where a script's token is, so a script is known by its id and its own name.
+    labels = {(ticket.id, ticket.submission.handle.get("name")): ticket.submission.label for ticket in tickets}
+    rows: list[Row] = []
+    for match in filter(None, map(_PAST.match, lines)):
+        job, tasks, step, state, code, signal, start, end, cpu, memory, name = match.groups()
+        if not step:
+            whole, _, fraction = cpu.partition(".")
+            rows.append(
+                Row(
+                    id=job,
+                    label=labels.get((job, name), name),
+                    sighting=_sighting(state, "", start, end),
+                    elements=_elements(tasks or ""),
+                    code=128 + int(signal) if int(signal) else int(code),
+                    cpu_seconds=(seconds(whole) or 0) + (float(f"0.{fraction}") if fraction.isdigit() else 0),
+                )
+            )
+        elif rows and rows[-1].id == job:
+            with contextlib.suppress(ValueError):
+                peak = int(memory) if memory.isdigit() else parse_memory(memory)
+                rows[-1] = replace(rows[-1], peak_memory_bytes=max(peak, rows[-1].peak_memory_bytes or 0) or None)
+    return rows
+
+
+def refusal(text: str) -> HpcError:
+    said = " ".join(text.replace("sbatch: error: ", "").split())[-600:]
+    if _SHARED_CAP.search(text):
+        return QueueFull(said)
+    if _OWN_CAP.search(text) or ("job submit limit" in text and not _OTHER_LIMIT.search(text)):
+        return OwnQueueFull(said)
+    return OutcomeUnknown(said) if OUT_OF_REACH.search(text) or not said else InvalidStage(said)
+
+
+def reason_in_log(text: str) -> str | None:
+    return next((reason for reason, pattern in _LOGGED.items() if pattern.search(text)), None)
+
+
+def _elements(text: str) -> list[int] | None:
+    ranges = text.partition("%")[0]
+    if not ranges[:1].isdigit():
+        return None
+    if not re.fullmatch(r"\d+(?:[,:-]\d+)*", ranges):
+        raise ClusterUnreachable(f"Slurm cut a list of array elements short: {text[:100]!r}")
+    return parse_ranges(ranges)
+
+
+def _sighting(word: str, reason: str, start: str, end: str) -> Sighting:
+    state = _STATES.get(word, "unknown")
+    note = None
+    if state == "unknown":
+        note = f"is in the state {word}, which this provider does not know"
+    elif state == "queued" and reason:
+        plain = next((text for code, text in _WAITS.items() if reason.startswith(code)), None)
+        note = reason if plain is None else plain if reason == "None" else f"{plain} ({reason})"
+    ended = end.isdigit() and state not in ("queued", "running")
+    return Sighting(state, False, note, float(start) if start.isdigit() else None, float(end) if ended else None)

@@ -1,0 +1,1 @@
+"""Reads what jobs name on Airflow's side (scripts, functions, inputs) and freezes it into a manifest."""

@@ -1,0 +1,1 @@
+"""The task instance's HPC tab, and its link to the job's own page."""

@@ -1,0 +1,92 @@
+"""Fixtures for all tests. Importing Airflow reads its home, so that is moved aside first."""
+
+import atexit
+import itertools
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-home-")
+os.environ["AIRFLOW__CORE__LOAD_EXAMPLES"] = "False"
+atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)
+
+import pytest  # noqa: E402
+
+from tests.rigs.airflow import AirflowRig  # noqa: E402
+from tests.rigs.slurm import SlurmRig  # noqa: E402
+
+pytest.register_assert_rewrite("tests.contract.suite")
+
+EXAMPLES = Path(__file__).parents[1] / "dags_examples"
+# Short waits, for the extras of a connection.
+QUICK = {"min_poll_interval": 0.2, "grace_period": 4}
+
+
+@pytest.fixture
+def make_hook(monkeypatch, tmp_path):
+    """`make_hook(SlurmHook, connection)`: a hook on that connection (as JSON), with its ledgers in `tmp_path`."""
+    numbers = itertools.count()
+    hooks = []
+
+    def make(hook_class, connection):
+        conn_id = f"site_{next(numbers)}"
+        monkeypatch.setenv(f"AIRFLOW_CONN_{conn_id.upper()}", json.dumps(connection))
+        hooks.append(hook_class(conn_id, state_dir=tmp_path / "ledgers"))
+        return hooks[-1]
+
+    yield make
+    for hook in hooks:
+        hook._close()
+
+
+@pytest.fixture(scope="session")
+def _slurm():
+    with SlurmRig() as rig:
+        yield rig
+
+
+@pytest.fixture(scope="session")
+def _accounted_slurm():
+    with SlurmRig(accounting=True) as rig:
+        yield rig
+
+
+@pytest.fixture
+def slurm(_slurm):
+    """A real Slurm with no accounting, with no jobs, faults or counts from earlier tests."""
+    yield _slurm
+    _slurm.reset()
+
+
+@pytest.fixture
+def accounted_slurm(_accounted_slurm):
+    yield _accounted_slurm
+    _accounted_slurm.reset()
+
+
+@pytest.fixture(scope="session")
+def airflow():
+    """A running Airflow, shared by this process's tests. Give your DAGs and connections ids of their own."""
+    with AirflowRig() as rig:
+        yield rig
+
+
+@pytest.fixture
+def run_example(airflow):
+    """`run_example("example_stage", cluster=connection)` runs that DAG of dags_examples, and wants it to succeed."""
+
+    def run(dag_id, conf=None, **connections):
+        for conn_id, connection in connections.items():
+            airflow.add_connection(conn_id, connection)
+        for folder in filter(Path.is_dir, EXAMPLES.iterdir()):
+            shutil.copytree(folder, airflow.dags_folder / folder.name, dirs_exist_ok=True)
+        airflow.write_dag(f"{dag_id}.py", (EXAMPLES / f"{dag_id}.py").read_text())
+        run = airflow.trigger(dag_id, conf)
+        state = airflow.wait_for_run(run)
+        failed = [task for task in airflow.tasks(run) if task["state"] == "failed"]
+        assert state == "success", [airflow.log(run, task["task_id"], task["map_index"]) for task in failed]
+        return run
+
+    return run
