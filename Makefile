@@ -3,7 +3,7 @@ PYTHON ?= python3
 PYTEST_ARGS ?= -n 3 --dist loadgroup
 BIN := .venv/bin
 
-.PHONY: help venv venv-dev system-packages setup lint test demo
+.PHONY: help venv venv-dev system-packages setup lint test demo ui chaos bench
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -14,6 +14,9 @@ venv: ## Install Airflow and the provider in .venv; needs only Python
 
 demo: venv ## Run an example DAG through a throwaway Airflow; needs only Python
 	@$(BIN)/python -m airflow_hpc_provider.demo
+
+ui: venv ## Start Airflow on loopback with the examples and the demo's cluster
+	@$(BIN)/python -m airflow_hpc_provider.ui --dags dags_examples
 
 venv-dev:
 	@PYTHON="$(PYTHON)" scripts/setup-python.sh dev
@@ -34,3 +37,9 @@ lint: system-packages venv-dev ## Check style, types, imports and shell scripts
 
 test: setup lint ## Set up, lint and run the tests
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+chaos: system-packages venv-dev ## Run 1,000 jobs through random faults, and count what went wrong
+	$(BIN)/python -m tests.chaos
+
+bench: system-packages venv-dev ## Measure against the peers
+	$(BIN)/python -m benchmarks $(BENCH_ARGS)
