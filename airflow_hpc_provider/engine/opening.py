@@ -13,7 +13,7 @@ from airflow_hpc_provider.exceptions import OutcomeUnknown
 from airflow_hpc_provider.folder.storage import Storage
 from airflow_hpc_provider.models.defaults import job_specs
 from airflow_hpc_provider.models.faults import StageGone
-from airflow_hpc_provider.models.ledger import Ledger, Rules
+from airflow_hpc_provider.models.ledger import Ledger, Rules, Try
 from airflow_hpc_provider.models.manifest import FrozenJob
 from airflow_hpc_provider.models.specs import PolicySpec
 from airflow_hpc_provider.models.validation import validated
@@ -47,6 +47,16 @@ class Declaration:
 
 def new_revision() -> str:
     return secrets.token_hex(4)
+
+
+def begin_try(ledger: Ledger, current: Try) -> None:
+    """Make ``current`` the try of a ledger that earlier ones have left."""
+    earlier = ledger.current
+    # Clearing raises max_tries, and a retry does not. A try that never opened passes the clear on.
+    current.cleared = earlier.cleared or current.max_tries != earlier.max_tries
+    # A task that is run again by hand can keep its number, but its jobs are an earlier try's.
+    current.number = max(current.number, earlier.number + 1)
+    ledger.current = current
 
 
 def afresh(ledger: Ledger) -> Ledger:

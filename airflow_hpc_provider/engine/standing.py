@@ -12,6 +12,7 @@ from airflow_hpc_provider.models.outcomes import COMPLETED, status_of
 from airflow_hpc_provider.models.results import StageStatus
 
 _FOREVER = 2**62
+_KILLED = ("lost", "exit_code")
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ def stage_status(ledger: Ledger) -> StageStatus:
 
 def note_look(ledger: Ledger, sightings: Mapping[int, Sighting], now: float, grace: float) -> None:
     """Write a look into the ledger."""
+    # A cancel is sent after the first look that finds the job marked.
+    sent = ledger.looked_at > (ledger.current.cancelled_at or 0)
     for submission in list(ledger.watched()):
         first_doubted = {slot: since for since, slots in submission.doubted.items() for slot in slots}
         doubted: dict[int, set[int]] = defaultdict(set)
@@ -110,7 +113,7 @@ def note_look(ledger: Ledger, sightings: Mapping[int, Sighting], now: float, gra
                 submission.running.discard(slot)
             elif seen.state in LIVE_STATES:
                 continue
-            elif slot in submission.cancelling and seen.state in ("lost", "exit_code"):
+            elif sent and slot in submission.cancelling and slot not in first_doubted and seen.state in _KILLED:
                 # What our own cancelling looks like where the scheduler has no word for it, or no memory.
                 endings["cancelled", None].add(slot)
             elif seen.provisional and now < first_doubted.get(slot, _FOREVER) + grace:

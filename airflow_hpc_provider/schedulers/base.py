@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 from airflow_hpc_provider.folder.storage import Storage
@@ -43,7 +42,7 @@ class Scheduler(ABC):
     """
 
     #: It has the payloads from ``prepare`` on, so that Airflow's copy of the manifest can do without them.
-    keeps_payloads: ClassVar[bool] = False
+    keeps_payloads: bool = False
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.site = endpoint.settings(Site)

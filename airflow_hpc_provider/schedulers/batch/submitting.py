@@ -7,7 +7,7 @@ from airflow_hpc_provider.exceptions import HpcError, InvalidStage, OutcomeUnkno
 from airflow_hpc_provider.folder import contents, layout
 from airflow_hpc_provider.folder.upload import require_written
 from airflow_hpc_provider.models.evidence import LIVE_STATES
-from airflow_hpc_provider.models.faults import StageGone
+from airflow_hpc_provider.models.faults import QueueFull, StageGone
 from airflow_hpc_provider.models.ledger import Ledger, Submission
 from airflow_hpc_provider.schedulers.base import Batch
 from airflow_hpc_provider.schedulers.batch.cluster import Cluster, root_of, stem_of, ticket_of
@@ -45,7 +45,9 @@ class Submitter:
         self._dialect = cluster.dialect
         self._grace = grace
 
-    async def submit(self, ledger: Ledger, batches: Sequence[Batch]) -> dict[str, str | HpcError]:
+    async def submit(
+        self, ledger: Ledger, batches: Sequence[Batch], *, was_idle: bool = False
+    ) -> dict[str, str | HpcError]:
         """All in one round trip, up to the first that is not accepted."""
         marker = secrets.token_hex(8)
         sends = " &&\n".join(self._send(ledger, batch) for batch in batches)
@@ -56,9 +58,9 @@ class Submitter:
         for batch, piece in zip(batches, reply.text.split(f"{marker} ")[1:], strict=False):
             head, _, text = piece.partition("\n")
             code, _, owner = head.partition(" ")
-            if owner == _VOID:
-                raise HpcError("Another try of this task has withdrawn the submission, so this one stops.")
-            answers[batch.submission.token] = owner or await self._failure(ledger, batch, code, text)
+            answer = owner or await self._failure(ledger, batch, code, text, was_idle)
+            # A refusal whose own reply was lost has left the token void, so the jobs need a new one.
+            answers[batch.submission.token] = QueueFull("A submission was refused") if answer == _VOID else answer
         if reply.code or not answers:
             raise OutcomeUnknown(f"The submit script for {self._cluster.title} failed: {reply.complaint}")
         return answers
@@ -89,7 +91,7 @@ class Submitter:
             require_written(reply, f"{self._cluster.transport.where}:{root_of(ledger)}")
         return reply.text.strip() or None
 
-    async def _failure(self, ledger: Ledger, batch: Batch, code: str, text: str) -> str | HpcError:
+    async def _failure(self, ledger: Ledger, batch: Batch, code: str, text: str, was_idle: bool) -> str | HpcError:
         said = " ".join(text.split())[-600:]
         title = self._cluster.title
         if code == _UNWRITABLE:
@@ -99,8 +101,14 @@ class Submitter:
         error = self._dialect.refusal(text)
         if isinstance(error, OutcomeUnknown):
             return OutcomeUnknown(f"{title} gave no clear answer: {said}")
-        if isinstance(error, OwnQueueFull) and len(batch.jobs) == 1 and await self._never_clears(ledger, batch):
-            error = InvalidStage(f"{error} You have no jobs there, so this limit cannot clear: ask the site")
+        if isinstance(error, OwnQueueFull) and len(batch.jobs) == 1 and await self._is_idle(ledger, batch.submission):
+            if was_idle:
+                raise InvalidStage(
+                    f"{title} refuses even one job, though you have none there, so this limit cannot clear: "
+                    f"{error}. Ask the site about it, or use another account or queue."
+                )
+            # The user's last job may have ended just after the refusal.
+            return (await self.submit(ledger, [batch], was_idle=True))[batch.submission.token]
         # An earlier send may yet arrive, and a site's wrapper may report a failure after submitting.
         owner = await self._claim(ledger, batch.submission, _VOID)
         if owner and owner != _VOID:
@@ -114,16 +122,10 @@ class Submitter:
             remedy = " ".join((await self._cluster.run(advice)).text.split())[:600]
         return InvalidStage(f"{title} refused it: {str(error).rstrip('.')}. {remedy}".strip())
 
-    async def _never_clears(self, ledger: Ledger, batch: Batch) -> bool:
-        """The user's last job may have ended just after the refusal, so it takes two in a row."""
-        ticket = ticket_of(ledger, batch.submission)
-        rows = self._dialect.parse_queue(await self._cluster.run(self._dialect.queue_command([ticket])))
-        idle = not any(row.sighting.state in LIVE_STATES for row in rows)
-        accepted = sum(sub.native_id is not None for sub in ledger.submissions)
-        again = ledger.handle.pop("capped_while_idle", None) == accepted
-        if idle:
-            ledger.handle["capped_while_idle"] = accepted
-        return idle and again
+    async def _is_idle(self, ledger: Ledger, submission: Submission) -> bool:
+        command = self._dialect.queue_command([ticket_of(ledger, submission)])
+        rows = self._dialect.parse_queue(await self._cluster.run(command))
+        return not any(row.sighting.state in LIVE_STATES for row in rows)
 
     def _send(self, ledger: Ledger, batch: Batch) -> str:
         root, submission, first = root_of(ledger), batch.submission, batch.jobs[0]
