@@ -10,6 +10,7 @@ from airflow_hpc_provider.models.evidence import Attempt, LogPiece, LogRequest, 
 from airflow_hpc_provider.models.ledger import Ledger, Submission
 from airflow_hpc_provider.models.manifest import FrozenJob, Request
 from airflow_hpc_provider.models.site import Endpoint, Site
+from airflow_hpc_provider.schedulers.inspection import Inspector
 
 #: One stage's live jobs by slot, or what kept the scheduler from seeing that stage.
 Look = dict[int, Sighting] | HpcError
@@ -120,6 +121,10 @@ class Scheduler(ABC):
 
     async def remove(self, ledger: Ledger) -> None:  # noqa: B027 - a service may keep nothing of ours
         """Delete what we made for a stage that has ended, and nothing else."""
+
+    def inspector(self) -> Inspector:
+        """For ``airflow hpc``. The default makes do with ``identify``, ``find`` and ``poll``."""
+        return Inspector(self)
 
     @abstractmethod
     async def identify(self) -> str:

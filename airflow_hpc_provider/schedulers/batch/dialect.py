@@ -14,6 +14,7 @@ from airflow_hpc_provider.models.ledger import Submission
 from airflow_hpc_provider.models.manifest import FrozenJob, Request
 from airflow_hpc_provider.models.site import Endpoint, FromJson, Settings
 from airflow_hpc_provider.models.specs import Line
+from airflow_hpc_provider.schedulers.batch.probe import Probe
 from airflow_hpc_provider.transports.base import Reply
 from airflow_hpc_provider.transports.shell import quote_path
 
@@ -78,6 +79,7 @@ class Row:
     restarts: int = 0
     cpu_seconds: float | None = None
     peak_memory_bytes: int | None = None
+    cores: int | None = None
 
 
 class _Commands(Settings):
@@ -121,6 +123,10 @@ class Dialect(ABC):
     @abstractmethod
     def version_command(self) -> str:
         """Prints the scheduler's version on its first line, and fails if the scheduler does not answer."""
+
+    def probes(self) -> Sequence[Probe]:
+        """What ``airflow hpc check`` asks beyond the version and the queue: accounting, limits and the like."""
+        return ()
 
     def limits_command(self) -> str:
         """Run once a try for a stage of several jobs. What it prints goes to ``array_limit``."""

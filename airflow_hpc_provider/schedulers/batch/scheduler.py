@@ -16,6 +16,7 @@ from airflow_hpc_provider.models.site import Endpoint
 from airflow_hpc_provider.schedulers.base import Batch, Look, Scheduler, Workspace
 from airflow_hpc_provider.schedulers.batch.cluster import Cluster, root_of, stem_of, ticket_of
 from airflow_hpc_provider.schedulers.batch.dialect import Dialect, Ticket
+from airflow_hpc_provider.schedulers.batch.inspection import BatchInspector
 from airflow_hpc_provider.schedulers.batch.polling import Poller, by_element
 from airflow_hpc_provider.schedulers.batch.submitting import Submitter
 
@@ -110,7 +111,7 @@ class BatchScheduler(Scheduler):
                 if row := rows[each.submission.token].get(each.element):
                     left = remains[each.job.slot]
                     left.cpu_seconds = max(left.cpu_seconds or 0, row.cpu_seconds or 0) or left.cpu_seconds
-                    left.peak_memory_bytes = row.peak_memory_bytes
+                    left.peak_memory_bytes, left.cores = row.peak_memory_bytes, row.cores
                     if left.return_code is None and row.sighting.state not in LIVE_STATES:
                         left.return_code = row.code or None
                         left.started_at, left.ended_at = row.sighting.started_at, row.sighting.ended_at
@@ -124,6 +125,9 @@ class BatchScheduler(Scheduler):
     async def remove(self, ledger: Ledger) -> None:
         if "folder" in ledger.handle:
             await RemoteFolder(self._transport, root_of(ledger)).remove(ledger)
+
+    def inspector(self) -> BatchInspector:
+        return BatchInspector(self, self._cluster)
 
     async def identify(self) -> str:
         reply = await self._cluster.run(self._dialect.version_command())

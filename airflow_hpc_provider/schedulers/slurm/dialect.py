@@ -8,7 +8,8 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 from airflow_hpc_provider.models.manifest import FrozenJob
 from airflow_hpc_provider.models.slots import format_ranges
 from airflow_hpc_provider.schedulers.batch.dialect import Dialect, Launch, Row, Ticket
-from airflow_hpc_provider.schedulers.slurm import options, replies
+from airflow_hpc_provider.schedulers.batch.probe import Probe
+from airflow_hpc_provider.schedulers.slurm import diagnosis, options, replies
 from airflow_hpc_provider.transports.base import Reply
 from airflow_hpc_provider.transports.shell import join
 
@@ -42,6 +43,9 @@ class SlurmDialect(Dialect):
 
     def version_command(self) -> str:
         return f"{self.program('sbatch')} --version && {self.program('squeue')} --me --noheader >/dev/null"
+
+    def probes(self) -> Sequence[Probe]:
+        return diagnosis.probes(self.program)
 
     def limits_command(self) -> str:
         return f"{self.program('scontrol')} show config"
