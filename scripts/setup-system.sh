@@ -19,6 +19,7 @@ tcsh tcsh
 zsh zsh
 environment-modules envml
 unzip unzip
+task-spooler tsp
 PACKAGES
 [ -n "$missing" ] || exit 0
 
