@@ -13,6 +13,7 @@ from airflow_hpc_provider.schedulers.base import Batch
 
 # The ledger is stored before and after each round of submissions.
 _ROUND = 100
+_SHORTAGES = ("out_of_memory", "timeout")
 
 
 def plan(ledger: Ledger, standing: Standing, jobs: Mapping[int, FrozenJob], throttles: bool, now: float) -> list[Batch]:
@@ -21,7 +22,7 @@ def plan(ledger: Ledger, standing: Standing, jobs: Mapping[int, FrozenJob], thro
     attempts = Counter(chain.from_iterable(sub.slots & standing.due for sub in ledger.submissions))
     shortages = {
         reason: Counter(chain.from_iterable(sub.ended.get(reason, ()) for sub in ledger.submissions))
-        for reason in ("out_of_memory", "timeout")
+        for reason in _SHORTAGES
     }
     spelled: dict[int, str] = {}
     groups: dict[tuple[object, ...], list[FrozenJob]] = defaultdict(list)
@@ -52,12 +53,16 @@ def plan(ledger: Ledger, standing: Standing, jobs: Mapping[int, FrozenJob], thro
 def batch_again(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJob]) -> Batch:
     """A submission that has not arrived, as it was first sent."""
     members = [jobs[slot] for slot in sorted(submission.slots)]
-    first = members[0]
-    memory, time = (
-        sum(first.slot in sub.ended.get(reason, ()) for sub in ledger.submissions)
-        for reason in ("out_of_memory", "timeout")
-    )
-    return Batch(submission, members, _raised(ledger, first.request, memory, time))
+    return Batch(submission, members, request_in(ledger, submission, members[0]))
+
+
+def request_in(ledger: Ledger, submission: Submission, job: FrozenJob) -> Request:
+    """What a job asked for in one of its attempts."""
+    if submission.attempt == 1:
+        return job.request
+    earlier = [sub for sub in ledger.submissions if sub.attempt < submission.attempt]
+    memory, time = (sum(job.slot in sub.ended.get(reason, ()) for sub in earlier) for reason in _SHORTAGES)
+    return _raised(ledger, job.request, memory, time)
 
 
 def shares(ledger: Ledger) -> list[tuple[Submission, int | None]]:

@@ -1,5 +1,6 @@
 """Builds a stage's result, and the error that says why it failed. Pure."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -7,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from airflow_hpc_provider import exceptions
+from airflow_hpc_provider.engine.planning import request_in
 from airflow_hpc_provider.engine.standing import standing_of
 from airflow_hpc_provider.models.evidence import Attempt, Remains
 from airflow_hpc_provider.models.ledger import Ledger
@@ -28,6 +30,11 @@ _ERRORS = {
 
 def job_id(ledger: Ledger, job: FrozenJob) -> str:
     return f"{ledger.stage_name}_{job.name}_{job.index}"
+
+
+def defused(text: str) -> str:
+    """Log viewers open and close folds at these marks, wherever in a line they stand."""
+    return re.sub(r"::(?=(?:end)?group::)", ": :", text)
 
 
 def latest_attempts(ledger: Ledger, jobs: Mapping[int, FrozenJob]) -> dict[int, Attempt]:
@@ -61,7 +68,7 @@ def job_statuses(
             fields.update(
                 native_id=scheduler.native_id(attempt.submission, attempt.element),
                 attempts=attempt.submission.attempt,
-                metrics=_metrics(attempt.submission.submitted_at, left),
+                metrics=_metrics(ledger, attempt, left),
             )
         rejected = outcome == "rejected"
         statuses.append(
@@ -87,7 +94,7 @@ def stage_result(ledger: Ledger, statuses: list[JobStatus], cause: str | None = 
     return StageExecutionResult(
         stage_name=ledger.stage_name,
         success=not failed and cause is None,
-        error_message=message or None,
+        error_message=defused(message) or None,
         artifacts={f"{each.name}/{path}": value for each in statuses for path, value in each.outputs.items()},
         job_statuses=statuses,
     )
@@ -116,8 +123,13 @@ def _message(outcome: str, attempt: Attempt | None, left: Remains) -> str:
     return attempt.submission.notes.get(outcome) or REASONS.get(outcome, outcome)
 
 
-def _metrics(submitted: float, left: Remains) -> dict[str, Any]:
-    start, end = left.started_at, left.ended_at
+def _metrics(ledger: Ledger, attempt: Attempt, left: Remains) -> dict[str, Any]:
+    submitted, start, end = attempt.submission.submitted_at, left.started_at, left.ended_at
+    request = request_in(ledger, attempt.submission, attempt.job)
+    run = max(end - start, 0) if start and end else None
+    # A script's directives may ask for any number.
+    asked = None if attempt.job.header else (request.nodes or 1) * (request.tasks_per_node or 1) * (request.cpus or 1)
+    cores, cpu, peak = left.cores or asked, left.cpu_seconds, left.peak_memory_bytes
     moments = {"submit_time": submitted, "start_time": start, "end_time": end}
     figures = {
         **{
@@ -125,9 +137,14 @@ def _metrics(submitted: float, left: Remains) -> dict[str, Any]:
         },
         # The cluster's clock may be behind ours.
         "queue_seconds": start and round(max(start - submitted, 0), 3),
-        "run_seconds": start and end and round(max(end - start, 0), 3),
-        "cpu_seconds": left.cpu_seconds,
-        "peak_memory_bytes": left.peak_memory_bytes,
+        "run_seconds": run and round(run, 3),
+        "cpu_seconds": cpu,
+        "cores": cores,
+        "core_hours": round(cores * run / 3600, 6) if cores and run else None,
+        "cpu_efficiency": round(cpu / (cores * run), 4) if cores and run and cpu is not None else None,
+        "peak_memory_bytes": peak,
+        "requested_memory_bytes": request.memory,
+        "memory_efficiency": round(peak / request.memory, 4) if peak and request.memory else None,
     }
     return {key: value for key, value in figures.items() if value is not None}
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from airflow_hpc_provider.engine.planning import batch_again, plan, shares
+from airflow_hpc_provider.engine.report import defused
 from airflow_hpc_provider.engine.standing import standing_of
 from airflow_hpc_provider.engine.tracker import Tracker
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage, OutcomeUnknown
@@ -154,7 +155,7 @@ class Sender:
             return
         count = sum(len(batch.jobs) for batch in sent)
         self._tracker.observer.submitted(self._ledger, count)
-        what = f"job {sent[0].jobs[0].name!r}" if count == 1 else f"{count} jobs"
+        what = f"job {defused(sent[0].jobs[0].name)!r}" if count == 1 else f"{count} jobs"
         attempt = max(batch.submission.attempt for batch in sent)
         self._tracker.log.info(
             "Submitted %s to %s as %s%s.",

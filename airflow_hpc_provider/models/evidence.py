@@ -56,6 +56,8 @@ class Remains:
     ended_at: float | None = None
     cpu_seconds: float | None = None
     peak_memory_bytes: int | None = None
+    #: How many it was given, where the scheduler says.
+    cores: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -58,4 +58,9 @@ def as_one(rows: Sequence[Row]) -> Row:
 
     peaks = [row.peak_memory_bytes for row in rows if row.peak_memory_bytes]
     times = [row.cpu_seconds for row in rows if row.cpu_seconds]
-    return replace(min(rows, key=rank), cpu_seconds=sum(times) or None, peak_memory_bytes=max(peaks, default=None))
+    return replace(
+        min(rows, key=rank),
+        cores=sum(row.cores or 0 for row in rows),
+        cpu_seconds=sum(times) or None,
+        peak_memory_bytes=max(peaks, default=None),
+    )

@@ -16,7 +16,7 @@ from airflow_hpc_provider.transports.base import Reply
 
 # The free text comes last, because it may hold the delimiter.
 QUEUE_FIELDS = "ArrayJobID HetJobID ArrayTaskID State exit_code RestartCnt StartTime EndTime Reason Comment Name"
-HISTORY_FIELDS = "JobID,State,ExitCode,Start,End,TotalCPU,MaxRSS,JobName"
+HISTORY_FIELDS = "JobID,State,ExitCode,Start,End,TotalCPU,MaxRSS,AllocCPUS,JobName"
 
 _STATES = {
     **dict.fromkeys(["PENDING", "CONFIGURING", "POWER_UP_NODE", "EXPEDITING", "RESV_DEL_HOLD"], "queued"),
@@ -72,7 +72,7 @@ _OTHER_LIMIT = re.compile(r"\b(?:QOS|Assoc)(?:Max|Min|Grp)\w+")
 _ROW = re.compile(r"(\d+)\|([^|]*)\|([^|]*)\|([A-Z_]+)\|(\d+)\|(\d+)\|([^|]*)\|([^|]*)\|([^|]*)\|(.*)")
 _PAST = re.compile(
     r"(\d+)(?:\+\d+)?(?:_\[?([\d,:-]+)(?:%\d+)?\]?)?(\.[^|]+)?\|([A-Z_]+)[^|]*\|(\d+):(\d+)"
-    + r"\|([^|]*)" * 4
+    + r"\|([^|]*)" * 5
     + r"\|(.*)"
 )
 
@@ -112,7 +112,7 @@ def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
     labels = {(ticket.id, ticket.submission.handle.get("name")): ticket.submission.label for ticket in tickets}
     rows: list[Row] = []
     for match in filter(None, map(_PAST.match, lines)):
-        job, tasks, step, state, code, signal, start, end, cpu, memory, name = match.groups()
+        job, tasks, step, state, code, signal, start, end, cpu, memory, cores, name = match.groups()
         if not step:
             whole, _, fraction = cpu.partition(".")
             rows.append(
@@ -122,6 +122,7 @@ def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
                     sighting=_sighting(state, "", start, end),
                     elements=_elements(tasks or ""),
                     code=128 + int(signal) if int(signal) else int(code),
+                    cores=int(cores) if cores.isdigit() else None,
                     cpu_seconds=(seconds(whole) or 0) + (float(f"0.{fraction}") if fraction.isdigit() else 0),
                 )
             )
