@@ -1,0 +1,34 @@
+"""Which scheduler a command is about."""
+
+from airflow.sdk import BaseHook
+from airflow.sdk.exceptions import AirflowNotFoundException
+
+from airflow_hpc_provider._provider import get_provider_info
+from airflow_hpc_provider.exceptions import HpcError
+from airflow_hpc_provider.hooks.base import BaseHpcHook
+
+
+class WrongArgument(HpcError):
+    """The command cannot work as it was typed."""
+
+
+def hook_for(conn_id: str | None, scheduler: str | None) -> BaseHpcHook:
+    known = sorted(entry["connection-type"] for entry in get_provider_info()["connection-types"])
+    choices = ", ".join(known)
+    if scheduler is not None and scheduler not in known:
+        raise WrongArgument(f"There is no scheduler {scheduler!r}. Choose from: {choices}.")
+    if conn_id is None:
+        if scheduler is None:
+            raise WrongArgument("Name a connection; or, for jobs on this machine, give --scheduler local.")
+        conn_id = BaseHpcHook._class_for(scheduler).default_conn_name
+        if conn_id is None:
+            return BaseHpcHook._class_for(scheduler)()
+    try:
+        kind = BaseHook.get_connection(conn_id).conn_type
+    except AirflowNotFoundException:
+        raise WrongArgument(f"There is no connection {conn_id!r}. See `airflow connections list`.") from None
+    # Any operator may use any connection, so the flag outranks the type.
+    scheduler = scheduler or ("slurm" if kind == "ssh" else kind)
+    if scheduler not in known:
+        raise WrongArgument(f"Connection {conn_id!r} is of type {kind!r}. Give --scheduler, one of: {choices}.")
+    return BaseHpcHook._class_for(scheduler)(conn_id)

@@ -1,0 +1,89 @@
+"""Tries, one by one, what a stage needs of a login node."""
+
+import re
+from collections.abc import AsyncIterator
+
+from airflow_hpc_provider.exceptions import HpcError
+from airflow_hpc_provider.models.ledger import Submission
+from airflow_hpc_provider.models.units import show_size
+from airflow_hpc_provider.schedulers.batch.cluster import Cluster
+from airflow_hpc_provider.schedulers.batch.dialect import Ticket
+from airflow_hpc_provider.schedulers.inspection import Finding
+from airflow_hpc_provider.transports.shell import quote_path
+
+_NOT_FOUND = (126, 127)
+_NO_TAR = 90
+_LITTLE_SPACE = 100 * 1024**2
+
+# All that a stage does in its folder: unpack an archive, rename, and claim a token with a link.
+_TRY_FOLDER = f"""
+cd ~; mkdir -p -- "$hpc_work" && CDPATH= cd -- "$hpc_work" && hpc_try=$(mktemp -d "$PWD/.check-XXXXXX") || exit
+trap 'rm -rf -- "$hpc_try"' EXIT
+pwd; df -Pk . 2>/dev/null | tail -n 1
+cd "$hpc_try" && echo text >draft && mv draft file && ln -sn 1 owner && mkdir out || exit
+tar -czf - file | tar -xzmo -f - -C out && [ -s out/file ] || exit {_NO_TAR}
+"""
+
+
+async def diagnose(cluster: Cluster) -> AsyncIterator[Finding]:
+    step = "login"
+    try:
+        yield await _login(cluster)
+        step = "scheduler"
+        scheduler = await _scheduler(cluster)
+        yield scheduler
+        for probe in cluster.dialect.probes() if scheduler.status == "ok" else ():
+            yield probe.read(await cluster.run(probe.command))
+        step = "work folder"
+        yield await _work_folder(cluster)
+    except HpcError as error:
+        yield Finding.of_error(step, error)
+
+
+async def _login(cluster: Cluster) -> Finding:
+    reply = await cluster.run('hpc_code=$?; echo "$(id -un) on $(uname -n)"; exit $hpc_code')
+    who = reply.text.strip()
+    if reply.code == 0 and who:
+        return Finding("login", "ok", who)
+    return Finding(
+        "login",
+        "warning" if who else "failed",
+        f"Logged in, but the connection's login_setup failed: {reply.complaint}",
+        "Correct login_setup. Its lines run in a bash that has not read your profile.",
+    )
+
+
+async def _scheduler(cluster: Cluster) -> Finding:
+    dialect = cluster.dialect
+    down = f"Ask the site whether {dialect.title} is down, and whether login_setup must select a cluster."
+    reply = await cluster.run(dialect.version_command())
+    if reply.code:
+        missing = "Put its commands on the PATH with the connection's login_setup, or give their paths in commands."
+        remedy = missing if reply.code in _NOT_FOUND else down
+        return Finding("scheduler", "failed", f"{cluster.title} does not answer: {reply.complaint}", remedy)
+    nobody = Ticket(Submission(slots={0}, attempt=1, try_number=1, submitted_at=0), "/dev/null", "/dev/null")
+    listing = await cluster.run(dialect.queue_command([nobody]))
+    try:
+        dialect.parse_queue(listing)
+    except HpcError as error:
+        return Finding("scheduler", "failed", f"The queue of {cluster.title} cannot be read: {error}", down)
+    version = reply.text.strip().partition("\n")[0]
+    return Finding("scheduler", "ok", f"{cluster.title}: {version}")
+
+
+async def _work_folder(cluster: Cluster) -> Finding:
+    name = "work folder"
+    elsewhere = "Set the connection's work_dir to a folder that you can write, with space, which the nodes share."
+    reply = await cluster.transport.run(f"hpc_work={quote_path(cluster.work_dir)}{_TRY_FOLDER}")
+    if reply.code == _NO_TAR:
+        remedy = "Ask the site for tar and gzip on the login node's default PATH."
+        return Finding(name, "failed", f"An archive cannot be unpacked: {reply.complaint}", remedy)
+    if reply.code:
+        return Finding(name, "failed", f"{cluster.work_dir} cannot be written: {reply.complaint}", elsewhere)
+    path, _, usage = reply.text.partition("\n")
+    space = re.search(r"\s(\d+)\s+\d+%", usage)
+    if not space:
+        return Finding(name, "ok", f"{path} is writable")
+    free = int(space[1]) * 1024
+    detail = f"{path} is writable, with {show_size(free)} free"
+    return Finding(name, "warning", detail, elsewhere) if free < _LITTLE_SPACE else Finding(name, "ok", detail)
