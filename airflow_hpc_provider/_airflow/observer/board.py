@@ -1,0 +1,204 @@
+"""The board: what has been seen of each job. The HPC tab draws it, and the log tells only what changes on it.
+
+It passes from worker to trigger and back through XCom. No verdict rests on it, so losing it costs only detail.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from airflow_hpc_provider.models.evidence import LIVE_STATES, Sighting
+from airflow_hpc_provider.models.ledger import Ledger, Submission
+from airflow_hpc_provider.models.slots import format_ranges, parse_ranges
+from airflow_hpc_provider.schedulers.base import Scheduler
+
+# A scheduler revises its estimates all the time. One is news if it moves by this much, and a quarter of the wait.
+_ESTIMATE_SLACK = 300
+
+
+@dataclass
+class Row:
+    """A submission. Each list has an entry for each of its jobs."""
+
+    token: str
+    attempt: int
+    submitted_at: float
+    slots: list[int]
+    native_id: str | None
+    ids: list[str | None]
+    #: None until the job has been looked at.
+    states: list[str | None]
+    notes: list[str | None]
+    #: For a queued job, the scheduler's estimate.
+    starts: list[float | None]
+    ends: list[float | None]
+
+    @classmethod
+    def of(cls, submission: Submission) -> Self:
+        blanks: list[list[Any]] = [[None] * len(submission.slots) for _ in range(5)]
+        return cls(
+            submission.token, submission.attempt, submission.submitted_at, sorted(submission.slots), None, *blanks
+        )
+
+
+class Change(NamedTuple):
+    """What is now known of the job at position ``at`` of a row differs from what was."""
+
+    submission: Submission
+    row: Row
+    at: int
+    was: str | None
+
+    @property
+    def slot(self) -> int:
+        return self.row.slots[self.at]
+
+    @property
+    def state(self) -> str:
+        return str(self.row.states[self.at])
+
+    @property
+    def ends(self) -> bool:
+        return self.state not in LIVE_STATES and self.state != self.was
+
+
+@dataclass
+class Output:
+    """The end of what one attempt has printed, by stream."""
+
+    token: str
+    slot: int
+    tails: dict[str, str] = field(default_factory=dict)
+    offsets: dict[str, int] = field(default_factory=dict)
+    #: The bytes, as Latin-1, of a line that has not been logged because it has not ended.
+    unfinished: dict[str, str] = field(default_factory=dict)
+    read_at: float = 0
+    failed: bool = False
+
+
+@dataclass
+class Board:
+    stage_id: str
+    revision: str | None = None
+    #: The manifest's jobs in order: ``names``, ``slots``, and ``asks``, which are positions in ``requests``.
+    roster: dict[str, Any] = field(default_factory=dict)
+    rows: dict[str, Row] = field(default_factory=dict)
+    outputs: list[Output] = field(default_factory=list)
+    #: The last line of progress that was logged.
+    progress: str = ""
+    failures: int = 0
+    #: Failures, as token and slot, that only a trigger has logged.
+    untold: list[tuple[str, int]] = field(default_factory=list)
+    outage_since: float | None = None
+
+    def __post_init__(self) -> None:
+        self._signatures: dict[str, object] = {}
+        self._handles: dict[str, object] = {}
+        self._names: dict[int, str] = {}
+
+    def name_of(self, slot: int) -> str:
+        if not self._names and self.roster:
+            self._names = dict(zip(self.roster["slots"], self.roster["names"], strict=True))
+        return self._names.get(slot, f"#{slot}")
+
+    def set_roster(self, revision: str | None, roster: dict[str, Any]) -> None:
+        self.revision, self.roster, self._names = revision, roster, {}
+
+    def output_of(self, token: str, slot: int) -> Output | None:
+        return next((each for each in self.outputs if each.slot == slot and each.token == token), None)
+
+    def note(
+        self, ledger: Ledger, sightings: Mapping[int, Sighting], scheduler: Scheduler, now: float | None
+    ) -> Iterator[list[Change]]:
+        """Catch up with the ledger, a submission at a time. ``now`` stands in for times that a look does not give."""
+        for position, submission in enumerate(ledger.submissions, 1):
+            if submission.native_id is None and submission.is_live:
+                continue
+            row = self.rows.get(submission.token)
+            if row is None:
+                row = self.rows[submission.token] = Row.of(submission)
+                if submission.try_number < ledger.current.number:
+                    _inherit(row, submission, ledger.current.adopted)
+            self._name_jobs(row, submission, scheduler)
+            # Most looks find nothing new, and jobs share their sightings, so this is far cheaper than a diff.
+            column = list(map(sightings.get, row.slots)) if submission.is_live else []
+            distinct = list(dict(zip(map(id, column), column, strict=True)).values())
+            ended = {outcome: len(slots) for outcome, slots in submission.ended.items()}
+            if self._signatures.get(row.token) != (distinct, submission.running, ended):
+                self._signatures[row.token] = distinct, set(submission.running), ended
+                # A sighting is of a job's latest attempt.
+                later = (sub.slots & submission.slots for sub in ledger.submissions[position:] if submission.ended)
+                yield _update(row, submission, sightings, set().union(*later), now)
+
+    def correct_times(self, sightings: Mapping[int, Sighting]) -> None:
+        """Give each job's latest attempt the times that it recorded itself."""
+        left = dict(sightings)
+        for row in reversed(self.rows.values()):
+            for at, slot in enumerate(row.slots):
+                if (seen := left.pop(slot, None)) and seen.started_at and seen.ended_at:
+                    row.starts[at], row.ends[at] = round(seen.started_at, 1), round(seen.ended_at, 1)
+
+    def dump(self) -> dict[str, Any]:
+        """A copy that another thread may read while the board changes."""
+        fields = {key: copy.copy(value) for key, value in vars(self).items() if not key.startswith("_")}
+        rows = [{key: copy.copy(value) for key, value in vars(row).items()} for row in self.rows.values()]
+        for row in rows:
+            row["slots"] = format_ranges(row["slots"])
+        return {**fields, "rows": rows, "outputs": [copy.deepcopy(vars(each)) for each in self.outputs]}
+
+    @classmethod
+    def load(cls, stored: Mapping[str, Any]) -> Self:
+        rows = {row["token"]: Row(**{**row, "slots": parse_ranges(row["slots"])}) for row in stored["rows"]}
+        return cls(**{**stored, "rows": rows, "outputs": [Output(**each) for each in stored["outputs"]]})
+
+    def _name_jobs(self, row: Row, submission: Submission, scheduler: Scheduler) -> None:
+        # A service may name a submission's jobs only later, in its handle.
+        if self._handles.get(row.token) != (submission.native_id, submission.handle):
+            self._handles[row.token] = submission.native_id, copy.deepcopy(submission.handle)
+            row.native_id = submission.native_id
+            row.ids = [scheduler.native_id(submission, element) for element in range(1, len(row.slots) + 1)]
+
+
+def _outcomes(submission: Submission) -> dict[int, str]:
+    return {slot: outcome for outcome, slots in submission.ended.items() for slot in slots}
+
+
+def _inherit(row: Row, submission: Submission, adopted: set[int]) -> None:
+    """What ended in an earlier try was told and counted there."""
+    outcomes = _outcomes(submission)
+    row.states = [None if slot in adopted else outcomes.get(slot) for slot in row.slots]
+
+
+def _update(
+    row: Row, submission: Submission, sightings: Mapping[int, Sighting], retried: set[int], now: float | None
+) -> list[Change]:
+    outcomes, changes = _outcomes(submission), []
+    for at, slot in enumerate(row.slots):
+        was, outcome, seen = row.states[at], outcomes.get(slot), None if slot in retried else sightings.get(slot)
+        state = outcome or ("running" if slot in submission.running else "queued")
+        if (state == was and (outcome or not seen)) or (state == "queued" and not seen and was is None):
+            continue
+        seen = seen or Sighting(state)
+        if not outcome and seen.state not in LIVE_STATES:
+            # It seems to have ended, and the evidence is awaited.
+            continue
+        note, start, end = seen.note, None if was == "queued" else row.starts[at], None
+        if outcome:
+            note = note or submission.notes.get(outcome)
+            start, end = seen.started_at or start, seen.ended_at or row.ends[at] or now
+        elif state == "running":
+            start = start or seen.started_at or now
+        else:
+            start = _estimate(row.starts[at] if was == state else None, seen.started_at, now or 0)
+        start, end = start and round(start, 1), end and round(end, 1)
+        if (state, note, start) != (was, row.notes[at], row.starts[at]):
+            row.states[at], row.notes[at], row.starts[at], row.ends[at] = state, note, start, end
+            changes.append(Change(submission, row, at, was))
+    return changes
+
+
+def _estimate(old: float | None, new: float | None, now: float) -> float | None:
+    if new is None or new <= now:
+        return old if old and old > now else None
+    return old if old and abs(new - old) < max(_ESTIMATE_SLACK, (old - now) / 4) else new

@@ -1,0 +1,67 @@
+"""The log's lines while a stage runs. Pure."""
+
+from collections import Counter
+
+from airflow_hpc_provider._airflow.observer.board import Board, Change, Row
+from airflow_hpc_provider._airflow.observer.wording import inert, moment, span
+from airflow_hpc_provider.models.outcomes import COMPLETED, REASONS
+from airflow_hpc_provider.models.results import StageStatus
+
+_REASONS_SHOWN = 3
+
+
+def job_title(name: str | None, native_id: str | None, attempt: int) -> str:
+    facts = ", ".join(filter(None, [native_id and f"id {native_id}", f"attempt {attempt}" if attempt > 1 else None]))
+    return f"Job {name!r} ({facts})" if facts else f"Job {name!r}"
+
+
+def change_line(board: Board, change: Change) -> str:
+    row, at = change.row, change.at
+    if change.state not in ("queued", "running"):
+        return ending_line(board, row, at)
+    title, note, start = _title(board, row, at), row.notes[at], row.starts[at]
+    why = f": {note}" if note else ""
+    if change.state == "queued":
+        again = " again" if change.was == "running" else ""
+        return inert(f"{title} is queued{again}{why}." + (f" Expected to start at {moment(start)}." if start else ""))
+    waited = f", after {span(start - row.submitted_at)} in the queue" if start and change.was != "running" else ""
+    return inert(f"{title} is running{waited}{why}.")
+
+
+def ending_line(board: Board, row: Row, at: int) -> str:
+    outcome, note, start, end = str(row.states[at]), row.notes[at], row.starts[at], row.ends[at]
+    how = outcome if outcome == COMPLETED else REASONS.get(outcome, f"ended as {outcome}")
+    after = f" after {span(end - start)}" if start and end else ""
+    return inert(f"{_title(board, row, at)} {how}{after}{f': {note}' if note else ''}".rstrip(".") + ".")
+
+
+def progress_line(board: Board, status: StageStatus) -> str:
+    def tally(*statuses: str) -> str:
+        return ", ".join(f"{status.counts[each]:,} {each}" for each in statuses if status.counts.get(each))
+
+    ended, live = tally("completed", "failed", "cancelled"), tally("running", "queued")
+    line = f"{status.completed_jobs:,} of {status.total_jobs:,} jobs have ended" + (f" ({ended})" if ended else "")
+    return inert(" ".join([f"{line}; {live}." if live else f"{line}.", *_waits(board)]))
+
+
+def _title(board: Board, row: Row, at: int) -> str:
+    return job_title(board.name_of(row.slots[at]), row.ids[at], row.attempt)
+
+
+def _waits(board: Board) -> list[str]:
+    counts: Counter[str] = Counter()
+    ids: dict[str, list[str]] = {}
+    estimates: list[float] = []
+    for row in board.rows.values():
+        if "queued" in row.states:
+            queued = [at for at, state in enumerate(row.states) if state == "queued"]
+            notes = Counter(filter(None, map(row.notes.__getitem__, queued)))
+            counts.update(notes)
+            for note in notes:
+                ids.setdefault(note, []).append(str(row.native_id))
+            estimates += filter(None, map(row.starts.__getitem__, queued))
+    sentences = [
+        f"{count:,} waiting in {', '.join(ids[note][:3])}{' and others' * (len(ids[note]) > 3)}: {note.rstrip('.')}."
+        for note, count in counts.most_common(_REASONS_SHOWN)
+    ]
+    return sentences + ([f"The next is expected to start at {moment(min(estimates))}."] if estimates else [])

@@ -1,0 +1,107 @@
+"""The private XCom keys behind the HPC tab. Everything here blocks.
+
+``_hpc_stage`` is written only by a worker: it says whose turn it is and, in the end, holds the last view.
+``_hpc_live_<try>`` holds the view until then. XCom has no compare-and-set, so it is by these separate keys that a
+trigger which has outlived its try cannot spoil a later try's view, or the last one.
+
+The keys bypass a custom XCom backend, as Airflow's extra links do, because the REST API cannot read one.
+"""
+
+import base64
+import functools
+import json
+import os
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from airflow.sdk.bases.xcom import BaseXCom
+
+from airflow_hpc_provider._airflow import internals
+from airflow_hpc_provider._airflow.xcom import STAGE_STATUS
+
+FORMAT = 1
+HEAD = "_hpc_stage"
+
+
+@dataclass(frozen=True)
+class Edition:
+    """The stage at one moment."""
+
+    task: dict[str, Any]
+    try_number: int
+    #: When a worker last worked on the stage.
+    turn: float
+    status: dict[str, Any]
+    view: dict[str, Any]
+
+
+def lane() -> ThreadPoolExecutor:
+    """The one thread for all of this: writes keep their order, and a thousand tasks cannot swamp the triggerer."""
+    return _lane(os.getpid())
+
+
+@functools.cache
+def _lane(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, thread_name_prefix="airflow-hpc-xcom")
+
+
+def read_head(task: dict[str, Any]) -> dict[str, Any] | None:
+    return _read(task, HEAD)
+
+
+def read_view(task: dict[str, Any], try_number: int) -> dict[str, Any] | None:
+    live = _read(task, _live_key(try_number))
+    return live and json.loads(zlib.decompress(base64.b64decode(live["view"])))
+
+
+def write_as_worker(edition: Edition, link: str | None, *, last: bool) -> None:
+    task, live = edition.task, _live_key(edition.try_number)
+    head = {"try": edition.try_number, "turn": edition.turn, "status": edition.status, "link": link}
+    if last:
+        _write(task, HEAD, {**head, "view": _packed(edition.view)})
+    else:
+        _write(task, live, {"view": _packed(edition.view)})
+        _write(task, HEAD, {**head, "live": live})
+    internals.push_xcom(task, STAGE_STATUS, edition.status)
+    if last:
+        BaseXCom.delete(key=live, **internals.coordinates(task))
+
+
+def write_as_watcher(edition: Edition, *, with_status: bool) -> int:
+    """Returns the size of what it wrote: 0 if the stage has passed into other hands."""
+    task = edition.task
+    if not _is_current(read_head(task), edition):
+        return 0
+    packed = _packed(edition.view)
+    _write(task, _live_key(edition.try_number), {"view": packed})
+    if with_status:
+        internals.push_xcom(task, STAGE_STATUS, edition.status)
+        # This key is shared with the worker, which may have come between the check and the write.
+        head = read_head(task)
+        if head and not _is_current(head, edition):
+            internals.push_xcom(task, STAGE_STATUS, head["status"])
+    return len(packed)
+
+
+def _is_current(head: dict[str, Any] | None, edition: Edition) -> bool:
+    return head is not None and "live" in head and head["try"] == edition.try_number and head["turn"] <= edition.turn
+
+
+def _live_key(try_number: int) -> str:
+    return f"_hpc_live_{try_number}"
+
+
+def _packed(view: dict[str, Any]) -> str:
+    # As one string it is small, is not walked by Airflow's serializer, and can hold any text on any database.
+    return base64.b64encode(zlib.compress(json.dumps(view, separators=(",", ":")).encode(), 4)).decode()
+
+
+def _read(task: dict[str, Any], key: str) -> dict[str, Any] | None:
+    value = BaseXCom.get_one(key=key, **internals.coordinates(task))
+    return value if isinstance(value, dict) and value.get("version") == FORMAT else None
+
+
+def _write(task: dict[str, Any], key: str, value: dict[str, Any]) -> None:
+    BaseXCom.set(key=key, value={"version": FORMAT, **value}, **internals.coordinates(task))

@@ -1,0 +1,278 @@
+"""Follows one task's stage, on a worker or in a trigger."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from airflow_hpc_provider._airflow.observer import metrics, narration, publishing, summary
+from airflow_hpc_provider._airflow.observer.board import Board, Change
+from airflow_hpc_provider._airflow.observer.output import OutputReader
+from airflow_hpc_provider._airflow.observer.pacing import Pacer
+from airflow_hpc_provider._airflow.observer.wording import log_fold, request_text
+from airflow_hpc_provider.engine.stage import Stage
+from airflow_hpc_provider.engine.standing import stage_status, standing_of
+from airflow_hpc_provider.engine.tracker import Log, Observer
+from airflow_hpc_provider.engine.watcher import Watcher
+from airflow_hpc_provider.models.evidence import Sighting
+from airflow_hpc_provider.models.ledger import Ledger
+from airflow_hpc_provider.models.manifest import FrozenJob
+from airflow_hpc_provider.models.outcomes import COMPLETED
+from airflow_hpc_provider.models.results import StageExecutionResult
+from airflow_hpc_provider.models.slots import format_ranges
+from airflow_hpc_provider.schedulers.base import Scheduler
+
+_PATIENCE = 20
+_CHANGES_IN_ONE_GO = 2000
+
+_logger = logging.getLogger(__name__)
+
+
+class TaskObserver(Observer):
+    """None of its methods raises: a stage does not fail for want of being shown."""
+
+    def __init__(self, ledger: Ledger, log: Log) -> None:
+        self._ledger = ledger
+        self._log = log
+        self._board = Board("")
+        self._reader = OutputReader(self._board, log)
+        self._pacer = Pacer(self._publish)
+        self._tally = metrics.Tally()
+        self._place: dict[str, str | None] = {}
+        self._published_status: dict[str, Any] | None = None
+        self._on_worker = self._complained = self._write_failed = False
+
+    def submitted(self, ledger: Ledger, jobs: int) -> None:
+        metrics.count_up("jobs_submitted", ledger, jobs)
+
+    def outage(self, ledger: Ledger) -> None:
+        metrics.count_up("outages", ledger)
+        with self._harmless():
+            self._board.outage_since = time.time()
+            self._pacer.touch()
+
+    async def seen(self, ledger: Ledger, sightings: Mapping[int, Sighting], watcher: Watcher) -> None:
+        with self._harmless():
+            self._ledger = ledger
+            metrics.time_poll(ledger, watcher)
+            if not ledger.current.opening:
+                await self._see(ledger, sightings, watcher)
+
+    async def hand_over(self) -> None:
+        """In a trigger, before its event. The worker of a stage that is over will find the rest in its result."""
+        if standing_of(self._ledger).over:
+            self._pacer.behind = False
+        await self.flush()
+
+    async def flush(self) -> None:
+        """Write now what is waiting to be written."""
+        if self._pacer.behind:
+            self._pacer.behind = False
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._publish(), _PATIENCE)
+
+    def waiting(self, stage: Stage) -> None:
+        """On a worker, each time that it has done what it can, before it defers or starts to watch."""
+        with self._harmless():
+            ledger, scheduler = self._take_up(stage), stage.tracker.watcher.scheduler
+            self._board.outage_since = ledger.current.stalled_since
+            if not ledger.current.opening:
+                changes = self._note(ledger, {}, scheduler)
+                self._retell_failures()
+                self._tell(ledger, changes)
+            publishing.lane().submit(publishing.write_as_worker, self._edition(), self._link(), last=False).result()
+            self._pacer.behind = False
+            self._take_tally().send(ledger)
+
+    def ended(self, stage: Stage, result: StageExecutionResult) -> None:
+        """On a worker, when the stage has ended or was aborted."""
+        self._pacer.behind = False
+        with self._harmless():
+            summary.log_summary(self._log, result, single=stage.ledger.single)
+        with self._harmless():
+            ledger = self._take_up(stage)
+            sightings = dict(zip(stage.jobs, map(summary.sighting_of, result.job_statuses), strict=True))
+            self._board.outage_since = None
+            self._note(ledger, sightings, stage.tracker.watcher.scheduler)
+            self._board.correct_times(sightings)
+            self._take_tally().send(ledger)
+            edition = self._edition()
+            edition.view["details"] = summary.details_of(result.job_statuses)
+            if edition.status["status"] in ("queued", "running"):
+                edition.status["status"] = "failed"
+            publishing.lane().submit(publishing.write_as_worker, edition, self._link(), last=True).result()
+
+    async def _see(self, ledger: Ledger, sightings: Mapping[int, Sighting], watcher: Watcher) -> None:
+        await self._load()
+        self._locate(watcher.scheduler)
+        board, changes, since_pause = self._board, list[Change](), 0
+        for some in board.note(ledger, sightings, watcher.scheduler, time.time()):
+            changes += some
+            self._tally.add(some)
+            if (since_pause := since_pause + len(some)) > _CHANGES_IN_ONE_GO:
+                since_pause = 0
+                await asyncio.sleep(0)
+        if ledger.single:
+            # What a job printed belongs after the line that says it runs, and before the one that says it ended.
+            self._tell(ledger, [each for each in changes if not each.ends])
+            printed = await self._reader.stream(ledger, changes, watcher)
+            self._tell(ledger, [each for each in changes if each.ends])
+        else:
+            ended = [each for each in changes if each.ends]
+            printed = await self._reader.sample(ledger, _failures(ended), ended, watcher)
+            self._tell(ledger, changes)
+        if changes or printed or board.outage_since or self._write_failed:
+            board.outage_since, self._write_failed = None, False
+            self._pacer.touch()
+
+    def _note(self, ledger: Ledger, sightings: Mapping[int, Sighting], scheduler: Scheduler) -> list[Change]:
+        changes = [each for some in self._board.note(ledger, sightings, scheduler, None) for each in some]
+        self._tally.add(changes)
+        return changes
+
+    def _tell(self, ledger: Ledger, changes: Sequence[Change]) -> None:
+        board = self._board
+        if ledger.single:
+            for change in changes:
+                self._log.info("%s", narration.change_line(board, change))
+        for change in _failures(changes):
+            board.failures += 1
+            if ledger.single or board.failures <= summary.FAILURES_IN_LOG:
+                if not ledger.single:
+                    self._fold_failure(change.row.token, change.slot)
+                if not self._on_worker:
+                    board.untold.append((change.row.token, change.slot))
+            elif board.failures == summary.FAILURES_IN_LOG + 1:
+                self._log.info("More jobs have failed. They are only counted here; the HPC tab lists them all.")
+        if changes and not ledger.single:
+            line = narration.progress_line(board, stage_status(ledger))
+            if line != board.progress:
+                board.progress = line
+                self._log.info("%s", line)
+
+    def _retell_failures(self) -> None:
+        """The next trigger's log may replace the last one's, and with it the cause of a retry."""
+        untold, self._board.untold = self._board.untold, []
+        for token, slot in untold:
+            self._fold_failure(token, slot, "Earlier: ")
+
+    def _fold_failure(self, token: str, slot: int, lead: str = "") -> None:
+        row, output = self._board.rows[token], self._board.output_of(token, slot)
+        title = lead + narration.ending_line(self._board, row, row.slots.index(slot))
+        log_fold(self._log, title, output.tails if output else {}, summary.LINES_OF_A_FAILURE)
+
+    def _take_up(self, stage: Stage) -> Ledger:
+        ledger = self._ledger = stage.ledger
+        self._on_worker = True
+        self._locate(stage.tracker.watcher.scheduler)
+        if self._board.stage_id != ledger.stage_id:
+            self._adopt(publishing.lane().submit(self._read_view).result())
+        if not ledger.current.opening and self._board.revision != ledger.revision:
+            self._board.set_roster(ledger.revision, _roster(list(stage.jobs.values())))
+        return ledger
+
+    async def _load(self) -> None:
+        if self._board.stage_id != self._ledger.stage_id:
+            view = await asyncio.wrap_future(publishing.lane().submit(self._read_view))
+            if self._board.stage_id != self._ledger.stage_id:
+                self._adopt(view)
+
+    def _read_view(self) -> tuple[Board, dict[str, Any]]:
+        ledger = self._ledger
+        with contextlib.suppress(Exception):
+            view = publishing.read_view(ledger.origin, ledger.current.number)
+            if view and view["board"]["stage_id"] == ledger.stage_id:
+                return Board.load(view["board"]), view
+        return Board(ledger.stage_id), {}
+
+    def _adopt(self, loaded: tuple[Board, dict[str, Any]]) -> None:
+        board, view = loaded
+        board.outage_since = board.outage_since or self._board.outage_since
+        self._board, self._reader = board, OutputReader(board, self._log)
+        self._place = self._place or view.get("place", {})
+        self._published_status = view.get("status")
+
+    def _locate(self, scheduler: Scheduler) -> None:
+        template = scheduler.site.job_url or ""
+        is_web_page = template.lower().startswith(("http://", "https://"))
+        self._place = {"title": scheduler.title, "job_url": template if is_web_page else None}
+
+    def _link(self) -> str | None:
+        """To a single job's latest attempt, or to a stage's first submission."""
+        ids = [row.ids[0] if len(row.ids) == 1 else row.native_id for row in self._board.rows.values() if row.native_id]
+        template = self._place.get("job_url")
+        if not ids or not template:
+            return None
+        return template.replace("{id}", quote(str(ids[-1 if self._ledger.single else 0]), safe=""))
+
+    def _edition(self) -> publishing.Edition:
+        ledger = self._ledger
+        status = stage_status(ledger).model_dump()
+        view = {
+            "name": ledger.stage_name,
+            "place": self._place,
+            "status": status,
+            "at": time.time(),
+            "opening": ledger.current.opening,
+            "due": format_ranges(
+                standing_of(ledger).due | {slot for sub in ledger.unconfirmed() for slot in sub.slots}
+            ),
+            "max_concurrent": ledger.rules.max_concurrent,
+            "board": self._board.dump(),
+        }
+        return publishing.Edition(ledger.origin, ledger.current.number, ledger.current.worked_at, status, view)
+
+    async def _publish(self) -> int:
+        size, tally = 0, self._take_tally()
+        try:
+            await self._load()
+            if not self._board.roster:
+                # XCom could not be read at first, and a board without names must not replace the worker's.
+                stored, _ = await asyncio.wrap_future(publishing.lane().submit(self._read_view))
+                self._board.set_roster(stored.revision, stored.roster)
+            if self._board.roster or self._ledger.current.opening:
+                size = await asyncio.wrap_future(publishing.lane().submit(self._write, self._edition(), tally))
+        except Exception:
+            _logger.debug("The live view of stage %s was not written", self._ledger.stage_id, exc_info=True)
+            self._write_failed = True
+        if not size:
+            self._tally.merge(tally)
+        return size
+
+    def _write(self, edition: publishing.Edition, tally: metrics.Tally) -> int:
+        size = publishing.write_as_watcher(edition, with_status=edition.status != self._published_status)
+        if size:
+            self._published_status = edition.status
+            tally.send(self._ledger)
+        return size
+
+    def _take_tally(self) -> metrics.Tally:
+        tally, self._tally = self._tally, metrics.Tally()
+        return tally
+
+    @contextlib.contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._complained:
+                self._complained = True
+                self._log.warning("The log and the HPC tab may be out of date; the jobs are unaffected: %r", error)
+
+
+def _failures(changes: Sequence[Change]) -> list[Change]:
+    return [each for each in changes if each.ends and each.state not in (COMPLETED, "cancelled")]
+
+
+def _roster(jobs: Sequence[FrozenJob]) -> dict[str, Any]:
+    requests: dict[str, int] = {}
+    asks = [requests.setdefault(request_text(job.request), len(requests)) for job in jobs]
+    return {
+        "names": [job.name for job in jobs],
+        "slots": [job.slot for job in jobs],
+        "requests": list(requests),
+        "asks": asks,
+    }
