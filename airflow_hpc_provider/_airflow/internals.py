@@ -6,13 +6,22 @@ from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import GetTaskStates, TaskStatesResult
 from airflow.sdk.execution_time.xcom import XCom
 
+from airflow_hpc_provider._airflow.xcom import STAGE_STATUS
+
 
 def coordinates(task: dict[str, Any]) -> dict[str, Any]:
     return {key: task[key] for key in ("dag_id", "run_id", "task_id", "map_index")}
 
 
-def is_resuming(ti: object) -> bool:
-    return bool(getattr(getattr(ti, "_ti_context_from_server", None), "next_method", None))
+def may_have_jobs(ti: Any) -> bool:
+    """Whether a worker is running the task, and not for its first turn."""
+    server = getattr(ti, "_ti_context_from_server", None)
+    return server is not None and bool(server.next_method or ti.try_number > 1)
+
+
+def wiped_xcom_keys(ti: object) -> list[str]:
+    """The keys that the try before this one left."""
+    return list(getattr(getattr(ti, "_ti_context_from_server", None), "xcom_keys_to_clear", None) or ())
 
 
 def task_state(task: dict[str, Any]) -> str | None:
@@ -29,7 +38,9 @@ def task_state(task: dict[str, Any]) -> str | None:
 
 
 def push_xcom(task: dict[str, Any], key: str, value: Any) -> None:
-    """Works in a triggerer too. Blocks."""
+    """Works in a triggerer too. Blocks. ``do_xcom_push=False`` holds back all but our private keys."""
+    if key == STAGE_STATUS and not task.get("do_xcom_push", True):
+        return
     XCom.set(key=key, value=value, **coordinates(task))
 
 

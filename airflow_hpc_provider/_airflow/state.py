@@ -58,6 +58,21 @@ class TaskStore:
         self._texts.pop(key, None)
         self._accessor.delete(PREFIX + key)
 
+    def has_disowned_us(self) -> bool:
+        """Once Airflow has moved on to another try, this one finds nothing stored and can store nothing."""
+        try:
+            if self._accessor.get(PREFIX + LEDGER) is not None:
+                return False
+        except Exception:
+            return False
+        try:
+            self._accessor.delete(PREFIX + LEDGER)
+        except Exception:
+            return True
+        # A user has deleted the ledger, which the next write puts back.
+        self._texts.pop(LEDGER, None)
+        return False
+
     def _forget(self, head: Any) -> None:
         for name in head.get("more", ()) if isinstance(head, dict) else ():
             self._accessor.delete(name)

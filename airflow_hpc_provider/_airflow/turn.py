@@ -5,74 +5,69 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
+from airflow.sdk.configuration import conf
+from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 
-from airflow_hpc_provider._airflow import internals, portal
+from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.connections import storage_at
+from airflow_hpc_provider._airflow.fate import ENDED_STATES as ENDED_STATES
+from airflow_hpc_provider._airflow.fate import Fate, fate_of, was_cleared_while_running
 from airflow_hpc_provider._airflow.observer import TaskObserver
 from airflow_hpc_provider._airflow.state import TaskStore
 from airflow_hpc_provider.engine import handover
-from airflow_hpc_provider.engine.opening import Declaration
-from airflow_hpc_provider.engine.report import reasons_of
+from airflow_hpc_provider.engine.opening import Declaration, begin_try
 from airflow_hpc_provider.engine.stage import Stage
 from airflow_hpc_provider.engine.standing import live_slots
-from airflow_hpc_provider.engine.store import load_ledger
+from airflow_hpc_provider.engine.store import load_ledger, manifest_key, save_ledger
 from airflow_hpc_provider.engine.tracker import Log, Tracker
-from airflow_hpc_provider.exceptions import (
-    ClusterUnreachable,
-    HpcError,
-    InvalidStage,
-    OutcomeUnknown,
-    StageFailed,
-)
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.hooks.base import BaseHpcHook
-from airflow_hpc_provider.models.faults import AccessDenied, UnknownFormat, UnknownHost
+from airflow_hpc_provider.models.faults import UnknownFormat
 from airflow_hpc_provider.models.ledger import Ledger, Try
 from airflow_hpc_provider.models.results import StageExecutionResult
-
-ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
 
 # A triggerer that cannot run the trigger, perhaps for want of this package, leaves the watching to the worker.
 _MOST_TRIGGER_CRASHES = 3
 # Airflow follows its SIGTERM with SIGKILL after five seconds.
 _DYING = 4.5
+# We keep the deadline ourselves. Airflow's alarm, put back by this much, is for a call that blocks.
+_ALARM_SLACK = 30
 
 
-class _FinalInvalidStage(InvalidStage, AirflowFailException):
-    """Airflow does not retry it."""
-
-
-class _FinalUnreachable(ClusterUnreachable, AirflowFailException):
-    """Airflow does not retry it."""
-
-
-class _FinalStageFailed(StageFailed, AirflowFailException):
-    """Airflow does not retry it."""
-
-
-class _OutOfTime(HpcError):
+class _Interrupted(Exception):
     pass
 
 
-class _Interrupted(HpcError):
+class _OutOfTime(Exception):
     pass
 
 
 class Turn:
     def __init__(
-        self, context: Any, log: Log, folder: Path, on_abort: Callable[[Ledger, StageExecutionResult], None]
+        self,
+        context: Any,
+        log: Log,
+        folder: Path,
+        on_abort: Callable[[Ledger, StageExecutionResult], None],
+        *,
+        deferrable: bool,
+        cancel_on_kill: bool,
     ) -> None:
         self._ti = context["ti"]
         self._store = TaskStore(context["task_state_store"])
         self._log = log
         self._storage = storage_at(folder)
         self._on_abort = on_abort
+        self._deferrable = deferrable
+        self._cancel_on_kill = cancel_on_kill
         self._stage: Stage | None = None
         self._hooks: list[BaseHpcHook] = []
+        #: The jobs have ended, or what becomes of them has been decided.
+        self._settled = False
         self._interrupted = False
         self._interrupt: Callable[[], object] | None = None
 
@@ -81,30 +76,55 @@ class Turn:
         assert self._stage is not None
         return self._stage
 
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Whatever the block raises, the live jobs that can be reached are cancelled first."""
+        try:
+            try:
+                yield
+            except BaseException:
+                # The alarm must not cut the cancelling short, nor turn a deferral into a failure.
+                _move_alarm(0)
+                raise
+        except (TaskDeferred, UnknownFormat):
+            raise
+        except BaseException as error:
+            if self._stage is not None and not self._settled:
+                self._let_go(self._fate(), str(error) or type(error).__name__)
+            raise
+        finally:
+            for hook in self._hooks:
+                hook._close()
+
     def begin(self, hook: BaseHpcHook, stage_name: str, timeout: float | None) -> None:
         """Take up what earlier tries left, if anything, as a new try."""
         ti = self._ti
-        origin = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id}
-        origin["map_index"] = -1 if ti.map_index is None else ti.map_index
         current = Try(number=ti.try_number, max_tries=ti.max_tries, deadline=timeout and time.time() + timeout)
+        _put_alarm_behind(current.deadline)
         ledger = load_ledger(self._store)
         if ledger is not None:
-            # Clearing raises max_tries, and a retry does not. A try that never opened passes the clear on.
-            current.cleared = ledger.current.cleared or ti.max_tries != ledger.current.max_tries
-            # A task that is run again by hand can keep its number, but its jobs are an earlier try's.
-            current.number = max(current.number, ledger.current.number + 1)
-            ledger.current, ledger.stage_name = current, stage_name
-            if (ledger.scheduler, ledger.conn_id) != (hook.conn_type, hook.conn_id):
-                self._leave(ledger, hook)
-                ledger = None
+            # The last try could not begin and said why, and the user has answered with a clear.
+            insisted = ledger.current.opening and ledger.current.max_tries != ti.max_tries
+            begin_try(ledger, current)
+            ledger.current.cleared |= was_cleared_while_running(ti)
+            ledger.stage_name, ledger.origin = stage_name, self._origin(ledger.origin)
+            save_ledger(self._store, ledger)
+            if (ledger.scheduler, ledger.conn_id) == (hook.conn_type, hook.conn_id):
+                self._hold(ledger, hook)
+                return
+            self._leave(ledger, hook, insisted)
         fresh = Ledger(
             stage_name=stage_name,
             scheduler=hook.conn_type,
             conn_id=hook.conn_id,
-            origin=origin,
-            current=current,
+            origin=self._origin({}),
+            current=current.model_copy(update={"cleared": False}),
         )
-        self._hold(ledger or fresh, hook)
+        self._hold(fresh, hook)
+        if ledger is not None:
+            self.stage.save()
+            if ledger.revision:
+                self._store.delete(manifest_key(ledger.revision))
 
     def resume(self, hook: BaseHpcHook) -> None:
         ledger = load_ledger(self._store)
@@ -113,29 +133,39 @@ class Turn:
                 "The task's ledger has been deleted from its state store, so its jobs cannot be followed or "
                 "cancelled. Look for them on the cluster before you run the task again."
             )
+        _put_alarm_behind(ledger.current.deadline)
         self._hold(ledger, hook)
 
-    def run(
-        self,
-        declare: Callable[[], Declaration],
-        event: dict[str, Any] | None,
-        *,
-        deferrable: bool,
-        cancel_on_kill: bool,
-    ) -> StageExecutionResult | None:
-        """The result, or None to defer. Whatever it raises, it has first cancelled the jobs that it could."""
+    def hold_leftovers(self, hook: BaseHpcHook) -> None:
+        """For a try that cannot begin, so that the guard can cancel what an earlier one left running."""
+        ledger = load_ledger(self._store)
+        if ledger is not None and live_slots(ledger):
+            self._hold(ledger, hook)
+
+    def run(self, declare: Callable[[], Declaration], event: dict[str, Any] | None) -> StageExecutionResult | None:
+        """The result, or None to defer."""
         try:
-            return portal.run(self._work(declare, event, deferrable))
-        except UnknownFormat:
-            raise
+            result = portal.run(self._work(declare, event))
         except _Interrupted:
-            self._after_sigterm(deferrable, cancel_on_kill)
-            return None
-        except BaseException as error:
-            self._abort(str(error) or type(error).__name__)
-            if isinstance(error, _OutOfTime):
-                raise AirflowTaskTimeout(str(error)) from None
-            raise
+            result = None
+        except _OutOfTime:
+            raise AirflowTaskTimeout("The task's execution_timeout has passed, so its jobs are cancelled.") from None
+        if result is not None:
+            self._settled = True
+            return result
+        # A user's action and an eviction send the same signal, and only the task's state tells them apart. It
+        # is also read with no signal: a turn is often over before one comes, and then no trigger would start.
+        fate = self._fate()
+        if fate is Fate.RUNNING:
+            self.stage.save()
+            if self._deferrable:
+                return None
+            if self._ti.try_number <= self._ti.max_tries:
+                self._settled = True
+                raise HpcError("The worker was stopped. The jobs run on, and the task's next try will attach to them.")
+        cause = "The worker was stopped, and no retry is left." if fate is Fate.RUNNING else "The task was stopped."
+        self._let_go(fate, cause)
+        raise HpcError(cause)
 
     def interrupt(self) -> None:
         """Called from a signal handler, so it only passes the word on."""
@@ -143,30 +173,53 @@ class Turn:
         if self._interrupt:
             self._interrupt()
 
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook._close()
+    def _origin(self, earlier: dict[str, Any]) -> dict[str, Any]:
+        ti = self._ti
+        return {
+            "dag_id": ti.dag_id,
+            "run_id": ti.run_id,
+            "task_id": ti.task_id,
+            "map_index": -1 if ti.map_index is None else ti.map_index,
+            # By these two `airflow hpc sweep` tells our stage folders from another Airflow's with the same DAGs.
+            "dag_version": str(ti.dag_version_id),
+            "airflow_url": conf.get("api", "base_url", fallback=""),
+            **earlier,
+            "do_xcom_push": ti.task.do_xcom_push,
+        }
 
     def _hold(self, ledger: Ledger, hook: BaseHpcHook) -> None:
         """The ledger says where the jobs are, whatever the DAG file says by now."""
         if (ledger.scheduler, ledger.conn_id) != (hook.conn_type, hook.conn_id):
             hook = BaseHpcHook._class_for(ledger.scheduler)(ledger.conn_id)
         self._hooks.append(hook)
+        try:
+            watcher = hook._watcher
+        except Exception as error:
+            if not live_slots(ledger):
+                raise
+            # Not final: a secrets backend that is down looks the same, and a retry would attach.
+            said = f"{error}" if isinstance(error, InvalidStage) else f"The connection cannot be read: {error}."
+            raise ClusterUnreachable(f"{said} These jobs were not cancelled: {live_ids(ledger)}.") from error
         self._observer = TaskObserver(ledger, self._log)
-        tracker = Tracker(hook._watcher, ledger, self._log, self._observer)
-        self._stage = Stage(tracker, self._store, self._storage)
+        self._stage = Stage(Tracker(watcher, ledger, self._log, self._observer), self._store, self._storage)
 
-    def _leave(self, ledger: Ledger, hook: BaseHpcHook) -> None:
+    def _leave(self, ledger: Ledger, hook: BaseHpcHook, insisted: bool) -> None:
         """The task has moved to another cluster, and must not leave jobs running on the old one."""
         if not live_slots(ledger):
             return
-        self._hold(ledger, hook)
-        if not portal.run(self.stage.tracker.cancel()):
+        with contextlib.suppress(ClusterUnreachable):
+            self._hold(ledger, hook)
+            portal.run(self.stage.tracker.cancel())
             self.stage.save()
-            raise OutcomeUnknown(f"The task has moved, but its jobs on connection {ledger.conn_id!r} may still run.")
+        self._stage = None
+        if live_slots(ledger):
+            doubt = f"The task has moved from connection {ledger.conn_id!r}, where {live_ids(ledger)} may still run."
+            if not insisted:
+                raise OutcomeUnknown(f"{doubt} Mend that connection, or end the jobs there and clear the task.")
+            self._log.warning("%s Going on after the clear.", doubt)
 
     async def _work(
-        self, declare: Callable[[], Declaration], event: dict[str, Any] | None, deferrable: bool
+        self, declare: Callable[[], Declaration], event: dict[str, Any] | None
     ) -> StageExecutionResult | None:
         stage, loop, task = self.stage, asyncio.get_running_loop(), asyncio.current_task()
         assert task is not None
@@ -182,7 +235,7 @@ class Turn:
             async with asyncio.timeout(deadline and deadline - time.time()):
                 while (result := await stage.step(declare)) is None:
                     self._observer.waiting(stage)
-                    if deferrable and stage.ledger.current.trigger_crashes < _MOST_TRIGGER_CRASHES:
+                    if self._deferrable and stage.ledger.current.trigger_crashes < _MOST_TRIGGER_CRASHES:
                         break
                     await stage.tracker.until_worker_is_needed()
                 if result:
@@ -191,7 +244,7 @@ class Turn:
         except TimeoutError:
             if deadline is None or time.time() < deadline - 1:
                 raise
-            raise _OutOfTime("The task's execution_timeout has passed, so its jobs are cancelled.") from None
+            raise _OutOfTime from None
         except asyncio.CancelledError:
             if not self._interrupted:
                 raise
@@ -199,45 +252,45 @@ class Turn:
         finally:
             self._interrupt = None
 
-    def _abort(self, cause: str, patience: float | None = None) -> None:
-        # Airflow's own alarm for execution_timeout must not cut the cancelling short.
-        if threading.current_thread() is threading.main_thread() and self.stage.ledger.current.deadline:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+    def _fate(self) -> Fate:
+        fate = fate_of(self.stage.ledger.origin)
+        # The one that is running may be the next try.
+        if fate is Fate.RUNNING and self.stage.ledger.submissions and self._store.has_disowned_us():
+            return Fate.SUPERSEDED
+        return fate
+
+    def _let_go(self, fate: Fate, cause: str) -> None:
+        self._settled = True
+        if fate is Fate.SUPERSEDED:
+            self._log.warning("Airflow has given this try up. Its jobs are left to the next one.")
+        elif fate is Fate.RUNNING or self._cancel_on_kill:
+            _move_alarm(0)
+            self._abort(cause, _DYING if self._interrupted or fate is not Fate.RUNNING else None, fate)
+
+    def _abort(self, cause: str, patience: float | None, fate: Fate) -> None:
         try:
-            if result := portal.run(self.stage.abort(cause, patience=patience)):
+            if fate is Fate.CLEARED:
+                # The state store and the XComs are the next try's by now.
+                portal.run(self.stage.tracker.cancel(patience=patience))
+            elif result := portal.run(self.stage.abort(cause, patience=patience)):
                 self._observer.ended(self.stage, result)
                 self._on_abort(self.stage.ledger, result)
         except Exception as error:
             self._log.warning("Could not record how far the stage came: %s", error)
 
-    def _after_sigterm(self, deferrable: bool, cancel_on_kill: bool) -> None:
-        """A user's action and an eviction send the same signal, and only the task's state tells them apart."""
-        ledger = self.stage.ledger
-        state: str | None = "running"
-        with contextlib.suppress(Exception):
-            state = internals.task_state(ledger.origin)
-        cleared = state in (None, "restarting")
-        if not cleared and state not in ENDED_STATES:
-            self.stage.save()
-            if deferrable:
-                return
-            if self._ti.try_number <= self._ti.max_tries:
-                raise HpcError("The worker was stopped. The jobs run on, and the task's next try will attach to them.")
-        if cleared:
-            ledger.current.cleared = True
-            with contextlib.suppress(Exception):
-                self.stage.save()
-        if cancel_on_kill:
-            self._abort("The task was stopped.", _DYING)
-        raise HpcError("The task was stopped.")
+
+def live_ids(ledger: Ledger) -> str:
+    return ", ".join(sub.native_id or f"a job named *{sub.label}" for sub in ledger.submissions if sub.is_live)
 
 
-def final_form(error: HpcError) -> HpcError:
-    """For an error that a retry could only repeat, the same error in a class that Airflow does not retry."""
-    if isinstance(error, InvalidStage):
-        return _FinalInvalidStage(str(error))
-    if isinstance(error, AccessDenied | UnknownHost):
-        return _FinalUnreachable(str(error))
-    if isinstance(error, StageFailed) and reasons_of(error.result) == {"rejected"}:
-        return _FinalStageFailed(str(error), error.result)
-    return error
+def _put_alarm_behind(deadline: float | None) -> None:
+    if deadline is not None:
+        _move_alarm(max(deadline - time.time(), 0) + _ALARM_SLACK)
+
+
+def _move_alarm(seconds: float) -> None:
+    """Moves the alarm that Airflow sets for ``execution_timeout``, if it has set one. Zero turns it off."""
+    handler = getattr(signal.getsignal(signal.SIGALRM), "__module__", None) or ""
+    on_main = threading.current_thread() is threading.main_thread()
+    if on_main and handler.startswith("airflow.") and signal.getitimer(signal.ITIMER_REAL)[0]:
+        signal.setitimer(signal.ITIMER_REAL, seconds)

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,7 +11,8 @@ import jinja2
 from airflow.sdk import BaseOperator, Context
 
 from airflow_hpc_provider._airflow import internals, portal, rendering, xcom
-from airflow_hpc_provider._airflow.turn import Turn, final_form
+from airflow_hpc_provider._airflow.errors import for_airflow
+from airflow_hpc_provider._airflow.turn import Turn
 from airflow_hpc_provider.engine.opening import Declaration
 from airflow_hpc_provider.engine.report import stage_error
 from airflow_hpc_provider.engine.standing import standing_of
@@ -20,9 +21,11 @@ from airflow_hpc_provider.hooks.base import BaseHpcHook
 from airflow_hpc_provider.models.ledger import Ledger
 from airflow_hpc_provider.models.results import StageExecutionResult
 from airflow_hpc_provider.triggers.base import BaseHpcTrigger
+from airflow_hpc_provider.ui.link import JobPageLink
 
 # The trigger keeps the deadline itself. Airflow's limit on it is for when no triggerer is running.
 _TRIGGER_SLACK = 10
+_JOB_ARGUMENTS = ("command", "job", "jobs")
 
 
 class BaseHpcOperator(BaseOperator):
@@ -57,10 +60,12 @@ class BaseHpcOperator(BaseOperator):
         **dict.fromkeys(["job", "jobs", "job_defaults", "policy"], "json"),
     }
     ui_color = "#d7e8f7"
+    operator_extra_links = (JobPageLink(),)
 
     _result_key: ClassVar[str] = "return_value"
     _turn: Turn | None = None
     _render_error: Exception | None = None
+    _killed = False
 
     def __init__(
         self,
@@ -77,11 +82,8 @@ class BaseHpcOperator(BaseOperator):
         reuse_completed: bool = False,
         **kwargs: Any,
     ) -> None:
-        if kwargs.get("resources"):
-            raise InvalidStage(
-                "An operator's resources are Airflow's own, and would not reach the cluster. Write "
-                "job_defaults=Job(resources=Resources(...)) instead."
-            )
+        arguments = {**kwargs.get("default_args", {}), **kwargs, "command": command, "job": job, "jobs": jobs}
+        _refuse_mistakes(arguments, complete=self._takes_jobs_as_given())
         super().__init__(**kwargs)
         self.conn_id = conn_id
         self.command = command
@@ -93,6 +95,17 @@ class BaseHpcOperator(BaseOperator):
         self.deferrable = deferrable
         self.cancel_on_kill = cancel_on_kill
         self.reuse_completed = reuse_completed
+
+    @classmethod
+    def partial(cls, **kwargs: Any) -> Any:
+        """Airflow constructs a mapped operator only when it runs, and mistakes should show when the DAG is parsed."""
+        partial = super().partial(**kwargs)
+        try:
+            _refuse_mistakes(partial.kwargs, complete=False)
+        except InvalidStage:
+            partial._expand_called = True  # Or Airflow adds a warning that it was never mapped.
+            raise
+        return partial
 
     def render_template(
         self,
@@ -108,14 +121,18 @@ class BaseHpcOperator(BaseOperator):
         try:
             return super().render_template(content, context, jinja_env, seen_oids)
         except Exception as error:
-            # A stage that has begun needs no definition, and failing here would leave its jobs running.
-            if not internals.is_resuming(context.get("ti")):
+            # Failing here would leave jobs running, and a stage that has begun needs no definition.
+            ti = context.get("ti")
+            if not internals.may_have_jobs(ti):
                 raise
-            self._render_error = error
+            self._render_error = self._render_error or error
             return content
 
     def execute(self, context: Context) -> Any:
         with self._taking_turn(context) as turn:
+            if self._render_error is not None:
+                turn.hold_leftovers(self.hook_class(self.conn_id))
+                raise self._render_error
             timeout = self.execution_timeout.total_seconds() if self.execution_timeout else None
             turn.begin(self.hook_class(self.conn_id), str(self.stage_name or self.task_id), timeout)
             return self._proceed(context, turn, None)
@@ -136,26 +153,39 @@ class BaseHpcOperator(BaseOperator):
         return self.execute_complete(context)
 
     def on_kill(self) -> None:
+        # The signal may come before the turn, which Airflow then starts all the same.
+        self._killed = True
         if self._turn is not None:
             self._turn.interrupt()
+
+    @classmethod
+    def _takes_jobs_as_given(cls) -> bool:
+        """Not so a decorator, nor a user's subclass, which may work its jobs out when it runs."""
+        ours = cls.__module__.startswith(f"{__package__}.")
+        return ours and cls._declared_jobs is BaseHpcOperator._declared_jobs
 
     @contextlib.contextmanager
     def _taking_turn(self, context: Context) -> Iterator[Turn]:
         def publish(ledger: Ledger, result: StageExecutionResult) -> None:
             self._publish(context, ledger, result, failed=True)
 
-        folder = Path(self.dag.fileloc).parent if self.has_dag() else Path.cwd()
-        self._turn = turn = Turn(context, self.log, folder, publish)
+        dag = self.get_dag()
+        folder = Path(dag.fileloc).parent if dag else Path.cwd()
+        self._turn = turn = Turn(
+            context, self.log, folder, publish, deferrable=self.deferrable, cancel_on_kill=self.cancel_on_kill
+        )
+        if self._killed:
+            turn.interrupt()
         try:
-            yield turn
+            with turn.guarding():
+                yield turn
         except HpcError as error:
-            raise final_form(error) from None
+            raise for_airflow(error) from error.__cause__
         finally:
-            self._turn = None
-            turn.close()
+            self._turn, self._killed = None, False
 
     def _proceed(self, context: Context, turn: Turn, event: dict[str, Any] | None) -> Any:
-        result = turn.run(self._declare, event, deferrable=self.deferrable, cancel_on_kill=self.cancel_on_kill)
+        result = turn.run(self._declare, event)
         ledger = turn.stage.ledger
         if result is None:
             deadline = ledger.current.deadline
@@ -183,9 +213,7 @@ class BaseHpcOperator(BaseOperator):
 
     def _declared_jobs(self) -> tuple[object, bool]:
         """The jobs, and whether they were declared as just one."""
-        given = [name for name in ("command", "job", "jobs") if getattr(self, name) is not None]
-        if len(given) != 1:
-            raise InvalidStage(f"Give exactly one of command, job and jobs (found {' and '.join(given) or 'none'}).")
+        _refuse_mistakes({name: getattr(self, name) for name in _JOB_ARGUMENTS}, complete=True)
         if self.jobs is not None:
             return self.jobs, False
         return [{"command": self.command} if self.job is None else self.job], True
@@ -200,3 +228,18 @@ class BaseHpcOperator(BaseOperator):
             values[self._result_key] = result.model_dump()
         for key, value in values.items() if self.do_xcom_push else ():
             context["ti"].xcom_push(key, value)
+
+
+def _refuse_mistakes(arguments: Mapping[str, Any], *, complete: bool) -> None:
+    """Those that need no rendering to be seen. Unless the arguments are ``complete``, the jobs may yet come."""
+    given = [name for name in _JOB_ARGUMENTS if arguments.get(name) is not None]
+    if arguments.get("resources"):
+        mistake = (
+            "An operator's resources, also those from default_args, are Airflow's own and would not reach the "
+            "cluster. Write job_defaults=Job(resources=Resources(...)) instead."
+        )
+    elif len(given) > 1 or (complete and not given):
+        mistake = f"Give exactly one of command, job and jobs (found {' and '.join(given) or 'none'})."
+    else:
+        return
+    raise for_airflow(InvalidStage(mistake))

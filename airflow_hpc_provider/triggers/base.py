@@ -10,19 +10,21 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_hpc_provider._airflow import internals
 from airflow_hpc_provider._airflow.connections import async_endpoint_of
+from airflow_hpc_provider._airflow.fate import ENDED_STATES
 from airflow_hpc_provider._airflow.observer import TaskObserver
-from airflow_hpc_provider._airflow.turn import ENDED_STATES
+from airflow_hpc_provider._airflow.turn import live_ids
 from airflow_hpc_provider.engine.handover import event_of
+from airflow_hpc_provider.engine.standing import live_slots
 from airflow_hpc_provider.engine.tracker import Tracker
 from airflow_hpc_provider.engine.watcher import Watcher
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.base import BaseHpcHook
-from airflow_hpc_provider.models.faults import AccessDenied
 from airflow_hpc_provider.models.ledger import Ledger
 from airflow_hpc_provider.models.site import Endpoint
 
-# While the cluster rejects our credentials, the connection is read again this often, in case it was mended.
-_REREAD_CONNECTION = 30
+_LONGEST_PAUSE = 300
+# The task's log closes when on_kill returns, and Airflow's own limit on it is 30 s.
+_HOLD_LOG = 25
 
 # The event loop holds its tasks only weakly.
 _cancellations: set[asyncio.Task[None]] = set()
@@ -35,10 +37,11 @@ class BaseHpcTrigger(BaseTrigger):
 
     def __init__(self, **arguments: Any) -> None:
         # An error here could end the whole triggerer, so the arguments are first read in run().
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self._arguments = arguments
         self._ledger: Ledger | None = None
         self._endpoint: Endpoint | None = None
+        self._observer: TaskObserver | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return f"{type(self).__module__}.{type(self).__qualname__}", self._arguments
@@ -47,6 +50,8 @@ class BaseHpcTrigger(BaseTrigger):
         ledger = self._ledger = Ledger.load(self._arguments.get("ledger"))
         tokens = {submission.token for submission in ledger.watched()}
         deadline, error = ledger.current.deadline, None
+        self._endpoint = await async_endpoint_of(ledger.conn_id)
+        observer = self._observer = TaskObserver(ledger, self.log)
         try:
             async with asyncio.timeout(deadline and deadline - time.time()):
                 await self._watch(ledger)
@@ -54,29 +59,66 @@ class BaseHpcTrigger(BaseTrigger):
             pass
         except HpcError as caught:
             error = caught
+        await observer.hand_over()
         yield TriggerEvent(event_of(ledger, tokens, error))
 
     async def on_kill(self) -> None:
-        if self._arguments.get("cancel_on_kill", True):
-            # Airflow gives this method a second, and cancelling over a slow link takes longer.
-            work = asyncio.create_task(self._cancel_if_ended())
-            _cancellations.add(work)
-            work.add_done_callback(_cancellations.discard)
-            await asyncio.shield(work)
+        if not self._arguments.get("cancel_on_kill", True):
+            return
+        work = asyncio.create_task(self._cancel_if_ended())
+        _cancellations.add(work)
+        work.add_done_callback(_cancellations.discard)
+        until = time.monotonic() + _HOLD_LOG
+        while not work.done() and (left := until - time.monotonic()) > 0:
+            # Airflow cancels this method every second, and cancelling over a slow link takes longer.
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([work], timeout=left)
+        if not work.done() and self._ledger:
+            self.log.warning(
+                "The cancelling of %s is unconfirmed. This triggerer goes on trying, and says more in its own log.",
+                live_ids(self._ledger),
+            )
 
     async def _watch(self, ledger: Ledger) -> None:
         tracker = None
         while True:
-            self._endpoint = await async_endpoint_of(ledger.conn_id)
-            async with self._watcher(ledger, self._endpoint) as watcher:
-                tracker = tracker or Tracker(watcher, ledger, self.log, TaskObserver(ledger, self.log))
+            async with self._watcher(ledger) as watcher:
+                tracker = tracker or Tracker(watcher, ledger, self.log, self._observer)
                 tracker.watcher = watcher
-                with contextlib.suppress(AccessDenied):
-                    return await tracker.until_worker_is_needed(stop_at_denial=True)
-                await asyncio.sleep(_REREAD_CONNECTION)
+                following = asyncio.create_task(tracker.until_worker_is_needed())
+                try:
+                    if not await self._connection_changes(ledger, following, watcher):
+                        return following.result()
+                finally:
+                    following.cancel()
+            self.log.info("Connection %r has changed, and is tried at once.", ledger.conn_id)
+            ledger.current.not_before = 0
 
-    def _watcher(self, ledger: Ledger, endpoint: Endpoint) -> contextlib.AbstractAsyncContextManager[Watcher]:
-        scheduler = self.hook_class._class_for(ledger.scheduler).scheduler_class
+    async def _connection_changes(self, ledger: Ledger, following: asyncio.Task[None], watcher: Watcher) -> bool:
+        """Until ``following`` ends. While no look gets through, the connection is read again: it may be mended."""
+        began, gap = time.time(), max(ledger.rules.poll_interval, watcher.scheduler.site.min_poll_interval)
+        while True:
+            silence = time.time() - max(ledger.looked_at, began)
+            if silence > 2 * gap and await self._reread_connection(ledger):
+                return not following.done()
+            await asyncio.wait([following], timeout=min(max(gap, silence / 4), _LONGEST_PAUSE))
+            if following.done():
+                return False
+
+    async def _reread_connection(self, ledger: Ledger) -> bool:
+        """True if it has changed. One that is gone or half edited leaves us with the one that we have."""
+        with contextlib.suppress(Exception):
+            endpoint = await async_endpoint_of(ledger.conn_id)
+            if self._endpoint is None or endpoint.fingerprint != self._endpoint.fingerprint:
+                await self.hook_class._class_for(ledger.scheduler).scheduler_class(endpoint).close()
+                self._endpoint = endpoint
+                return True
+        return False
+
+    def _watcher(self, ledger: Ledger) -> contextlib.AbstractAsyncContextManager[Watcher]:
+        scheduler, endpoint = self.hook_class._class_for(ledger.scheduler).scheduler_class, self._endpoint
+        if endpoint is None:
+            raise HpcError(f"Connection {ledger.conn_id!r} cannot be read")
         return Watcher.shared((scheduler, endpoint.fingerprint), lambda: scheduler(endpoint))
 
     async def _cancel_if_ended(self) -> None:
@@ -84,12 +126,27 @@ class BaseHpcTrigger(BaseTrigger):
 
         The task is then alive, and its jobs are for the new trigger or the new try to deal with.
         """
+        ids = "the task's jobs"
         try:
-            ledger = self._ledger or Ledger.load(self._arguments.get("ledger"))
+            ledger = self._ledger = self._ledger or Ledger.load(self._arguments.get("ledger"))
+            ids = live_ids(ledger)
             state = await asyncio.to_thread(internals.task_state, ledger.origin)
-            if state is None or state in ENDED_STATES:
-                endpoint = self._endpoint or await async_endpoint_of(ledger.conn_id)
-                async with self._watcher(ledger, endpoint) as watcher:
-                    await Tracker(watcher, ledger, self.log).cancel()
+            if live_slots(ledger) and (state is None or state in ENDED_STATES):
+                self.log.info("The task has been %s, so %s must go.", "ended" if state else "cleared", ids)
+                await self._cancel(ledger)
         except Exception as error:
-            self.log.warning("The jobs were not cancelled: %s. Run `airflow hpc sweep` to end them.", error)
+            self.log.warning("Could not cancel %s: %s. Run `airflow hpc sweep` to end them.", ids, error)
+
+    async def _cancel(self, ledger: Ledger) -> None:
+        """Nothing else of ours may ever run for this task, so an outage is waited out here too."""
+        began, observer = time.time(), self._observer or TaskObserver(ledger, self.log)
+        while True:
+            await self._reread_connection(ledger)
+            async with self._watcher(ledger) as watcher:
+                site = watcher.scheduler.site
+                if await Tracker(watcher, ledger, self.log, observer).cancel():
+                    return await observer.flush()
+            waited = time.time() - began
+            if waited >= site.outage_limit:
+                raise HpcError("the connection's outage_limit has passed")
+            await asyncio.sleep(min(max(waited / 2, site.min_poll_interval), _LONGEST_PAUSE))

@@ -1,0 +1,44 @@
+"""What has become of a task while our code was running for it."""
+
+import contextlib
+import enum
+from typing import Any
+
+from airflow_hpc_provider._airflow import internals
+
+ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
+
+# Clearing a running task looks like a retry to the next try, and the worker has by then lost the use of the
+# state store. It can still push an XCom, and a try is told the keys that were wiped for it.
+_CLEARED = "hpc_cleared"
+_BETWEEN_TURNS = frozenset({"up_for_retry", "scheduled", "queued", "deferred"})
+
+
+class Fate(enum.Enum):
+    #: Also when Airflow cannot say.
+    RUNNING = enum.auto()
+    #: A user, or the run's time limit, has ended it.
+    ENDED = enum.auto()
+    CLEARED = enum.auto()
+    #: Airflow has given this worker up for lost, and the jobs are the next try's.
+    SUPERSEDED = enum.auto()
+
+
+def fate_of(task: dict[str, Any]) -> Fate:
+    """As a worker finds it. Blocks, and leaves word of a clear for the next try."""
+    try:
+        state = internals.task_state(task)
+    except Exception:
+        return Fate.RUNNING
+    if state == "restarting":
+        with contextlib.suppress(Exception):
+            internals.push_xcom(task, _CLEARED, True)
+    if state in (None, "restarting"):
+        return Fate.CLEARED
+    if state in ENDED_STATES:
+        return Fate.ENDED
+    return Fate.SUPERSEDED if state in _BETWEEN_TURNS else Fate.RUNNING
+
+
+def was_cleared_while_running(ti: object) -> bool:
+    return _CLEARED in internals.wiped_xcom_keys(ti)
