@@ -1,6 +1,7 @@
 """A login node: runs a dialect's commands, and knows where a stage's files are on it."""
 
 import re
+from collections.abc import Iterable
 
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.folder import layout
@@ -63,6 +64,18 @@ class Cluster:
         if reply.code == _GONE:
             raise self.gone(ledger)
         return reply
+
+    async def queue_advice(self, wanted: Iterable[str | None]) -> str | None:
+        """The remedy, if the cluster can tell that one of these queues does not exist."""
+        names = {name for queues in filter(None, wanted) for name in queues.split(",")}
+        command = self.dialect.queues_command()
+        if not names or command is None:
+            return None
+        reply = await self.run(command)
+        known = dict.fromkeys(line for line in reply.text.splitlines() if re.fullmatch(r"[\w.+-]+", line))
+        if reply.code or not known or names <= known.keys():
+            return None
+        return f"There is no queue {min(names - known.keys())!r}. Set resources.queue to one of: {', '.join(known)}."
 
     def gone(self, ledger: Ledger) -> StageGone:
         return StageGone(f"The stage folder {self.transport.where}:{root_of(ledger)} has been deleted.")

@@ -152,8 +152,8 @@ class Dialect(ABC):
     def refusal(self, text: str) -> HpcError:
         """Read a failed submit command: ``InvalidStage``, ``QueueFull`` or ``OutcomeUnknown``."""
 
-    def advice_command(self, text: str) -> str | None:
-        """Prints the remedy for a refusal, where the cluster knows one."""
+    def queues_command(self) -> str | None:
+        """Prints the name of each queue."""
         return None
 
     @abstractmethod

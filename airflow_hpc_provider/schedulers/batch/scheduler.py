@@ -49,6 +49,10 @@ class BatchScheduler(Scheduler):
 
     async def prepare(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> None:
         ledger = workspace.ledger
+        # With one queue, the first submission is refused. With several, the others' jobs would run for nothing.
+        queues = {job.request.queue for job in jobs}
+        if len(queues) > 1 and (advice := await self._cluster.queue_advice(queues)):
+            raise InvalidStage(f"{self.title} cannot take the stage. {advice}")
         place = ledger.handle.get("folder") or f"{self._cluster.work_dir}/{stem_of(ledger)}-{ledger.stage_id[:12]}"
         here = layout.revision_dir(revision)
         entries = [

@@ -115,11 +115,10 @@ class Submitter:
             return owner
         if not isinstance(error, InvalidStage):
             return type(error)(f"{title} takes no more jobs for now: {error}")
-        remedy = ""
         if int(code) == _NOT_FOUND:
             remedy = "Put it on the PATH with the connection's login_setup, or give its path in commands."
-        elif advice := self._dialect.advice_command(text):
-            remedy = " ".join((await self._cluster.run(advice)).text.split())[:600]
+        else:
+            remedy = await self._cluster.queue_advice([batch.request.queue]) or ""
         return InvalidStage(f"{title} refused it: {str(error).rstrip('.')}. {remedy}".strip())
 
     async def _is_idle(self, ledger: Ledger, submission: Submission) -> bool:

@@ -14,7 +14,8 @@ from airflow_hpc_provider.transports.base import Reply
 from airflow_hpc_provider.transports.shell import join
 
 # A user's own defaults would filter or reshape the replies, and squeue cuts long lists of elements short.
-_PLAIN = 'unset "${!SQUEUE_@}" "${!SACCT_@}" "${!SCANCEL_@}"; export SLURM_TIME_FORMAT=%s SLURM_BITSTR_LEN=0\n'
+_PLAIN = 'unset "${!SQUEUE_@}" "${!SACCT_@}" "${!SCANCEL_@}" "${!SINFO_@}"\n'
+_PLAIN += "export SLURM_TIME_FORMAT=%s SLURM_BITSTR_LEN=0\n"
 _DEFAULT_ARRAY_LIMIT = 1000
 
 
@@ -86,13 +87,8 @@ class SlurmDialect(Dialect):
     def refusal(self, text: str) -> HpcError:
         return replies.refusal(text)
 
-    def advice_command(self, text: str) -> str | None:
-        if "partition" not in text.lower():
-            return None
-        return (
-            f"names=$({self.program('sinfo')} --noheader --format=%R) && "
-            "echo \"Set resources.queue to one of: ${names//$'\\n'/, }.\""
-        )
+    def queues_command(self) -> str:
+        return f"{_PLAIN}{self.program('sinfo')} --all --noheader --format=%R"
 
     def queue_command(self, tickets: Sequence[Ticket]) -> str:
         fields = ",".join(f"{field}:|" for field in replies.QUEUE_FIELDS.split())

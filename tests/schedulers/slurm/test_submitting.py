@@ -83,8 +83,14 @@ def test_unknown_partition_is_refused_with_those_that_exist(hook):
         assert expected in result.error_message
 
 
+def test_unknown_partition_among_others_stops_the_stage_before_anything_is_sent(hook, slurm):
+    with pytest.raises(InvalidStage, match="no queue 'gpuu'"):
+        hook.run_stage("s", [Job(command="true"), Job(command="true", resources={"queue": "gpuu"})])
+    assert not slurm.faults.calls("sbatch")
+
+
 def test_fail_fast_takes_back_what_was_sent_before_a_refusal(hook, slurm):
-    jobs = [Job(command="true", resources={"queue": queue}) for queue in ("down", "nowhere", "batch")]
+    jobs = [Job(command="true", resources={"queue": "down", "cpus": cpus}) for cpus in (1, 9999, 2)]
     result = hook.run_stage("s", jobs, Policy(FAST, fail_fast=True))
     assert [job.reason for job in result.job_statuses] == ["cancelled", "rejected", "cancelled"]
     assert len(slurm.faults.calls("sbatch")) == 2
