@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider._airflow.turn import ENDED_STATES
+from airflow_hpc_provider._airflow.fate import ENDED_STATES
 from airflow_hpc_provider.cli import internals
 from airflow_hpc_provider.cli.internals import TaskKey, TaskRow
 from airflow_hpc_provider.engine.store import LEDGER

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider._airflow.turn import ENDED_STATES
+from airflow_hpc_provider._airflow.fate import ENDED_STATES
 from airflow_hpc_provider.cli import internals
 from airflow_hpc_provider.cli.internals import TaskRow
 from airflow_hpc_provider.cli.survey import OwnStage

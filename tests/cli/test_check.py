@@ -1,0 +1,184 @@
+"""`airflow hpc check`, through Airflow's own parser, in this process."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import QUICK
+
+
+@pytest.fixture
+def hpc(monkeypatch, capfd):
+    """`hpc(connection, *arguments)` gives the exit code and standard output. The connection's id is `site`."""
+    from airflow.cli.cli_parser import get_parser
+
+    def run(connection, *arguments):
+        monkeypatch.setenv("AIRFLOW_CONN_SITE", json.dumps(connection))
+        capfd.readouterr()
+        try:
+            args = get_parser().parse_args(["hpc", *arguments])
+            args.func(args)
+        except SystemExit as ending:
+            return ending.code, capfd.readouterr().out
+        return 0, capfd.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def check(hpc):
+    """Gives the exit code and the checks by name."""
+
+    def run(connection, *arguments):
+        code, out = hpc(connection, "check", "site", "--output", "json", *arguments)
+        report = json.loads(out)
+        assert report["ok"] == (code == 0)
+        assert all(each["remedy"] for each in report["checks"] if each["status"] in ("failed", "warning"))
+        return code, {each["name"]: each for each in report["checks"]}
+
+    return run
+
+
+def not_ok(checks):
+    return {name: each["status"] for name, each in checks.items() if each["status"] != "ok"}
+
+
+def test_healthy_cluster_shows_its_limits_and_runs_a_test_job(check, accounted_slurm):
+    # The controller shows a QOS's limits only for users who have used it.
+    accounted_slurm.run("sbatch", "--wrap=true")
+    accounted_slurm.cap_submissions(7, "association")
+    accounted_slurm.cap_submissions(9, "qos")
+    before = set(accounted_slurm.work_dir.glob("*"))
+
+    code, checks = check(accounted_slurm.connection(**QUICK), "--submit")
+
+    assert (code, not_ok(checks)) == (0, {})
+    assert {"login", "scheduler", "accounting", "limits", "work folder", "test job"} < set(checks)
+    assert accounted_slurm.run("sbatch", "--version").strip() in checks["scheduler"]["detail"]
+    for limit in ("MaxArraySize=1001", "account science: MaxSubmitJobs=7", "QOS normal: MaxSubmitJobsPU=9"):
+        assert limit in checks["limits"]["detail"]
+    assert "batch (default, up, 7-00:00:00)" in checks["partitions"]["detail"]
+    assert len(accounted_slurm.faults.calls("sbatch")) == 2  # its version, and the job
+    assert accounted_slurm.logins() == 1
+    assert set(accounted_slurm.work_dir.glob("*")) == before
+
+
+def test_plain_ssh_connection_means_slurm_and_no_accounting_is_a_warning(check, slurm):
+    code, checks = check({**slurm.connection(), "conn_type": "ssh"})
+
+    assert (code, not_ok(checks)) == (0, {"accounting": "warning"})
+    assert [call.args for call in slurm.faults.calls("sbatch")] == [["--version"]]
+
+
+def test_flag_names_the_scheduler_behind_an_ssh_connection(check, slurm):
+    code, checks = check({**slurm.connection(**QUICK), "conn_type": "ssh"}, "--scheduler", "local", "--submit")
+
+    assert (code, checks["test job"]["status"]) == (0, "ok")
+    assert checks["scheduler"]["detail"].startswith("Local on")
+    assert not slurm.faults.calls()
+
+
+@pytest.mark.parametrize(
+    ("extras", "name", "remedy"),
+    [
+        ({"commands": {"sbatch": "/nowhere/sbatch"}}, "scheduler", "login_setup"),
+        ({"commands": {"scancel": "/nowhere/scancel"}}, "commands", "login_setup"),
+        ({"work_dir": "/dev/null/work"}, "work folder", "work_dir"),
+        ({"login_setup": "exit 3"}, "login", "login_setup"),
+        ({"job_defaults": {"resources": {"memory": 16}}}, "connection", "job_defaults"),
+        ({"min_poll_interval": "often"}, "connection", "Connections"),
+    ],
+)
+def test_each_failure_has_its_remedy_and_holds_the_test_job_back(check, slurm, extras, name, remedy):
+    code, checks = check(slurm.connection(**extras), "--submit")
+
+    assert (code, checks[name]["status"], checks["test job"]["status"]) == (1, "failed", "skipped")
+    assert remedy in checks[name]["remedy"]
+    assert all(call.args == ["--version"] for call in slurm.faults.calls("sbatch"))
+
+
+def test_login_node_that_is_down(check, slurm):
+    slurm.sshd.stop()
+
+    code, checks = check(slurm.connection())
+
+    assert (code, not_ok(checks)) == (1, {"login": "failed"})
+    assert "host and port" in checks["login"]["remedy"]
+
+
+@pytest.mark.parametrize(("command", "name"), [("squeue", "scheduler"), ("sacct", "accounting")])
+def test_daemon_that_is_down_is_not_blamed_on_the_path(check, slurm, command, name):
+    slurm.faults.fail(command)
+
+    code, checks = check(slurm.connection())
+
+    assert (code, checks[name]["status"], checks["work folder"]["status"]) == (1, "failed", "ok")
+    assert "the site" in checks[name]["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("defaults", "timeout", "said"),
+    [
+        ({"resources": {"queue": "gpuu"}}, "2m", "one of: batch"),
+        ({"setup": ["echo no such module >&2; false"]}, "2m", "no such module"),
+        ({"resources": {"queue": "down"}}, "3s", "had not ended after 3 s"),
+    ],
+)
+def test_failed_test_job_says_why_and_leaves_nothing(check, slurm, defaults, timeout, said):
+    arguments = ["--submit", "--timeout", timeout, "--job-defaults", json.dumps(defaults)]
+
+    code, checks = check(slurm.connection(**QUICK), *arguments)
+
+    assert (code, checks["test job"]["status"]) == (1, "failed")
+    assert said in checks["test job"]["detail"]
+    assert not slurm.live_jobs()
+    assert not list(slurm.work_dir.glob("airflow-hpc-check-*"))
+
+
+def test_table_shows_the_clusters_words_as_text(hpc, slurm):
+    slurm.faults.fail("squeue", "\x1b[2Jwiped")
+
+    code, out = hpc(slurm.connection(), "check", "site")
+
+    assert code == 1
+    assert "\x1b" not in out
+    assert r"\x1b[2Jwiped" in out
+    assert "Remedy: " in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["check", "absent"], "There is no connection 'absent'"),
+        (["jobs", "site"], "is of type 'postgres'"),
+        (["sweep", "site", "--scheduler", "slrum"], "There is no scheduler 'slrum'"),
+        (["jobs"], "Name a connection"),
+        (["check", "--scheduler", "local", "--submit", "--job-defaults", "{"], "is not JSON"),
+    ],
+)
+def test_wrong_argument_exits_with_2_and_is_json_too(hpc, arguments, said):
+    code, out = hpc({"conn_type": "postgres"}, *arguments, "-o", "json")
+
+    assert code == 2
+    assert said in json.loads(out)["errors"][0]
+
+
+def test_age_without_a_unit_is_refused(hpc):
+    assert hpc({"conn_type": "local"}, "sweep", "site", "--older-than", "30", "--yes")[0] == 2
+
+
+def test_sweep_without_a_database_fails_instead_of_finding_nothing(hpc, tmp_path):
+    code, out = hpc({"conn_type": "local", "extra": {"work_dir": str(tmp_path)}}, "sweep", "site", "-o", "json")
+
+    assert code == 1
+    assert "database cannot be read" in json.loads(out)["errors"][0]
+
+
+def test_other_airflow_commands_do_not_pay_for_ours():
+    script = "import sys, airflow.cli.cli_parser; print('loaded', *sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+
+    assert "airflow_hpc_provider.cli.definition" in loaded
+    assert not {"airflow_hpc_provider.cli.commands", "airflow_hpc_provider.engine", "asyncssh"} & set(loaded)
