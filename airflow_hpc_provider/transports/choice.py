@@ -7,13 +7,18 @@ from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.models.site import Endpoint, Settings
 from airflow_hpc_provider.transports.base import Transport
 from airflow_hpc_provider.transports.local import LocalTransport
+from airflow_hpc_provider.transports.openssh import OpenSshTransport
 from airflow_hpc_provider.transports.ssh import SshTransport
 
-_TRANSPORTS: dict[str, Callable[[Endpoint], Transport]] = {"ssh": SshTransport, "local": LocalTransport}
+_TRANSPORTS: dict[str, Callable[[Endpoint], Transport]] = {
+    "ssh": SshTransport,
+    "openssh": OpenSshTransport,
+    "local": LocalTransport,
+}
 
 
 class _Choice(Settings):
-    transport: Literal["ssh", "local"] | None = None
+    transport: Literal["ssh", "openssh", "local"] | None = None
 
 
 def transport_for(endpoint: Endpoint) -> Transport:

@@ -8,36 +8,27 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import asyncssh
-from pydantic import AliasChoices, Field
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 from airflow_hpc_provider.models.faults import AccessDenied, UnknownHost
 from airflow_hpc_provider.models.site import Endpoint
-from airflow_hpc_provider.models.specs import Seconds
-from airflow_hpc_provider.transports.base import REMOTE_COMMAND, Channel, Transport, TransportSettings
+from airflow_hpc_provider.transports.base import REMOTE_COMMAND, Channel, Transport
+from airflow_hpc_provider.transports.login import SESSIONS, Hop, SshSettings, hops
 
-# sshd allows ten sessions a connection, but frees them late: wider than this, some are refused.
-_CHANNELS = 5
-
-
-class SshSettings(TransportSettings):
-    key_file: str | None = None
-    private_key: str | None = Field(None, repr=False)
-    passphrase: str | None = Field(
-        None, repr=False, validation_alias=AliasChoices("passphrase", "private_key_passphrase")
-    )
-    host_key: str | None = None
-    known_hosts: str | None = None
-    no_host_key_check: bool = False
-    conn_timeout: Seconds = Field(30, validation_alias=AliasChoices("conn_timeout", "timeout"))
-    keepalive_interval: float = 15
-    proxy_jump: str | None = None
+# From Paramiko's names, which disabled_algorithms is written in.
+_ALGORITHMS = {
+    "ciphers": "encryption_algs",
+    "macs": "mac_algs",
+    "kex": "kex_algs",
+    "keys": "server_host_key_algs",
+    "pubkeys": "signature_algs",
+}
 
 
 class SshTransport(Transport):
@@ -47,27 +38,19 @@ class SshTransport(Transport):
         super().__init__(str(endpoint.host), self._settings)
         self._connection: asyncssh.SSHClientConnection | None = None
         self._logging_in = asyncio.Lock()
-        self._channels = asyncio.Semaphore(_CHANNELS)
+        self._sessions = asyncio.Semaphore(SESSIONS)
         # asyncssh would write ten lines a command into the task's log.
         if not logging.getLogger("asyncssh").level:
             logging.getLogger("asyncssh").setLevel(logging.WARNING)
 
     @contextlib.asynccontextmanager
     async def _channel(self) -> AsyncIterator[Channel]:
-        async with self._channels:
-            connection = await self._connected()
-            try:
-                async with asyncio.timeout(self._settings.conn_timeout):
-                    process = await connection.create_process(REMOTE_COMMAND, encoding=None, request_pty=False)
-            except (asyncssh.Error, OSError) as error:
-                connection.abort()
-                raise self._lost(error) from error
+        async with self._sessions:
+            process = await self._start(await self._connected())
             try:
                 yield Channel(process.stdin, process.stdout, process.stderr)
-            except asyncssh.Error as error:
-                raise self._lost(error) from error
-            except (ConnectionError, TimeoutError) as error:
-                raise self._lost(error) from error
+            except (asyncssh.Error, ConnectionError, TimeoutError) as error:
+                raise _lost(self.where, error) from error
             finally:
                 process.close()
 
@@ -76,8 +59,20 @@ class SshTransport(Transport):
             self._connection.close()
             self._connection = None
 
-    def _lost(self, error: Exception) -> ClusterUnreachable:
-        return ClusterUnreachable(f"No SSH connection to {self.where}: {str(error) or 'timed out'}.")
+    async def _start(self, connection: asyncssh.SSHClientConnection) -> asyncssh.SSHClientProcess[bytes]:
+        try:
+            async with asyncio.timeout(self._settings.conn_timeout):
+                while True:
+                    try:
+                        return await connection.create_process(REMOTE_COMMAND, encoding=None, request_pty=False)
+                    except asyncssh.ChannelOpenError:
+                        if connection.is_closed():
+                            raise
+                    # The site's MaxSessions is lower than ours, so this waits for one of them to end.
+                    await asyncio.sleep(0.2)
+        except (asyncssh.Error, OSError) as error:
+            connection.abort()
+            raise _lost(self.where, error) from error
 
     async def _connected(self) -> asyncssh.SSHClientConnection:
         async with self._logging_in:
@@ -86,70 +81,131 @@ class SshTransport(Transport):
             return self._connection
 
     async def _log_in(self) -> asyncssh.SSHClientConnection:
-        name = f"connection {self._endpoint.conn_id!r}"
+        last = Hop(self.where, self._endpoint.port, self._endpoint.login)
+        with contextlib.ExitStack() as on_failure:
+            tunnel = None
+            for hop in hops(self._settings.proxy_jump):
+                tunnel = await self._reach(hop, tunnel, jump=True)
+                on_failure.callback(tunnel.abort)
+            connection = await self._reach(last, tunnel, jump=False)
+            on_failure.pop_all()
+        return connection
+
+    async def _reach(
+        self, hop: Hop, tunnel: asyncssh.SSHClientConnection | None, *, jump: bool
+    ) -> asyncssh.SSHClientConnection:
         # When many log in at once, sshd drops some of the handshakes (MaxStartups).
-        connect = AsyncRetrying(
+        attempts = AsyncRetrying(
             retry=retry_if_exception_type((asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError)),
             wait=wait_random_exponential(0.2, max=5),
             stop=stop_after_attempt(6),
             reraise=True,
-        ).wraps(self._handshake)
-        try:
-            return await connect(await asyncio.to_thread(self._options))
-        except asyncssh.PermissionDenied as error:
-            raise AccessDenied(
-                f"{self.where} rejected the login ({error.reason}). Check the login and the key or password of {name}."
-            ) from None
-        except asyncssh.HostKeyNotVerifiable:
-            raise AccessDenied(
-                f"The host key of {self.where} is unknown or has changed. Check it with the site, then set "
-                f"host_key in {name} or add it to known_hosts."
-            ) from None
-        except asyncssh.KeyExchangeFailed as error:
-            raise AccessDenied(
-                f"{self.where} has no host key or algorithm that we accept ({error.reason}). Check host_key in {name}."
-            ) from None
-        except (ValueError, FileNotFoundError, PermissionError, IsADirectoryError) as error:
-            raise InvalidStage(
-                f"A key, known_hosts file or SSH config of {name} cannot be used: {error}. Check key_file, "
-                "private_key, private_key_passphrase and host_key."
-            ) from None
-        except socket.gaierror as error:
-            kind = ClusterUnreachable if error.errno == socket.EAI_AGAIN else UnknownHost
-            raise kind(f"The host name {self.where!r} of {name} does not resolve: {error}.") from None
-        except (asyncssh.Error, OSError) as error:
-            raise self._lost(error) from error
+        )
+        with _explained(hop.host, self._endpoint.conn_id, jump=jump):
+            options = await asyncio.to_thread(self._options, hop, jump=jump)
+            async for attempt in attempts:
+                with attempt:
+                    connection = await asyncssh.connect(hop.host, tunnel=tunnel or (), **options)
+        if tunnel:
+            # So that closing the last connection closes the whole chain.
+            connection.set_tunnel(tunnel)
+        return connection
 
-    async def _handshake(self, options: dict[str, Any]) -> asyncssh.SSHClientConnection:
-        return await asyncssh.connect(self.where, **options)
-
-    def _options(self) -> dict[str, Any]:
-        """What the connection leaves unset is left to ``~/.ssh/config``."""
-        settings = self._settings
+    def _options(self, hop: Hop, *, jump: bool) -> dict[str, Any]:
+        """What the connection leaves unset is left to ``~/.ssh/config``. A jump host never gets the password."""
+        settings, password = self._settings, (self._endpoint.password or "").strip()
+        # For the SSH provider, the password also unlocks a key file.
+        passphrase = settings.passphrase or password or None
         given: dict[str, Any] = {
-            "port": self._endpoint.port,
-            "username": self._endpoint.login,
-            "password": self._endpoint.password,
+            "port": hop.port,
+            "username": hop.login,
             "passphrase": settings.passphrase,
-            "tunnel": settings.proxy_jump,
             "connect_timeout": settings.conn_timeout,
             "keepalive_interval": settings.keepalive_interval,
+            **{
+                option: "-" + ",".join(settings.disabled_algorithms[kind])
+                for kind, option in _ALGORITHMS.items()
+                if settings.disabled_algorithms.get(kind)
+            },
         }
         options = {key: value for key, value in given.items() if value}
+        if settings.ciphers:
+            barred = settings.disabled_algorithms.get("ciphers", ())
+            options["encryption_algs"] = ",".join(each for each in settings.ciphers if each not in barred)
+        if password and not jump:
+            options.update(password=password, client_factory=lambda: _Prompted(password))
+
+        keys: list[Any] = []
         if settings.private_key:
-            options["client_keys"] = [asyncssh.import_private_key(settings.private_key, settings.passphrase)]
+            keys = [asyncssh.import_private_key(settings.private_key, passphrase)]
         elif settings.key_file:
-            options["client_keys"] = [str(Path(settings.key_file).expanduser())]
-        if settings.host_key:
-            # As in the SSH provider, a key with no type in front is RSA.
-            key = settings.host_key.strip()
-            options["known_hosts"] = (
-                [asyncssh.import_public_key(key if " " in key else f"ssh-rsa {key}")],
-                [],
-                [],
-            )
-        elif settings.no_host_key_check or str(settings.known_hosts or "").lower() == "none":
+            keys = [*asyncssh.load_keypairs(str(Path(settings.key_file).expanduser()), passphrase)]
+        if keys and jump:
+            # The jump host may have a key of its own, in the config or under a usual name.
+            config = Path("~/.ssh/config").expanduser()
+            usual = asyncssh.SSHClientConnectionOptions(host=hop.host, config=[config] if config.exists() else None)
+            keys += usual.client_keys or ()
+        if keys or not (settings.look_for_keys or jump):
+            options["client_keys"] = keys or None
+
+        if settings.host_key and not jump:
+            options["known_hosts"] = ([asyncssh.import_public_key(settings.host_key)], [], [])
+        elif settings.trusts_any_host:
             options["known_hosts"] = None
         elif settings.known_hosts:
             options["known_hosts"] = str(Path(settings.known_hosts).expanduser())
         return options
+
+
+class _Prompted(asyncssh.SSHClient):
+    """Gives the password, once, to a server that asks by keyboard-interactive, in whatever language."""
+
+    def __init__(self, password: str) -> None:
+        self._answers = [password]
+        self._tried = False
+
+    def kbdint_auth_requested(self) -> str | None:
+        tried, self._tried = self._tried, True
+        return None if tried else ""
+
+    def kbdint_challenge_received(
+        self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
+    ) -> list[str] | None:
+        return [self._answers.pop() for _ in prompts] if len(prompts) <= len(self._answers) else None
+
+
+def _lost(host: str, error: Exception) -> ClusterUnreachable:
+    return ClusterUnreachable(f"No SSH connection to {host}: {str(error) or 'timed out'}.")
+
+
+@contextlib.contextmanager
+def _explained(host: str, conn_id: str | None, *, jump: bool) -> Iterator[None]:
+    name = f"connection {conn_id!r}"
+    who = f"the jump host {host}" if jump else host
+    try:
+        yield
+    except asyncssh.PermissionDenied as error:
+        remedy = "the user in proxy_jump and the key" if jump else "the login and the key or password"
+        raise AccessDenied(
+            f"The login was rejected by {who} ({error.reason}). Check {remedy} of {name}. Where a second factor "
+            "is asked for, use the openssh transport."
+        ) from None
+    except asyncssh.HostKeyNotVerifiable:
+        remedy = "add it to known_hosts" if jump else f"set host_key in {name} or add it to known_hosts"
+        raise AccessDenied(
+            f"The host key of {who} is unknown or has changed. Check it with the site, then {remedy}."
+        ) from None
+    except asyncssh.KeyExchangeFailed as error:
+        raise AccessDenied(
+            f"No host key or algorithm of {who} is accepted ({error.reason}). Check host_key in {name}."
+        ) from None
+    except (ValueError, FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise InvalidStage(
+            f"A key, known_hosts file or SSH config of {name} cannot be used: {error}. Check key_file, "
+            "private_key and private_key_passphrase."
+        ) from None
+    except socket.gaierror as error:
+        kind = ClusterUnreachable if error.errno == socket.EAI_AGAIN else UnknownHost
+        raise kind(f"The host name {host!r} of {name} does not resolve: {error}.") from None
+    except (asyncssh.Error, OSError) as error:
+        raise _lost(who, error) from error

@@ -1,0 +1,48 @@
+"""Locks that all of this user's processes on this machine share. A process that dies lets go of its own."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import stat
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from airflow_hpc_provider.exceptions import HpcError
+
+
+def private_folder() -> Path:
+    # Not TMPDIR, which can differ between workers, and can be too long for the path of a socket.
+    folder = Path(f"/tmp/airflow-hpc-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise HpcError(f"{folder} must be a folder that only this user can open. Remove it, and it is made anew.")
+    return folder
+
+
+@contextlib.asynccontextmanager
+async def one_of(count: int, stem: Path) -> AsyncIterator[None]:
+    """Wait until fewer than ``count`` holders have the lock called ``stem``, and hold it too."""
+    while True:
+        for number in range(count):
+            descriptor = os.open(f"{stem}.{number}", os.O_CREAT | os.O_RDWR, 0o600)
+            try:
+                if _taken(descriptor):
+                    try:
+                        yield
+                    finally:
+                        # A child forked meanwhile shares the descriptor, so closing it would not be enough.
+                        fcntl.flock(descriptor, fcntl.LOCK_UN)
+                    return
+            finally:
+                os.close(descriptor)
+        await asyncio.sleep(0.05)
+
+
+def _taken(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
