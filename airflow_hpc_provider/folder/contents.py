@@ -42,7 +42,8 @@ def remote_file(name: str) -> bytes:
 
 
 def origin(ledger: Ledger) -> bytes:
-    return json.dumps({"stage_id": ledger.stage_id, "stage_name": ledger.stage_name, **ledger.origin}).encode()
+    own = {field: getattr(ledger, field) for field in ("stage_id", "stage_name", "scheduler", "conn_id")}
+    return json.dumps({**own, **ledger.origin}).encode()
 
 
 def revision_entries(revision: str, jobs: Sequence[FrozenJob], *, containers: bool = True) -> Iterator[Entry]:

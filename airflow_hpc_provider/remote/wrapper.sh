@@ -176,7 +176,7 @@ if [ -z "$hpc_code" ]; then
 fi
 hpc_end=${EPOCHREALTIME:-$(date +%s)}
 
-if [ -n "$hpc_part" ] && [ "$hpc_code" != 0 ]; then hpc_link_logs; fi
+if [ "$hpc_as_script" = 1 ] && [ -n "$hpc_part" ] && [ "$hpc_code" != 0 ]; then hpc_link_logs; fi
 hpc_write_record || {
     echo "airflow-hpc: cannot write the exit record in $hpc_token; is the disk full, or the folder deleted?" >&2
     exit 1
