@@ -1,10 +1,14 @@
 """Looks at all stages on a cluster with one queue query, and reads files only for jobs that have ended."""
 
 import asyncio
+import contextlib
 import re
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 from airflow_hpc_provider.folder import layout, records
@@ -16,13 +20,20 @@ from airflow_hpc_provider.models.outcomes import COMPLETED
 from airflow_hpc_provider.schedulers.base import Look
 from airflow_hpc_provider.schedulers.batch.cluster import Cluster, root_of, ticket_of
 from airflow_hpc_provider.schedulers.batch.dialect import Row, Ticket
+from airflow_hpc_provider.schedulers.batch.glancing import Glancer
 from airflow_hpc_provider.schedulers.batch.verdict import as_one, judge
 from airflow_hpc_provider.transports.base import Reply
-from airflow_hpc_provider.transports.shell import join, quote
+from airflow_hpc_provider.transports.shell import join
 
 _LABEL = re.compile(r"hpc-([0-9a-f]{16})")
 _LOG_TAIL = 1024
 _IDS_IN_ONE_QUERY = 2000
+# Asking for more at once would hold up the event loop, which is shared.
+_ENDINGS_IN_ONE_READ = 4000
+# A triggerer lives for months, and a site may gain a history or mend it.
+_WITHOUT_HISTORY = 3600
+
+_Result = TypeVar("_Result")
 
 # One line: the host, then a word for each folder. A folder whose work_dir's parent is missing too has not
 # been deleted: its file system is away.
@@ -31,7 +42,7 @@ printf '%s' "$(uname -n)"
 for hpc_root; do
     if [ -e "$hpc_root/{layout.MARKER}" ]; then printf ' here'
     elif hpc_marker=$(cd "$hpc_root" 2>/dev/null && compgen -G '{layout.ANY_MARKER}'); then
-        printf ' %s' "${{hpc_marker##*-}}"
+        hpc_marker=${{hpc_marker##*-}}; printf ' %s' "${{hpc_marker//[!0-9A-Za-z]/_}}"
     elif [ -d "${{hpc_root%/*/*}}/" ]; then printf ' gone'
     else printf ' away'
     fi
@@ -68,11 +79,20 @@ def by_element(ticket: Ticket, rows: Iterable[Row]) -> dict[int, Row]:
     return {1: as_one(owned)} if owned else {}
 
 
+def _recall(endings: list[_Ending], absent: dict[str, Ticket], history: dict[str, list[Row]]) -> None:
+    past = {token: by_element(ticket, history.get(token, ())) for token, ticket in absent.items()}
+    for each in endings:
+        each.row = each.row or past[each.ticket.submission.token].get(each.element)
+
+
 class Poller:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._dialect = cluster.dialect
-        self._has_history = True
+        self._glancer = Glancer(cluster.transport)
+        self._no_history_until = 0.0
+        # Not the loop's own pool, where a poll would queue behind every task's calls to Airflow.
+        self._thread = ThreadPoolExecutor(1, "airflow-hpc-poller")
         #: The queue at the last poll, by token.
         self.rows: dict[str, list[Row]] = {}
 
@@ -86,23 +106,28 @@ class Poller:
         host, *places = first.decode(errors="replace").split(" ")
         if len(places) != len(placed):
             raise ClusterUnreachable(f"{self._cluster.title} could not be asked: {reply.complaint}")
-        # A long queue takes a while to read, and the event loop is shared.
-        self.rows = await asyncio.to_thread(self._read_queue, Reply(reply.code, listing, reply.err))
+        self.rows = await self._aside(self._read_queue, Reply(reply.code, listing, reply.err))
 
         looks: list[Look] = [{} for _ in ledgers]
         endings: list[_Ending] = []
-        for (at, ledger), place in zip(placed, places, strict=True):
-            trouble = self._trouble(ledger, host, place)
-            # Jobs outlive their folder, and cancelling them needs looks to confirm it.
-            if trouble and not (place == "gone" and any(sub.cancelling for sub in ledger.watched())):
-                looks[at] = trouble
-                continue
-            sightings: dict[int, Sighting] = {}
-            looks[at] = sightings
-            for ticket in tickets[at]:
-                endings += self._sort(at, root_of(ledger), ticket, sightings)
+
+        def sort() -> None:
+            for (at, ledger), place in zip(placed, places, strict=True):
+                trouble = self._trouble(ledger, host, place)
+                # Jobs outlive their folder, and cancelling them needs looks to confirm it.
+                if trouble and not (place == "gone" and any(sub.cancelling for sub in ledger.watched())):
+                    looks[at] = trouble
+                    continue
+                sightings: dict[int, Sighting] = {}
+                looks[at] = sightings
+                for ticket in tickets[at]:
+                    endings.extend(self._sort(at, root_of(ledger), ticket, sightings))
+
+        await self._aside(sort)
         await self._settle(endings, looks)
-        await self._cancel_twins(everything)
+        # What was seen still holds, and the next poll finds the twins again.
+        with contextlib.suppress(ClusterUnreachable):
+            await self._cancel_twins(everything)
         return looks
 
     async def history(self, tickets: Sequence[Ticket]) -> dict[str, list[Row]]:
@@ -110,29 +135,21 @@ class Poller:
         rows: list[Row] = []
         for start in range(0, len(tickets), _IDS_IN_ONE_QUERY):
             some = tickets[start : start + _IDS_IN_ONE_QUERY]
-            command = self._dialect.history_command(some) if self._has_history else None
+            command = self._dialect.history_command(some) if time.time() >= self._no_history_until else None
             if command is None:
                 break
-            found = await asyncio.to_thread(self._dialect.parse_history, await self._cluster.run(command), some)
-            self._has_history = found is not None
+            found = await self._aside(self._dialect.parse_history, await self._cluster.run(command), some)
+            if found is None:
+                self._no_history_until = time.time() + _WITHOUT_HISTORY
             rows += found or []
-        return by_token(rows)
+        return await self._aside(by_token, rows) if rows else {}
 
     async def glance(self, ledgers: Sequence[Ledger]) -> bool:
-        """Counts exit records by name alone, and starts no process."""
-        pairs = [
-            f"{len(sub.slots)} {quote(f'{root_of(ledger)}/{layout.ends_dir(sub.token)}')}"
-            for ledger in ledgers
-            for sub in ledger.watched()
-            if sub.throttle != 0
-        ]
-        if not pairs:
-            return False
-        reply = await self._cluster.transport.run(
-            f"shopt -s nullglob; set -f -- {' '.join(pairs)}; set +f\n"
-            'while [ $# != 0 ]; do ends=("$2"/*); [ ${#ends[@]} -lt "$1" ] || exit 0; shift 2; done; exit 1'
-        )
-        return reply.code == 0
+        return await self._glancer.glance(ledgers)
+
+    async def _aside(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        """For what takes time in proportion to the number of jobs."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
     def _read_queue(self, reply: Reply) -> dict[str, list[Row]]:
         return by_token(self._dialect.parse_queue(reply))
@@ -165,7 +182,10 @@ class Poller:
         return endings
 
     async def _settle(self, endings: list[_Ending], looks: list[Look]) -> None:
-        """The records are read after the queue, so that a job which has left it has written its own."""
+        """The records are read after the queue, so that a job which has left it has written its own.
+
+        A failure here concerns only the stages that needed the answer.
+        """
         absent = {each.ticket.submission.token: each.ticket for each in endings if each.row is None}
         try:
             history = await self.history(list(absent.values()))
@@ -174,10 +194,19 @@ class Poller:
                 if each.row is None:
                     looks[each.stage] = error
         else:
-            past = {token: by_element(ticket, history.get(token, ())) for token, ticket in absent.items()}
-            for each in endings:
-                each.row = each.row or past[each.ticket.submission.token].get(each.element)
+            if history:
+                await self._aside(_recall, endings, absent, history)
 
+        endings = [each for each in endings if isinstance(looks[each.stage], dict)]
+        for start in range(0, len(endings), _ENDINGS_IN_ONE_READ):
+            try:
+                await self._read_records(endings[start : start + _ENDINGS_IN_ONE_READ], looks)
+            except ClusterUnreachable as error:
+                for each in endings[start:]:
+                    looks[each.stage] = error
+                return
+
+    async def _read_records(self, endings: list[_Ending], looks: list[Look]) -> None:
         reads, logs = [], {}
         for each in endings:
             submission = each.ticket.submission
@@ -186,9 +215,8 @@ class Poller:
             if each.row is None or each.row.sighting.state != COMPLETED:
                 path = logs[token, each.element] = f"{each.root}/{layout.scheduler_log(token, each.element)}"
                 reads.append(Read(path, _LOG_TAIL, tail=True))
-        if reads:
-            found = await RemoteFiles(self._cluster.transport).read(reads)
-            await asyncio.to_thread(self._judge, endings, found, logs, looks)
+        found = await RemoteFiles(self._cluster.transport).read(reads)
+        await self._aside(self._judge, endings, found, logs, looks)
 
     def _judge(
         self,
