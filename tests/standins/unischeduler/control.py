@@ -13,6 +13,7 @@ from tests.standins.unischeduler.listings import ending, jhist, jjobs
 from tests.standins.unischeduler.quirks import Quirks
 
 _COMMANDS = {"jsub": jsub, "jjobs": jjobs, "jctrl": jctrl, "jhist": jhist}
+_LIMITS = {"memory": "TERM_MEMLIMIT", "timeout": "TERM_RUNLIMIT"}
 _TIMED_OUT = "Timed out waiting for the scheduler's reply."
 _DOWN = "Cannot connect to the scheduler. Please wait ..."
 
@@ -158,4 +159,6 @@ class UniSchedulerStandIn(StandIn):
         if job.stdout and job.notes["summary"]:
             with job.stdout.open("a", errors="surrogateescape") as output:
                 output.write(f"\n{'-' * 60}\nJob <{job.id}> <{job.name}> was submitted from host <login1>.\n")
+                if self.quirks.names_limits and job.cause in _LIMITS:
+                    output.write(f"{_LIMITS[job.cause]}: job killed after reaching a limit.\n")
                 output.write(f"{ending(self, job)}\n\nResource usage summary:\n    CPU time : 0.01 sec.\n")

@@ -33,6 +33,8 @@ class Quirks:
     """The exit code when only some of the ids are unknown."""
     unknown_state: str = "UNKWN"
     exit_wording: str = "Exited with exit code {code}."
+    names_limits: bool = True
+    """Whether the summary in the ``-o`` file says, in LSF's words, which limit a job was killed for."""
     kill_reply: str = "Job <{id}> is being terminated"
     kill_ended_code: int = 255
     history_has_state: bool = False
@@ -56,6 +58,7 @@ PROFILES = {
         mixed_code=0,
         unknown_state="UNKNOWN",
         exit_wording="Exited.",
+        names_limits=False,
         kill_reply="",
         kill_ended_code=0,
         history_has_state=True,
