@@ -67,15 +67,13 @@ class Tracker:
                 self.log.warning("Too many jobs have failed and fail_fast is set, so the rest are cancelled.")
                 withdraw(ledger, ledger.slots, time.time())
 
-    async def until_worker_is_needed(self, *, stop_at_denial: bool = False) -> None:
+    async def until_worker_is_needed(self) -> None:
         """Waits outages out, up to the site's limit."""
         while not self._needs_worker():
             try:
                 await self.look(by=self._next_appointment())
             except ClusterUnreachable as error:
                 self.endure(error)
-                if stop_at_denial and isinstance(error, AccessDenied):
-                    raise
 
     def endure(self, error: ClusterUnreachable) -> None:
         """Log an outage once, and raise when it has lasted too long."""
