@@ -1,0 +1,126 @@
+"""The function that every iDDS work calls on its node, under any Python from 3.6 on.
+
+It runs one job of the sandbox's stage folder. The node's disk is gone afterwards, so all that is to be kept
+goes into the return value, which iDDS publishes as a message.
+"""
+
+import base64
+import json
+import os
+import shutil
+import subprocess
+import zlib
+from typing import Dict, Iterator, List, Optional, Tuple
+
+FORMAT = 1
+# Files may be this many times larger than the message that holds them compressed.
+INFLATION = 8
+TAIL = 8192
+POST_SCRIPT_SECONDS = 600
+PILOT_PREFIXES = ("PANDA_AUTH", "IDDS_", "OIDC_")
+
+
+def pilot_secrets() -> List[str]:
+    return [
+        value
+        for name, value in os.environ.items()
+        if name.startswith(PILOT_PREFIXES) and name.endswith(("TOKEN", "PASSWORD")) and len(value) >= 8
+    ]
+
+
+def environment(secrets: List[str]) -> Dict[str, str]:
+    """The node's, without the pilot's token and the libraries that iDDS has put first on the search paths."""
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(PILOT_PREFIXES) and not any(secret in value for secret in secrets)
+    }
+    here = os.path.join(os.path.realpath("."), "")
+    for name in ("PATH", "PYTHONPATH"):
+        entries = env.pop(name, "").split(":")
+        kept = [entry for entry in entries if not os.path.join(os.path.realpath(entry), "").startswith(here)]
+        if kept:
+            env[name] = ":".join(kept)
+    return env
+
+
+def set_aside(root: str) -> Iterator[Tuple[str, str]]:
+    """The path in the stage folder, and on disk, of the record, the objectives, then the outputs by size."""
+    results = os.path.join(root, "results")
+    paths = [os.path.join(folder, name) for folder, _, names in os.walk(results) for name in names]
+    named = [(os.path.relpath(path, results), path) for path in paths]
+    yield from sorted(
+        named, key=lambda each: (each[0].startswith("jobs/"), each[0].count("/") > 2, os.path.getsize(each[1]))
+    )
+
+
+def read(path: str, limit: int, secrets: List[str], tail: bool = False) -> bytes:
+    # Enough is read to hide a secret that lies across the cut.
+    margin = max(map(len, secrets), default=0)
+    try:
+        with open(path, "rb") as file:
+            if tail:
+                file.seek(max(os.path.getsize(path) - limit - margin, 0))
+            data = file.read(limit + margin)
+    except OSError:
+        return b""
+    for secret in map(os.fsencode, secrets):
+        # The record has counted each file's bytes.
+        data = data.replace(secret, b"*" * len(secret))
+    return data[-limit:] if tail else data[:limit]
+
+
+def pack(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data)).decode()
+
+
+def gather(root: str, slot: int, attempt: int, limit: int, secrets: List[str]) -> Dict[str, str]:
+    """As many files as fit in ``limit`` characters."""
+    files = {}
+    for stream in ("out", "err"):
+        name = "jobs/{}/{}.{}".format(slot, attempt, stream)
+        files[name] = pack(read(os.path.join(root, name), TAIL, secrets, tail=True))
+    room, raw_room = limit - sum(map(len, files.values())), limit * INFLATION - 2 * TAIL
+    for name, path in set_aside(root):
+        size = os.path.getsize(path)
+        if size > raw_room:
+            continue
+        packed = pack(read(path, size, secrets))
+        if len(name) + len(packed) <= room:
+            files[name] = packed
+            room, raw_room = room - len(name) - len(packed), raw_room - size
+    return files
+
+
+def run(folder: str, token: str, slot: int, attempt: int, plan: str, limit: int, post_script: Optional[str]) -> str:
+    """``folder`` is a revision's. The answer is one string, since iDDS drops or instantiates some JSON values."""
+    folder = os.path.abspath(folder)
+    root = os.path.dirname(os.path.dirname(folder))
+    secrets = pilot_secrets()
+    env = environment(secrets)
+    try:
+        os.makedirs(os.path.join(root, "tokens", token))
+        with open(os.path.join(root, "tokens", token, "plan"), "w") as file:
+            file.write(plan)
+        sealed = subprocess.Popen(
+            ["bash", os.path.join(folder, "sealed.sh"), token, str(slot), str(attempt)],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+        )
+        code = sealed.wait()
+        verdict = read(os.path.join(root, "verdict.txt"), 1024, []).decode(errors="replace")
+        if not verdict:
+            raise RuntimeError("the job's wrapper exited with code {} and no record; is the disk full?".format(code))
+        files = gather(root, slot, attempt, limit, secrets)
+        if post_script:
+            subprocess.call(
+                ["timeout", str(POST_SCRIPT_SECONDS), "bash", os.path.join(folder, post_script)],
+                cwd=os.path.join(root, "jobs", str(slot), "work"),
+                env=env,
+                stdin=subprocess.DEVNULL,
+            )
+        return json.dumps({"format": FORMAT, "verdict": verdict, "files": files})
+    finally:
+        # The pilot packs what is left into the log dataset, and the jobs' definitions may hold secrets.
+        shutil.rmtree(os.path.join(root, "revisions"), ignore_errors=True)
