@@ -1,0 +1,54 @@
+"""python -m benchmarks [ROW ...] [--write]"""
+
+import argparse
+import os
+import platform
+import re
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from benchmarks import packages, rows
+from benchmarks.mapped import mapped
+
+_PAGE = packages.ROOT / "docs" / "performance.md"
+_USUAL = {row.__name__: row for row in (rows.submit, rows.complete, rows.notice, rows.watch, rows.growth)}
+_ROWS = {**_USUAL, "mapped": mapped}
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Times this provider beside its peers.")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(_ROWS)}; by default all but the last")
+    parser.add_argument("--write", action="store_true", help="put the figures into docs/performance.md")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.rows) - set(_ROWS):
+        parser.error(f"there is no row {min(unknown)!r}; choose from: {', '.join(_ROWS)}")
+
+    failed, load = [], os.getloadavg()[0]
+    for name in arguments.rows or _USUAL:
+        began = time.monotonic()
+        try:
+            table = _ROWS[name]()
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        text = f"{table}\n\n`python -m benchmarks {name}` on {_machine()}; load average {load:.1f} at the start."
+        print(f"## {name} ({time.monotonic() - began:.0f} s)\n\n{text}\n", flush=True)
+        if arguments.write:
+            before, _, rest = _PAGE.read_text().partition(opening := f"<!-- {name} -->\n")
+            _PAGE.write_text(f"{before}{opening}{text}\n{rest[rest.index(f'<!-- /{name} -->') :]}")
+    if failed:
+        sys.exit(f"Not measured: {', '.join(failed)}")
+
+
+def _machine():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    slurm = subprocess.run(["sbatch", "--version"], capture_output=True, text=True, check=False).stdout.split()[-1:]
+    cores = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+    return ", ".join([cores, f"Python {platform.python_version()}", *(f"Slurm {version}" for version in slurm)])
+
+
+main()

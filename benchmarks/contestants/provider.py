@@ -1,0 +1,92 @@
+"""This provider: its hook, and its triggers in an event loop like a triggerer's."""
+
+import asyncio
+import json
+import os
+import resource
+import secrets
+import time
+from pathlib import Path
+
+from airflow_hpc_provider.engine.handover import take_event
+from airflow_hpc_provider.engine.store import FolderStore, save_ledger
+from airflow_hpc_provider.hooks.slurm import SlurmHook
+from airflow_hpc_provider.models.ledger import Ledger
+from benchmarks.event_loop import measure, stalls
+from tests.scale import stages
+
+
+def submit(site, count):
+    return _queue(site, count).dump()
+
+
+def complete(site, count):
+    result = _hook(site).run_stage("bench", stages.waiting_jobs(count))
+    return [job.objectives for job in result.job_statuses]
+
+
+def watch(site, ledgers, age, seconds):
+    conn_id = _hook(site).conn_id
+    ledgers = [_aged(Ledger.load({**ledger, "conn_id": conn_id}), age) for ledger in ledgers]
+    return asyncio.run(measure(list(map(stages.trigger_for, ledgers)), seconds))
+
+
+def notice(cases):
+    """Seconds from a job's end to its trigger's event, for each site, age of the stage and running time.
+
+    Each stage has a watcher to itself, so that none gains from another's looks.
+    """
+
+    async def one(site, age, seconds):
+        hook, clock = _hook(site, watcher=secrets.token_hex(4)), Path.cwd() / secrets.token_hex(8)
+        job = {"command": f"sleep {seconds}; date +%s.%N >{clock}"}
+        stage_id = await asyncio.to_thread(hook.submit_stage, "bench", [job])
+        await stages.first_event(stages.trigger_for(_aged(stages.ledger_of(hook, stage_id), age)))
+        return time.time() - float(clock.read_text())
+
+    async def every():
+        return await asyncio.gather(*(one(*case) for case in cases))
+
+    return asyncio.run(every())
+
+
+def see_end(ledger):
+    """Returns the longest stall of the loop, while a trigger finds that a whole stage has ended."""
+    ledger = _aged(Ledger.load(ledger), 3600)
+
+    async def run():
+        with stalls() as lengths:
+            event = await stages.first_event(stages.trigger_for(ledger))
+            await asyncio.sleep(0.05)
+        take_event(ledger, event)
+        return max(lengths)
+
+    longest = asyncio.run(run())
+    save_ledger(FolderStore(Path("ledgers", ledger.stage_id)), ledger)
+    return longest
+
+
+def collect(ledger):
+    result = SlurmHook(ledger["conn_id"], "ledgers").get_stage_results(ledger["stage_id"])
+    return sum(job.status == "completed" for job in result.job_statuses)
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def _queue(site, count):
+    hook = _hook(site, job_defaults={"resources": {"queue": "down"}})
+    return stages.ledger_of(hook, hook.submit_stage("bench", stages.waiting_jobs(count)))
+
+
+def _hook(site, **extras):
+    conn_id = f"bench_{secrets.token_hex(4)}"
+    os.environ[f"AIRFLOW_CONN_{conn_id.upper()}"] = json.dumps({**site, "extra": {**site["extra"], **extras}})
+    return SlurmHook(conn_id, "ledgers")
+
+
+def _aged(ledger, age):
+    for submission in ledger.submissions:
+        submission.submitted_at = time.time() - age
+    return ledger

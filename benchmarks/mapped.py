@@ -1,0 +1,38 @@
+"""200 mapped tasks at once in a real Airflow, against an sshd with OpenSSH's default limits."""
+
+import time
+from collections import Counter
+
+from tests.rigs.airflow import AirflowRig
+from tests.rigs.slurm import SlurmRig
+
+_TASKS = 200
+_DAG = f"""
+from airflow.sdk import DAG
+from airflow_hpc_provider.operators.slurm import SlurmOperator
+
+with DAG("mapped", max_active_tasks={_TASKS}):
+    SlurmOperator.partial(task_id="job", conn_id="cluster").expand(command=[f"echo {{n}}" for n in range({_TASKS})])
+"""
+# Airflow's own default of 32 workers; and patience, since they all share this machine.
+_CONFIG = {
+    "core.parallelism": 32,
+    "scheduler.task_instance_heartbeat_timeout": 600,
+    "triggerer.triggerer_health_check_threshold": 300,
+    "workers.min_heartbeat_interval": 30,
+}
+
+
+def mapped():
+    with SlurmRig() as cluster, AirflowRig(connections={"cluster": cluster.connection()}, config=_CONFIG) as airflow:
+        airflow.write_dag("mapped.py", _DAG)
+        began, run = time.monotonic(), airflow.trigger("mapped")
+        airflow.wait_for_run(run, 3600)
+        seconds = time.monotonic() - began
+        passed = Counter(task["state"] for task in airflow.tasks(run))["success"]
+        calls = [len(cluster.faults.calls(command)) for command in ("sbatch", "squeue")]
+        cells = [f"{passed}, {'met' if passed == _TASKS else '**missed**'}", *calls, cluster.logins(), round(seconds)]
+    return (
+        f"| Tasks that passed, of {_TASKS} | sbatch | squeue | Logins | Seconds |\n| --- | --- | --- | --- | --- |\n"
+        f"| {' | '.join(map(str, cells))} |"
+    )
