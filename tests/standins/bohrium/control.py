@@ -70,6 +70,16 @@ class BohriumStandIn(StandIn):
     def api_version(self):
         return "v1" if self.quirks.v4 == "none" else "v4"
 
+    def connection(self, **extras):
+        """An Airflow connection, as JSON, that names both hosts."""
+        site = {"project_id": self.project_id, "image": self.IMAGE, "machine_type": self.MACHINE}
+        return {
+            "conn_type": "bohrium",
+            "host": self.url,
+            "password": self.access_key,
+            "extra": {"storage_url": self.storage_url, "api_version": self.api_version, **site, **extras},
+        }
+
     def key_leaks(self):
         """The requests that had the access key in their URL or body, or took it to the storage host."""
         return [

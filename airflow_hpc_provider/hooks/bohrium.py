@@ -1,0 +1,13 @@
+"""The hook for Bohrium."""
+
+from airflow_hpc_provider.hooks.base import BaseHpcHook
+from airflow_hpc_provider.schedulers.bohrium import BohriumScheduler
+
+
+class BohriumHook(BaseHpcHook):
+    """Runs stages on Bohrium, from plain Python."""
+
+    conn_type = "bohrium"
+    hook_name = "Bohrium"
+    default_conn_name = "bohrium_default"
+    scheduler_class = BohriumScheduler
