@@ -33,7 +33,7 @@ from airflow_hpc_provider.models.results import StageExecutionResult
 # A triggerer that cannot run the trigger, perhaps for want of this package, leaves the watching to the worker.
 _MOST_TRIGGER_CRASHES = 3
 # Airflow follows its SIGTERM with SIGKILL after five seconds.
-_DYING = 4.5
+_DYING = 4
 # We keep the deadline ourselves. Airflow's alarm, put back by this much, is for a call that blocks.
 _ALARM_SLACK = 30
 
@@ -118,7 +118,7 @@ class Turn:
             scheduler=hook.conn_type,
             conn_id=hook.conn_id,
             origin=self._origin({}),
-            current=current.model_copy(update={"cleared": False}),
+            current=Try(number=current.number, max_tries=current.max_tries, deadline=current.deadline),
         )
         self._hold(fresh, hook)
         if ledger is not None:
@@ -265,6 +265,9 @@ class Turn:
             self._log.warning("Airflow has given this try up. Its jobs are left to the next one.")
         elif fate is Fate.RUNNING or self._cancel_on_kill:
             _move_alarm(0)
+            # Said first, as the worker may not live to say more.
+            if ids := live_ids(self.stage.ledger):
+                self._log.info("The try is over, so %s must go.", ids)
             self._abort(cause, _DYING if self._interrupted or fate is not Fate.RUNNING else None, fate)
 
     def _abort(self, cause: str, patience: float | None, fate: Fate) -> None:

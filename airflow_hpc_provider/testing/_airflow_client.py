@@ -30,6 +30,7 @@ class AirflowClient(abc.ABC):
     home: Path
     dags_folder: Path
     http: httpx.Client
+    _pause = 0.3
 
     @abc.abstractmethod
     def check(self) -> None:
@@ -172,5 +173,5 @@ class AirflowClient(abc.ABC):
             self.check()
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Waited {timeout:g} s for {awaited()}")
-            time.sleep(0.3)
+            time.sleep(self._pause)
         return value

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import contextvars
 import time
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar
 
+import structlog
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_hpc_provider._airflow import internals
@@ -17,14 +19,13 @@ from airflow_hpc_provider.engine.handover import event_of
 from airflow_hpc_provider.engine.standing import live_slots
 from airflow_hpc_provider.engine.tracker import Tracker
 from airflow_hpc_provider.engine.watcher import Watcher
-from airflow_hpc_provider.exceptions import HpcError
+from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 from airflow_hpc_provider.models.ledger import Ledger
 from airflow_hpc_provider.models.site import Endpoint
 
 _LONGEST_PAUSE = 300
-# The task's log closes when on_kill returns, and Airflow's own limit on it is 30 s.
-_HOLD_LOG = 25
+_HOLD_LOG = 20
 
 # The event loop holds its tasks only weakly.
 _cancellations: set[asyncio.Task[None]] = set()
@@ -42,6 +43,7 @@ class BaseHpcTrigger(BaseTrigger):
         self._ledger: Ledger | None = None
         self._endpoint: Endpoint | None = None
         self._observer: TaskObserver | None = None
+        self._cancelling: asyncio.Task[None] | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return f"{type(self).__module__}.{type(self).__qualname__}", self._arguments
@@ -57,27 +59,38 @@ class BaseHpcTrigger(BaseTrigger):
                 await self._watch(ledger)
         except TimeoutError:
             pass
+        except InvalidStage:
+            # Perhaps only this triggerer lacks the key file, say. As a crash, it leads to the worker watching.
+            raise
         except HpcError as caught:
             error = caught
         await observer.hand_over()
         yield TriggerEvent(event_of(ledger, tokens, error))
 
     async def on_kill(self) -> None:
-        if not self._arguments.get("cancel_on_kill", True):
+        """Only starts the work: Airflow gives this method a second, and a slow link takes longer."""
+        if self._arguments.get("cancel_on_kill", True):
+            self._log_context = contextvars.copy_context()
+            self._cancelling = asyncio.create_task(self._cancel_if_ended(), context=self._log_context)
+            _cancellations.add(self._cancelling)
+            self._cancelling.add_done_callback(_cancellations.discard)
+
+    async def cleanup(self) -> None:
+        """The task's log closes when this returns, so it waits a while for the cancel to be confirmed."""
+        if self._cancelling is None:
             return
-        work = asyncio.create_task(self._cancel_if_ended())
-        _cancellations.add(work)
-        work.add_done_callback(_cancellations.discard)
         until = time.monotonic() + _HOLD_LOG
-        while not work.done() and (left := until - time.monotonic()) > 0:
-            # Airflow cancels this method every second, and cancelling over a slow link takes longer.
+        while not self._cancelling.done() and (left := until - time.monotonic()) > 0:
+            # Airflow cancels the trigger again every second.
             with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([work], timeout=left)
-        if not work.done() and self._ledger:
+                await asyncio.wait([self._cancelling], timeout=left)
+        if not self._cancelling.done() and self._ledger:
             self.log.warning(
                 "The cancelling of %s is unconfirmed. This triggerer goes on trying, and says more in its own log.",
                 live_ids(self._ledger),
             )
+            # Airflow routes lines by this id, which SQLite may give to another task's trigger.
+            self._log_context.run(structlog.contextvars.unbind_contextvars, "trigger_id")
 
     async def _watch(self, ledger: Ledger) -> None:
         tracker = None

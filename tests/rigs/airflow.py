@@ -32,6 +32,7 @@ import signal
 import textwrap
 from datetime import datetime
 
+import httpx
 import psutil
 
 from airflow_hpc_provider.testing._airflow import ThrowawayAirflow
@@ -119,7 +120,8 @@ class AirflowRig(ThrowawayAirflow):
                     if (self._find(f"/dagSources/{dag['dag_id']}") or {}).get("content") == source:
                         return True
                     # A change made while the file was being parsed would go unnoticed.
-                    self.http.put(f"/api/v2/parseDagFile/{dag['file_token']}")
+                    with contextlib.suppress(httpx.HTTPStatusError):
+                        self.api("PUT", f"/parseDagFile/{dag['file_token']}")
             return False
 
         self._wait(parsed, lambda: f"{filename} to be parsed")
@@ -164,19 +166,23 @@ class AirflowRig(ThrowawayAirflow):
 
         self._wait(watched, lambda: f"a trigger to start for {task_id}:\n{self.log(run, task_id, map_index)}")
 
+    def worker(self, run, task_id, map_index=-1):
+        """Wait until the task runs on a worker, and return its `psutil.Process`. Its parent reports on it."""
+
+        def found():
+            task = self.task(run, task_id, map_index)
+            ours = self._components["scheduler"].processes()
+            return task.get("state") == "running" and next((p for p in ours if p.pid == task["pid"]), None)
+
+        return self._wait(found, lambda: f"{task_id} to run; it is {self.task_state(run, task_id, map_index)}")
+
     def kill_worker(self, run, task_id, map_index=-1, *, signal_number=signal.SIGKILL, supervisor=False):
         """Wait until the task runs on a worker, and signal its process. Hold it there first, with a fault.
 
         `supervisor=True` first kills the process that reports on it, as when a machine is lost. Airflow then
         takes 45 s to notice, and has one worker fewer.
         """
-
-        def worker():
-            task = self.task(run, task_id, map_index)
-            ours = self._components["scheduler"].processes()
-            return task.get("state") == "running" and next((p for p in ours if p.pid == task["pid"]), None)
-
-        process = self._wait(worker, lambda: f"{task_id} to run; it is {self.task_state(run, task_id, map_index)}")
+        process = self.worker(run, task_id, map_index)
         if supervisor:
             process.parent().kill()
         with contextlib.suppress(psutil.NoSuchProcess):

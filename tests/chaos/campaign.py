@@ -1,0 +1,84 @@
+"""Plays trials side by side, while the triggerer and Slurm's controller fail under all of them."""
+
+import concurrent.futures
+import itertools
+import threading
+import time
+from random import Random
+
+from tests.chaos.trial import JOBS, Tally, Trial
+from tests.operators.scenes import Scene
+from tests.rigs.airflow import HANDOVER_SECONDS
+
+_AT_ONCE = 8
+_BETWEEN_UPSETS = (25, 45)
+_UPSETS = ("triggerer restarted", "triggerer killed", "triggerer replaced while stalled", "controller down")
+
+
+class Calm:
+    """Airflow runs none of our code for a task that is marked while no triggerer has it, so we do not."""
+
+    def __init__(self):
+        self._lock = threading.Lock()
+        self.since = 0
+
+    def __enter__(self):
+        self._lock.acquire()
+
+    def __exit__(self, *exc_info):
+        self._lock.release()
+
+
+def run_campaign(airflow, slurm, folder, *, jobs, faults, seed, upsets=True, report=lambda tally: None):
+    """Until at least `jobs` have run and `faults` have struck. The seed decides all but the timing."""
+    total, calm, over = Tally(), Calm(), threading.Event()
+
+    def play(index):
+        scene = Scene(airflow, slurm, folder)
+        try:
+            return Trial(scene, Random(f"{seed}/{index}"), calm).play()
+        finally:
+            scene.close()
+
+    def upset():
+        random, tally = Random(seed), Tally()
+        for kind in itertools.cycle(random.sample(_UPSETS, len(_UPSETS))):
+            if not upsets or over.wait(random.uniform(*_BETWEEN_UPSETS)):
+                return tally
+            with calm:
+                _upset(kind, airflow, slurm, calm)
+            tally.faults[kind] += 1
+        return tally
+
+    with concurrent.futures.ThreadPoolExecutor(1) as aside, concurrent.futures.ThreadPoolExecutor(_AT_ONCE) as pool:
+        upsetting, indexes = aside.submit(upset), itertools.count()
+        try:
+            # A trial has three faults or four.
+            while (count := max(-((total.jobs - jobs) // JOBS), -((total.faults.total() - faults) // 3))) > 0:
+                for trial in concurrent.futures.as_completed([pool.submit(play, next(indexes)) for _ in range(count)]):
+                    total.add(trial.result())
+                    report(total)
+                if total.wrong_verdicts:
+                    break
+        finally:
+            over.set()
+            pool.shutdown(cancel_futures=True)
+        total.add(upsetting.result())
+    return total
+
+
+def _upset(kind, airflow, slurm, calm):
+    if kind == "controller down":
+        slurm.stop_controller()
+        time.sleep(5)
+        slurm.start_controller()
+        return
+    old = airflow.triggerers[0]
+    {"triggerer restarted": old.stop, "triggerer killed": old.kill}.get(kind, old.pause)()
+    calm.since = time.time()
+    airflow.start_triggerer()
+    if "stalled" in kind:
+        time.sleep(HANDOVER_SECONDS)
+        old.resume()
+        time.sleep(5)
+        old.stop()

@@ -1,0 +1,29 @@
+import pytest
+
+from tests.chaos.audit import duplicates, parse_runs, wrong_verdict
+
+
+@pytest.mark.parametrize(
+    ("lines", "clears", "count"),
+    [
+        ("start 1 1 /a;end 1 4;start 2 1 /a;end 2 0", 0, 0),
+        ("start 1 1 /a;start 2 1 /b;end 2 0", 1, 0),
+        ("start 1 1 /a;end 1 0;start 2 1 /a", 0, 1),
+        ("start 1 1 /a;start 2 1 /a", 0, 1),
+        ("start 1 1 /a;start 2 0 /b", 1, 1),
+        ("start 1 1 /a;end 1 0;start 2 1 /b", 0, 1),
+    ],
+    ids=["retry", "clear", "after success", "after a healthy run was killed", "overlap", "afresh with no clear"],
+)
+def test_duplicates(lines, clears, count):
+    assert len(list(duplicates("j", parse_runs(lines.replace(";", "\n")), clears))) == count
+
+
+def test_only_the_last_runs_own_ending_is_a_true_verdict():
+    runs = parse_runs("start 1 1 /a\nend 1 4\nstart 2 1 /a\nend 2 0")
+    status = {"name": "j", "status": "completed", "return_code": 0, "objectives": 2}
+    assert wrong_verdict(status, runs) is None
+    assert wrong_verdict(status, runs[:1])
+    assert wrong_verdict(status, None)
+    assert wrong_verdict({**status, "objectives": 1}, runs)
+    assert wrong_verdict({**status, "status": "failed", "return_code": 4}, runs)

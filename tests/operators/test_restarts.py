@@ -1,0 +1,57 @@
+"""Faults that hit every task at once: the triggerer's, and the Slurm controller's."""
+
+import time
+
+from tests.operators.scenes import MARKS
+
+pytestmark = MARKS
+
+
+def watched(*scenes):
+    for scene in scenes:
+        scene.start()
+    for scene in scenes:
+        scene.wait_for_runs(a=1, b=1)
+        scene.wait_until_watched()
+    return scenes
+
+
+def test_stopped_triggerer_costs_no_job_and_a_clear_meanwhile_is_cleaned_up(busy_airflow, new_scene):
+    untouched, cleared = watched(new_scene(), new_scene())
+    busy_airflow.triggerers[0].stop()
+    cleared.clear()
+    cleared.wait_for_runs(a=2, b=2)
+    assert len(untouched.live_jobs()) == 2
+    untouched.release()
+    busy_airflow.start_triggerer()
+    untouched.succeeds(a=1, b=1)
+    cleared.succeeds(tries=2, a=2, b=2)
+
+
+def test_triggerer_replaced_while_stalled_and_then_its_replacement_killed(busy_airflow, new_scene):
+    (scene,) = watched(new_scene())
+    stalled = busy_airflow.triggerers[0]
+    stalled.pause()
+    since = time.time()
+    replacement = busy_airflow.start_triggerer()
+    scene.wait_until_watched(since=since)
+    stalled.resume()
+    scene.wait_for_log("invoking on_kill")
+    scene.wait_for_log("trigger completed")
+
+    replacement.kill()
+    scene.wait_until_watched(since=time.time())
+    scene.succeeds(a=1, b=1)
+    assert not scene.faults.calls("scancel")
+
+
+def test_controller_that_is_down_is_waited_for(busy_slurm, new_scene):
+    (scene,), late = watched(new_scene()), new_scene()
+    busy_slurm.stop_controller()
+    late.start()
+    scene.wait_for_log("the jobs are unaffected")
+    late.wait_for_state("deferred")
+    busy_slurm.start_controller()
+    late.release()
+    scene.succeeds(a=1, b=1)
+    late.succeeds(a=1, b=1)

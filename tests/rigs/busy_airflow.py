@@ -1,0 +1,42 @@
+"""An Airflow for many runs at once, driven from many threads.
+
+On SQLite, a change made through the REST API stalls the server's event loop until the database is free, so it
+deadlocks with any other write in that server. Hence one change at a time, and a second server for the workers.
+"""
+
+import contextlib
+import threading
+from pathlib import Path
+
+from airflow_hpc_provider.testing._daemon import LOOPBACK, is_listening, reserve_port
+from tests.rigs.airflow import AirflowRig
+
+
+class BusyAirflow(AirflowRig):
+    """`folder` becomes the user's home, and holds Airflow's."""
+
+    _pause = 1
+
+    def __init__(self, folder, *, env=None):
+        config = {
+            "core.parallelism": 12,
+            "core.max_active_runs_per_dag": 100,
+            "core.plugins_folder": Path(__file__).with_name("plugins"),
+            "core.test_connection": "Enabled",
+        }
+        super().__init__(home=folder / "airflow", config=config, env={"HOME": str(folder), **(env or {})})
+        self._changing = threading.Lock()
+
+    def api(self, method, path, body=None, **query):
+        with contextlib.nullcontext() if method == "GET" else self._changing:
+            return super().api(method, path, body, **query)
+
+    def _prepare(self):
+        super()._prepare()
+        self._workers_port = reserve_port(self._stack)
+        self.env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = f"http://{LOOPBACK}:{self._workers_port}/execution/"
+
+    def _start(self):
+        super()._start()
+        server = self._spawn("execution-api", "api-server", "--apps", "execution", "--port", str(self._workers_port))
+        server.wait_until(lambda: is_listening(self._workers_port))
