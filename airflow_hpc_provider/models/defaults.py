@@ -1,6 +1,8 @@
 """Merges the defaults of a connection and a stage into each job."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from airflow_hpc_provider.exceptions import InvalidStage
@@ -25,11 +27,12 @@ def job_specs(jobs: object, *defaults: object) -> list[JobSpec]:
         base = _layered(base, _mapping({} if layer is None else layer, "job_defaults"))
     shared = validated(ResourcesSpec, base.get("resources") or {}, "resources in job_defaults")
     specs = []
-    for index, job in enumerate(jobs):
-        fields = _layered(base, _mapping(job, f"Job {index}"))
-        if "resources" not in job:
-            fields["resources"] = shared
-        specs.append(validated(JobSpec, fields, f"Job {fields.get('name') or f'job_{index}'!r}"))
+    with without_collecting():
+        for index, job in enumerate(jobs):
+            fields = _layered(base, _mapping(job, f"Job {index}"))
+            if "resources" not in job:
+                fields["resources"] = shared
+            specs.append(validated(JobSpec, fields, f"Job {fields.get('name') or f'job_{index}'!r}"))
     return specs
 
 
@@ -39,6 +42,18 @@ def require_stage_size(count: int) -> None:
             f"A stage holds at most {MAX_JOBS:,} jobs, and this one has {count:,}. Split it with .expand(), "
             "or give each job more work."
         )
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """So many new objects would set off a walk of all Airflow's, which takes longer than validating 10,000 jobs."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _mapping(value: object, what: str) -> Mapping[str, Any]:

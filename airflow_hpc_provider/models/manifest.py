@@ -1,6 +1,6 @@
 """A stage's jobs, frozen: everything read, expanded and digested, so that a changing DAG cannot reach them."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter
@@ -98,8 +98,8 @@ _MANIFEST = TypeAdapter(list[FrozenJob], config=ConfigDict(ser_json_bytes="base6
 
 
 def dump_manifest(jobs: list[FrozenJob], *, payloads: bool) -> str:
-    kept = jobs if payloads else [replace(job, payload=None) for job in jobs]
-    return _MANIFEST.dump_json(kept, exclude_defaults=True).decode()
+    left_out = None if payloads else {"__all__": {"payload"}}
+    return _MANIFEST.dump_json(jobs, exclude=left_out, exclude_defaults=True).decode()
 
 
 def load_manifest(text: str) -> list[FrozenJob]:
