@@ -165,9 +165,10 @@ def _outcomes(submission: Submission) -> dict[int, str]:
 
 
 def _inherit(row: Row, submission: Submission, adopted: set[int]) -> None:
-    """What ended in an earlier try was told and counted there."""
+    """What started or ended in an earlier try was told and counted there."""
     outcomes = _outcomes(submission)
-    row.states = [None if slot in adopted else outcomes.get(slot) for slot in row.slots]
+    for at, slot in enumerate(row.slots):
+        row.states[at] = "running" if slot in submission.running else None if slot in adopted else outcomes.get(slot)
 
 
 def _update(

@@ -24,7 +24,7 @@ def change_line(board: Board, change: Change) -> str:
     if change.state == "queued":
         again = " again" if change.was == "running" else ""
         return inert(f"{title} is queued{again}{why}." + (f" Expected to start at {moment(start)}." if start else ""))
-    waited = f", after {span(start - row.submitted_at)} in the queue" if start and change.was != "running" else ""
+    waited = f", after {span(start - row.submitted_at)} in the queue" if start else ""
     return inert(f"{title} is running{waited}{why}.")
 
 

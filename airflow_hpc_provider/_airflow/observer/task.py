@@ -235,6 +235,8 @@ class TaskObserver(Observer):
                 self._board.set_roster(stored.revision, stored.roster)
             if self._board.roster or self._ledger.current.opening:
                 size = await asyncio.wrap_future(publishing.lane().submit(self._write, self._edition(), tally))
+            else:
+                self._write_failed = True
         except Exception:
             _logger.debug("The live view of stage %s was not written", self._ledger.stage_id, exc_info=True)
             self._write_failed = True

@@ -3,19 +3,18 @@
 import re
 from datetime import UTC, datetime
 
+from airflow_hpc_provider.engine.report import defused
 from airflow_hpc_provider.engine.tracker import Log
 from airflow_hpc_provider.models.manifest import Request
 from airflow_hpc_provider.models.units import show_size
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
-# Airflow's log view obeys these wherever in a line they stand.
-_FOLDS = re.compile(r"::(?=(?:end)?group::)")
 _LINES_SINGLY = 100
 
 
 def inert(text: str) -> str:
     """Text that can neither fold the log nor drive a terminal."""
-    return _FOLDS.sub(": :", _ESCAPES.sub("", text))
+    return defused(_ESCAPES.sub("", text))
 
 
 def lines_of(text: str) -> list[str]:

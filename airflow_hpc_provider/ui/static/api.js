@@ -1,0 +1,64 @@
+// Reads one task instance from Airflow's REST API, which decides what this user may see.
+
+const FORMAT = 1;
+const HEAD = "_hpc_stage";
+
+export class Refusal extends Error {}
+
+export class Source {
+  #task;
+  #index;
+  #stamps = null;
+  #stage = null;
+
+  constructor(query) {
+    const [dag, run, task] = ["dag", "run", "task"].map((key) => encodeURIComponent(query.get(key) ?? ""));
+    this.#task = `../api/v2/dags/${dag}/dagRuns/${run}/taskInstances/${task}`;
+    // Airflow leaves the placeholder as it is on a task that is not mapped.
+    this.#index = /^\d+$/.test(query.get("map")) ? Number(query.get("map")) : -1;
+  }
+
+  /** `{task, stage}`, either of which may be null. `stage` is the same object for as long as it has not changed. */
+  async read() {
+    const [task, listing] = await Promise.all([
+      this.#get(this.#index < 0 ? "" : `/${this.#index}`),
+      this.#get(`/xcomEntries?map_index=${this.#index}&xcom_key_pattern=_hpc_`),
+    ]);
+    const entries = listing?.xcom_entries ?? [];
+    const stamps = entries.map((entry) => entry.key + entry.timestamp).join();
+    if (stamps !== this.#stamps) {
+      const head = entries.some((entry) => entry.key === HEAD) ? await this.#xcom(HEAD) : null;
+      const holder = head?.live ? await this.#xcom(head.live) : head;
+      // A live view that has just gone is about to be followed by the last one.
+      if (holder || !head) {
+        this.#stage = holder && { ...(await unpack(holder.view)), ended: !head.live };
+        this.#stamps = stamps;
+      }
+    }
+    return { task, stage: this.#stage };
+  }
+
+  async #xcom(key) {
+    const value = (await this.#get(`/xcomEntries/${encodeURIComponent(key)}?map_index=${this.#index}`))?.value;
+    if (value && value.version !== FORMAT) {
+      throw new Refusal("Another version of the HPC provider ran this task. Upgrade it on the API server to see the jobs.");
+    }
+    return value;
+  }
+
+  async #get(path) {
+    const reply = await fetch(this.#task + path, { cache: "no-store", signal: AbortSignal.timeout(60000) });
+    if (reply.status === 401) throw new Refusal("Log in to Airflow to see this task's jobs.");
+    if (reply.status === 403) throw new Refusal("You may not read this task's XCom, which holds its jobs.");
+    if (reply.status === 404) return null;
+    if (!reply.ok) throw new Error(`status ${reply.status}`);
+    return reply.json();
+  }
+}
+
+async function unpack(text) {
+  const binary = atob(text);
+  const bytes = new Uint8Array(binary.length);
+  for (let at = 0; at < binary.length; at++) bytes[at] = binary.charCodeAt(at);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
+}

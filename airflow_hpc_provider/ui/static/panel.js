@@ -1,0 +1,97 @@
+// All that is known of the selected job.
+
+import { byId, dot, el, fill } from "./dom.js";
+import { hours, moment, percent, span, terminalText } from "./format.js";
+import { inWords } from "./jobs.js";
+import { memoryOf } from "./overview.js";
+
+export function drawPanel(stage, job, onClose) {
+  const panel = byId("job");
+  panel.hidden = !job;
+  if (!job) return fill(panel);
+  if (panel.dataset.index !== String(job.index)) panel.scrollTop = 0;
+  panel.dataset.index = job.index;
+  const close = el("button.close", { type: "button", ariaLabel: "Close", onclick: onClose }, "×");
+  // One child for each part, present or not, so that a part that grows leaves the others as they are.
+  const parts = [
+    job.why && el(`p.why.${job.status}`, {}, job.why),
+    facts(stage, job),
+    efficiency(job),
+    job.objectives && [el("h3", {}, "Objectives"), el("pre", {}, indented(job.objectives))],
+    ...["stderr", "stdout"].map((stream) => tail(job, job.attempts.at(-1), stream)),
+    !printed(job) && el("p.quiet", {}, stage.ended ? "No output was kept." : "No output has been read yet."),
+    job.attempts.length > 1 && [el("h3", {}, "Attempts"), ...job.attempts.map((attempt) => history(stage, job, attempt))],
+  ];
+  fill(
+    panel,
+    el("header", {}, el("h2", {}, dot(job.status), job.name), el("span.quiet", {}, job.status), close),
+    parts.map((part) => el("div", {}, part)),
+  );
+}
+
+function facts(stage, job) {
+  const last = job.attempts.at(-1);
+  const pairs = [
+    ["Id", identity(stage, job.id)],
+    ["Attempt", last?.number],
+    ["Exit code", job.return_code?.toString()],
+    ["Submitted", moment(last?.submitted)],
+    ["Expected", moment(job.expected)],
+    ["Queued", span(job.queued)],
+    ["Ran", span(job.ran)],
+    ["Core-hours", hours(job.core_hours)],
+    ["Asks for", job.request, ".wide"],
+    ["Folder", job.work_dir, ".wide"],
+    ["Outputs", job.outputs?.join(", "), ".wide"],
+  ];
+  const known = pairs.filter(([, value]) => value);
+  return el("dl", {}, known.map(([label, value, kind = ""]) => el(`div${kind}`, {}, el("dt", {}, label), el("dd", {}, value))));
+}
+
+function identity(stage, id) {
+  const href = id && stage.place.job_url?.replaceAll("{id}", encodeURIComponent(id));
+  if (!/^https?:\/\//i.test(href)) return id;
+  const onclick = (event) => {
+    // The frame that Airflow gives a plugin opens no windows of its own.
+    event.preventDefault();
+    parent.open(href, "_blank", "noopener,noreferrer");
+  };
+  return el("a", { href, rel: "noreferrer", title: "The job's own page", onclick }, id);
+}
+
+function efficiency(job) {
+  const gauge = (label, share, text) =>
+    text && el("label.gauge", {}, el("span.quiet", {}, label), share != null && el("progress", { value: share }), el("span", {}, text));
+  return [
+    gauge("CPU efficiency", job.cpu_efficiency, percent(job.cpu_efficiency)),
+    gauge("Peak memory", job.memory_efficiency, memoryOf(job)),
+  ];
+}
+
+function textOf(job, attempt, stream) {
+  return terminalText((attempt === job.attempts.at(-1) && job[stream]) || attempt?.output?.tails[stream] || "");
+}
+
+const printed = (job) => ["stdout", "stderr"].some((stream) => textOf(job, job.attempts.at(-1), stream));
+
+function tail(job, attempt, stream) {
+  const text = textOf(job, attempt, stream);
+  const age = attempt?.status === "running" && attempt.output && el("small", {}, `as of ${moment(attempt.output.read_at)}`);
+  return text && [el("h3", {}, `End of ${stream}`, age), el("div.tail", {}, el("pre", {}, text))];
+}
+
+function history(stage, job, attempt) {
+  const outcome = [inWords(attempt.state), attempt.ran != null && `after ${span(attempt.ran)}`].filter(Boolean).join(" ");
+  const line = [dot(attempt.status), `${attempt.number}. `, outcome, attempt.id && " · ", identity(stage, attempt.id)];
+  const tails = attempt === job.attempts.at(-1) ? [] : ["stderr", "stdout"].flatMap((stream) => tail(job, attempt, stream));
+  return el("div.attempt", {}, el("p", {}, line), attempt.note && el("p.quiet", {}, attempt.note), tails);
+}
+
+function indented(json) {
+  try {
+    // Parsing would round an integer that has too many digits.
+    return /\d{16}/.test(json.replace(/\.\d+/g, "")) ? json : JSON.stringify(JSON.parse(json), null, 2);
+  } catch {
+    return json; // It was cut short.
+  }
+}

@@ -1,0 +1,117 @@
+// The table of jobs. Only the rows in sight exist.
+
+import { byId, dot, el, fill } from "./dom.js";
+import { moment, percent, size, span } from "./format.js";
+
+const ROW_HEIGHT = 30;
+const SPARE_ROWS = 6;
+const URGENCY = ["failed", "unknown", "running", "queued", "cancelled", "completed"];
+const NATURAL = new Intl.Collator("en", { numeric: true });
+
+const figure = (title, key, show, width = 84) => ({ title, width: `${width}px`, numeric: true, value: (job) => job[key], show });
+const asNumber = (text) => (text != null && Number.isFinite(Number(text)) ? Number(text) : text);
+
+// A column without a value in any job is left out, and a `wide` one gives way to the selected job's panel.
+const COLUMNS = [
+  { title: "Job", width: "minmax(110px, 1.2fr)", value: (job) => job.name },
+  { title: "State", width: "108px", value: (job) => URGENCY.indexOf(job.status), cell: (job) => [dot(job.status), job.status] },
+  { title: "Id", width: "minmax(76px, 0.6fr)", value: (job) => job.id || null, wide: true },
+  { title: "Reason", width: "minmax(120px, 2.2fr)", value: (job) => job.why || null, cell: reason },
+  { title: "Attempts", width: "82px", numeric: true, value: (job) => job.attempts.at(-1)?.number, wide: true },
+  { ...figure("Queued", "queued", span, 96), wide: true },
+  figure("Ran", "ran", span, 96),
+  { ...figure("CPU", "cpu_efficiency", percent, 60), wide: true },
+  { ...figure("Memory", "peak_memory_bytes", size), wide: true },
+  { title: "Objectives", width: "minmax(96px, 1fr)", value: (job) => asNumber(job.objectives), cell: (job) => job.objectives, wide: true },
+];
+
+function reason(job) {
+  return job.expected ? `${job.why} · expected ${moment(job.expected)}` : job.why;
+}
+
+export class Table {
+  #element = byId("table");
+  #order = { column: COLUMNS[1], sign: 1 };
+  #columns = [];
+  #rows = [];
+  #selected = null;
+
+  constructor(onSelect, onSort) {
+    this.#element.onscroll = () => this.#paint();
+    byId("columns").onclick = ({ target }) => {
+      const column = COLUMNS.find((each) => each.title === target.closest("button")?.value);
+      if (!column) return;
+      this.#order = { column, sign: column === this.#order.column ? -this.#order.sign : 1 };
+      this.rewind();
+      onSort();
+    };
+    // Not on click: a row that is redrawn while the button is down would swallow that.
+    byId("rows").onpointerup = ({ target, button }) => {
+      const row = target.closest("[data-index]");
+      if (row && button === 0) onSelect(Number(row.dataset.index));
+    };
+    this.#element.onkeydown = (event) => {
+      const step = { ArrowDown: 1, ArrowUp: -1, Home: -Infinity, End: Infinity }[event.key];
+      if (!step || !this.#rows.length) return;
+      event.preventDefault();
+      const at = Math.max(Math.min(this.#rows.indexOf(this.#selected) + step, this.#rows.length - 1), 0);
+      onSelect(this.#rows[at].index);
+    };
+  }
+
+  draw({ jobs, shown, selected }) {
+    const roomy = !selected || this.#element.clientWidth > 960;
+    this.#columns = COLUMNS.filter((each) => (roomy || !each.wide) && jobs.some((job) => each.value(job) != null));
+    this.#selected = selected;
+    this.#rows = sorted(shown, this.#order);
+    this.#element.ariaRowCount = shown.length + 1;
+    this.#element.style.setProperty("--columns", this.#columns.map((column) => column.width).join(" "));
+    byId("rows").style.height = `${shown.length * ROW_HEIGHT}px`;
+    fill(byId("columns"), this.#columns.map((column) => this.#heading(column)));
+    this.#paint();
+  }
+
+  rewind() {
+    this.#element.scrollTop = 0;
+  }
+
+  reveal(job) {
+    const top = this.#rows.indexOf(job) * ROW_HEIGHT;
+    const { scrollTop, clientHeight } = this.#element;
+    if (top >= 0) this.#element.scrollTop = Math.min(Math.max(scrollTop, top + 2 * ROW_HEIGHT - clientHeight), top);
+  }
+
+  #heading(column) {
+    const ariaSort = column !== this.#order.column ? "none" : this.#order.sign > 0 ? "ascending" : "descending";
+    const button = el("button", { type: "button", value: column.title }, column.title);
+    return el(column.numeric ? "span.numeric" : "span", { role: "columnheader", ariaSort }, button);
+  }
+
+  #paint() {
+    const first = Math.max(Math.floor(this.#element.scrollTop / ROW_HEIGHT) - SPARE_ROWS, 0);
+    const jobs = this.#rows.slice(first, first + Math.ceil(this.#element.clientHeight / ROW_HEIGHT) + 2 * SPARE_ROWS);
+    byId("rows").style.paddingTop = `${first * ROW_HEIGHT}px`;
+    fill(byId("rows"), jobs.map((job, at) => this.#row(job, first + at)));
+  }
+
+  #row(job, position) {
+    const cells = this.#columns.map(({ cell, show, value, numeric }) => {
+      const content = cell ? cell(job) : show ? show(value(job)) : value(job);
+      const long = typeof content === "string" && content.length > 16;
+      return el(numeric ? "span.numeric" : "span", { role: "gridcell", ...(long && { title: content }) }, content);
+    });
+    const row = el("div", { role: "row", ariaRowIndex: position + 2, ariaSelected: job === this.#selected }, cells);
+    row.dataset.index = job.index;
+    return row;
+  }
+}
+
+/** Jobs without a value come last in either direction. */
+function sorted(jobs, { column, sign }) {
+  const values = new Map(jobs.map((job) => [job, column.value(job)]));
+  return jobs.toSorted((one, other) => {
+    const [a, b] = [values.get(one), values.get(other)];
+    if (a == null || b == null) return (a == null) - (b == null);
+    return sign * (typeof a === "number" && typeof b === "number" ? a - b : NATURAL.compare(a, b));
+  });
+}
