@@ -17,6 +17,7 @@ shellcheck shellcheck
 chromium chromium
 tcsh tcsh
 zsh zsh
+fish fish
 environment-modules envml
 unzip unzip
 task-spooler tsp

@@ -25,7 +25,6 @@ def get_provider_info() -> dict[str, Any]:
             }
             for form in forms
         ],
-        "plugins": [{"name": "hpc", "plugin-class": f"{_PACKAGE}.ui.plugin.HpcPlugin"}],
         "cli": [f"{_PACKAGE}.cli.definition.commands"],
         "task-decorators": [
             {

@@ -33,6 +33,7 @@ TRANSPORT_FIELDS = {
     "key_file": field("Key file", "The path of a private key, on every worker and triggerer"),
     "private_key_passphrase": field("Key passphrase", "For an encrypted key", format="password"),
     "host_key": field("Host key", "The login node's public key. Default: look in ~/.ssh/known_hosts"),
+    "known_hosts": field("Known hosts", "Another file than ~/.ssh/known_hosts; jump hosts are checked in it"),
     "proxy_jump": field("Jump host", "[user@]host[:port], as for ssh -J"),
     "login_setup": field("Login setup", "Shell lines to run before the scheduler's commands", format="multiline"),
 }

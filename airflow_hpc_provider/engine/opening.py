@@ -39,7 +39,7 @@ class Declaration:
         return Rules(**dict(policy))
 
     async def frozen(self, scheduler: Scheduler, storage: Storage) -> list[FrozenJob]:
-        specs = job_specs(self.jobs, scheduler.site.job_defaults, self.job_defaults)
+        specs = list(map(scheduler.complete, job_specs(self.jobs, scheduler.site.job_defaults, self.job_defaults)))
         patterns = sorted({spec.remote_script for spec in specs if spec.remote_script})
         remote = await scheduler.read_scripts(patterns) if patterns else {}
         return await asyncio.to_thread(freeze, specs, storage, remote, scheduler.admit, single=self.single)

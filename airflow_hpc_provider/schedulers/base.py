@@ -10,6 +10,7 @@ from airflow_hpc_provider.models.evidence import Attempt, LogPiece, LogRequest, 
 from airflow_hpc_provider.models.ledger import Ledger, Submission
 from airflow_hpc_provider.models.manifest import FrozenJob, Request
 from airflow_hpc_provider.models.site import Endpoint, Site
+from airflow_hpc_provider.models.specs import JobSpec
 from airflow_hpc_provider.schedulers.inspection import Inspector
 
 #: One stage's live jobs by slot, or what kept the scheduler from seeing that stage.
@@ -57,6 +58,10 @@ class Scheduler(ABC):
     def throttles(self) -> bool:
         """It obeys ``Submission.throttle``. Otherwise the engine keeps jobs back until there is room."""
         return False
+
+    def complete(self, spec: JobSpec) -> JobSpec:
+        """A job's declaration, with what the scheduler's own options imply, before anything is read for it."""
+        return spec
 
     @abstractmethod
     def admit(self, job: FrozenJob) -> None:

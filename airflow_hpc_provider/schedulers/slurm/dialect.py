@@ -14,8 +14,9 @@ from airflow_hpc_provider.transports.base import Reply
 from airflow_hpc_provider.transports.shell import join
 
 # A user's own defaults would filter or reshape the replies, and squeue cuts long lists of elements short.
-_PLAIN = 'unset "${!SQUEUE_@}" "${!SACCT_@}" "${!SCANCEL_@}" "${!SINFO_@}"\n'
-_PLAIN += "export SLURM_TIME_FORMAT=%s SLURM_BITSTR_LEN=0\n"
+_PLAIN = """unset "${!SQUEUE_@}" "${!SACCT_@}" "${!SCANCEL_@}" "${!SINFO_@}"
+export SLURM_TIME_FORMAT=%s SLURM_BITSTR_LEN=0
+"""
 _DEFAULT_ARRAY_LIMIT = 1000
 
 
@@ -35,7 +36,7 @@ class SlurmDialect(Dialect):
         payload = job.definition
         own = {}
         if payload.kind == "script" or (payload.kind == "command" and b"#SBATCH" in payload.text):
-            header = options.directives(payload.text)
+            header = options.without_rivals(options.directives(payload.text), job.request)
             if header or payload.kind == "script":
                 job.header, own = header, options.settings(header)
                 job.request = options.with_script_limits(job.request, own)
