@@ -25,7 +25,8 @@ system-packages:
 	@scripts/setup-system.sh
 
 setup: system-packages venv-dev ## Install everything that the tests need
-	@scripts/setup-apptainer.sh
+	@scripts/setup-conda-forge.sh apptainer
+	@scripts/setup-conda-forge.sh conda
 	@tests/standins/panda/setup.sh
 
 lint: system-packages venv-dev ## Check style, types, imports and shell scripts

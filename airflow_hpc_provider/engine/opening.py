@@ -11,7 +11,7 @@ from airflow_hpc_provider.engine.standing import cancelling, live_slots, mark_ca
 from airflow_hpc_provider.engine.tracker import Tracker
 from airflow_hpc_provider.exceptions import OutcomeUnknown
 from airflow_hpc_provider.folder.storage import Storage
-from airflow_hpc_provider.models.defaults import job_specs
+from airflow_hpc_provider.models.defaults import job_specs, without_collecting
 from airflow_hpc_provider.models.faults import StageGone
 from airflow_hpc_provider.models.ledger import Ledger, Rules, Try
 from airflow_hpc_provider.models.manifest import FrozenJob
@@ -39,10 +39,11 @@ class Declaration:
         return Rules(**dict(policy))
 
     async def frozen(self, scheduler: Scheduler, storage: Storage) -> list[FrozenJob]:
-        specs = list(map(scheduler.complete, job_specs(self.jobs, scheduler.site.job_defaults, self.job_defaults)))
-        patterns = sorted({spec.remote_script for spec in specs if spec.remote_script})
-        remote = await scheduler.read_scripts(patterns) if patterns else {}
-        return await asyncio.to_thread(freeze, specs, storage, remote, scheduler.admit, single=self.single)
+        with without_collecting():
+            specs = list(map(scheduler.complete, job_specs(self.jobs, scheduler.site.job_defaults, self.job_defaults)))
+            patterns = sorted({spec.remote_script for spec in specs if spec.remote_script})
+            remote = await scheduler.read_scripts(patterns) if patterns else {}
+            return await asyncio.to_thread(freeze, specs, storage, remote, scheduler.admit, single=self.single)
 
 
 def new_revision() -> str:

@@ -101,7 +101,10 @@ class Scheduler(ABC):
         """
 
     async def glance(self, ledgers: Sequence[Ledger]) -> bool:
-        """Whether a submission seems to have ended, if that can be told without asking the scheduler."""
+        """Whether a submission seems to have ended, if that can be told without asking the scheduler.
+
+        It may wait some seconds for that; polls go on meanwhile.
+        """
         return False
 
     @abstractmethod
