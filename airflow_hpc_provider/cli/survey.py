@@ -139,7 +139,7 @@ def _claim(folder: StageFolder, hook: BaseHpcHook, inspector: Inspector, version
     if (origin.get("scheduler"), origin.get("conn_id")) != (hook.conn_type, hook.conn_id):
         return f"it belongs to connection {origin.get('conn_id')!r} and scheduler {origin.get('scheduler')!r}"
     ledger = inspector.ledger_of(folder)
-    if ledger is None:
-        return "it has been copied or renamed"
+    if isinstance(ledger, str):
+        return ledger
     ledger.scheduler, ledger.conn_id = hook.conn_type, hook.conn_id
     return OwnStage(task, ledger, folder)

@@ -66,7 +66,7 @@ def cancel(watcher: Watcher, stages: Sequence[OwnStage]) -> dict[str, Outcome]:
     due = [stage for stage in stages if _is_unchanged(stage, rows.get(stage.task))]
 
     async def cancel_all() -> list[Outcome]:
-        return await asyncio.gather(*(_cancel(watcher, stage) for stage in due))
+        return await asyncio.gather(*(cancel_stage(watcher, stage) for stage in due))
 
     outcomes = {stage.ledger.stage_id: _REVIVED for stage in stages}
     outcomes.update(zip((stage.ledger.stage_id for stage in due), portal.run(cancel_all()), strict=True))
@@ -100,7 +100,7 @@ def _remove(watcher: Watcher, stage: OwnStage) -> Outcome:
     return Outcome("removed")
 
 
-async def _cancel(watcher: Watcher, stage: OwnStage) -> Outcome:
+async def cancel_stage(watcher: Watcher, stage: OwnStage) -> Outcome:
     ledger, log, now = stage.ledger.model_copy(deep=True), _Warnings(), time.time()
     ledger.current.cancelled_at = now
     tracker = Tracker(watcher, ledger, log)

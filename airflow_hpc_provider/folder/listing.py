@@ -11,7 +11,7 @@ from airflow_hpc_provider.folder import layout
 from airflow_hpc_provider.transports.base import Transport
 from airflow_hpc_provider.transports.shell import join, quote_path
 
-# Four fields a folder, each ended by a NUL; then when its parts last changed, from GNU's stat or BSD's.
+# Five fields a folder, each ended by a NUL; then when its parts last changed, from GNU's stat or BSD's.
 _LIST = f"""
 hpc_parts=()
 for hpc_root; do
@@ -19,7 +19,8 @@ for hpc_root; do
     cd -- "$hpc_root" 2>/dev/null || continue
     hpc_origin=; read -r -n 8192 hpc_origin <{layout.ORIGIN}
     hpc_markers=({layout.ANY_MARKER}) hpc_tokens=({layout.token_dir("*")})
-    printf '%s\\0' "$hpc_root" "$hpc_origin" "${{hpc_markers[*]}}" "${{hpc_tokens[*]##*/}}"
+    hpc_records=({layout.record("*", 1)})
+    printf '%s\\0' "$hpc_root" "$hpc_origin" "${{hpc_markers[*]}}" "${{hpc_tokens[*]}}" "${{hpc_records[*]}}"
     hpc_parts+=("$hpc_root" "$hpc_root"/{layout.ends_dir("*")})
 done
 [ ${{#hpc_parts[@]}} != 0 ] || exit 0
@@ -27,6 +28,7 @@ if stat -c %Y / >/dev/null 2>&1; then set -- -c '%Y %n'; else set -- -f '%m %N';
 printf '%s\\0' "${{hpc_parts[@]}}" | xargs -0 stat "$@"
 exit 0
 """
+_TOKEN = re.compile(r"\b[0-9a-f]{16}\b")
 _CHANGE = re.compile(rf"^(\d+) (.*?)(?:/{layout.ends_dir('[^/]+')})?$", re.MULTILINE)
 
 
@@ -38,6 +40,8 @@ class StageFolder:
     #: This release knows its layout.
     readable: bool
     tokens: frozenset[str]
+    #: Those of the tokens whose first job has left an exit record.
+    recorded: frozenset[str]
     #: When a job last ended in it, or else when it was made. None if that could not be had.
     changed_at: float | None
 
@@ -49,7 +53,7 @@ async def list_folders(transport: Transport, work_dir: str, others: Iterable[str
         f'if CDPATH= cd -- {quote_path(work_dir)} 2>/dev/null; then set -- "$@" "${{PWD%/}}"/*; fi{_LIST}'
     )
     *fields, changes = reply.out.decode(errors="surrogateescape").split("\0")
-    if reply.code or len(fields) % 4:
+    if reply.code or len(fields) % 5:
         raise ClusterUnreachable(f"The folders in {transport.where}:{work_dir} could not be listed: {reply.complaint}")
     changed: dict[str, float] = {}
     for moment, path in _CHANGE.findall(changes):
@@ -59,10 +63,11 @@ async def list_folders(transport: Transport, work_dir: str, others: Iterable[str
             path=path,
             origin=_mapping(origin),
             readable=markers == layout.MARKER,
-            tokens=frozenset(re.findall(r"\b[0-9a-f]{16}\b", tokens)),
+            tokens=frozenset(_TOKEN.findall(tokens)),
+            recorded=frozenset(_TOKEN.findall(records)),
             changed_at=changed.get(path),
         )
-        for path, origin, markers, tokens in zip(*[iter(fields)] * 4, strict=True)
+        for path, origin, markers, tokens, records in zip(*[iter(fields)] * 5, strict=True)
         if markers
     }
     return list(folders.values())

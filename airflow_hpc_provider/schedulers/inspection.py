@@ -80,15 +80,18 @@ class Inspector:
         """What ``Scheduler.remove`` could remove: these ledgers' folders, and any others beside them."""
         return []
 
-    def ledger_of(self, folder: StageFolder) -> Ledger | None:
-        """Enough of a folder's ledger to cancel its jobs and remove it. None if it is not where we would put it."""
-        return None
+    def ledger_of(self, folder: StageFolder) -> Ledger | str:
+        """Enough of a folder's ledger to cancel its jobs and remove it, or why it must be left alone."""
+        return "no ledger names it"
 
     async def census(self, stages: Sequence[tuple[Ledger, Collection[str]]]) -> list[list[Presence] | HpcError]:
         """What is live, for each ledger and the further tokens that its folder holds."""
         copies = [ledger.model_copy(deep=True) for ledger, _ in stages]
         found: list[list[Presence] | HpcError] = [await self._identify(ledger) for ledger in copies]
         asked = [at for at, ledger in enumerate(copies) if any(ledger.watched())]
+        for submission in (sub for at in asked for sub in copies[at].watched()):
+            # Of jobs so marked, a poll tells even if their folder has gone. Only ``cancel`` acts on the mark.
+            submission.cancelling |= submission.live
         looks = await self._scheduler.poll([copies[at] for at in asked]) if asked else []
         for at, look in zip(asked, looks, strict=True):
             if isinstance(look, HpcError):

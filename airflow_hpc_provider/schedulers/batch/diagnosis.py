@@ -9,6 +9,7 @@ from airflow_hpc_provider.models.units import show_size
 from airflow_hpc_provider.schedulers.batch.cluster import Cluster
 from airflow_hpc_provider.schedulers.batch.dialect import Ticket
 from airflow_hpc_provider.schedulers.inspection import Finding
+from airflow_hpc_provider.transports.base import Transport
 from airflow_hpc_provider.transports.shell import quote_path
 
 _NOT_FOUND = (126, 127)
@@ -35,7 +36,7 @@ async def diagnose(cluster: Cluster) -> AsyncIterator[Finding]:
         for probe in cluster.dialect.probes() if scheduler.status == "ok" else ():
             yield probe.read(await cluster.run(probe.command))
         step = "work folder"
-        yield await _work_folder(cluster)
+        yield await try_work_folder(cluster.transport, cluster.work_dir)
     except HpcError as error:
         yield Finding.of_error(step, error)
 
@@ -71,15 +72,15 @@ async def _scheduler(cluster: Cluster) -> Finding:
     return Finding("scheduler", "ok", f"{cluster.title}: {version}")
 
 
-async def _work_folder(cluster: Cluster) -> Finding:
+async def try_work_folder(transport: Transport, work_dir: str) -> Finding:
     name = "work folder"
     elsewhere = "Set the connection's work_dir to a folder that you can write, with space, which the nodes share."
-    reply = await cluster.transport.run(f"hpc_work={quote_path(cluster.work_dir)}{_TRY_FOLDER}")
+    reply = await transport.run(f"hpc_work={quote_path(work_dir)}{_TRY_FOLDER}")
     if reply.code == _NO_TAR:
         remedy = "Ask the site for tar and gzip on the login node's default PATH."
         return Finding(name, "failed", f"An archive cannot be unpacked: {reply.complaint}", remedy)
     if reply.code:
-        return Finding(name, "failed", f"{cluster.work_dir} cannot be written: {reply.complaint}", elsewhere)
+        return Finding(name, "failed", f"{work_dir} cannot be written: {reply.complaint}", elsewhere)
     path, _, usage = reply.text.partition("\n")
     space = re.search(r"\s(\d+)\s+\d+%", usage)
     if not space:

@@ -11,31 +11,52 @@ from airflow_hpc_provider.models.evidence import Sighting
 from airflow_hpc_provider.models.ledger import Ledger, Submission
 from airflow_hpc_provider.schedulers.base import Scheduler
 from airflow_hpc_provider.schedulers.batch.cluster import Cluster, root_of, stem_of, ticket_of
-from airflow_hpc_provider.schedulers.batch.diagnosis import diagnose
+from airflow_hpc_provider.schedulers.batch.diagnosis import diagnose, try_work_folder
 from airflow_hpc_provider.schedulers.batch.dialect import Row, Ticket
 from airflow_hpc_provider.schedulers.batch.polling import by_token
 from airflow_hpc_provider.schedulers.inspection import Finding, Inspector, Presence
+from airflow_hpc_provider.transports.base import Transport
 from airflow_hpc_provider.transports.shell import quote
 
 
-class BatchInspector(Inspector):
-    def __init__(self, scheduler: Scheduler, cluster: Cluster) -> None:
+class FolderInspector(Inspector):
+    """For a scheduler that has stage folders, runs one job a token, and knows it only by what a ledger notes."""
+
+    def __init__(self, scheduler: Scheduler, transport: Transport, work_dir: str) -> None:
         super().__init__(scheduler)
+        self._transport = transport
+        self._work_dir = work_dir
+
+    async def diagnose(self) -> AsyncIterator[Finding]:
+        async for finding in super().diagnose():
+            yield finding
+            if finding.status == "failed":
+                return
+        try:
+            yield await try_work_folder(self._transport, self._work_dir)
+        except HpcError as error:
+            yield Finding.of_error("work folder", error)
+
+    async def folders(self, ledgers: Sequence[Ledger]) -> list[StageFolder]:
+        roots = [root_of(ledger) for ledger in ledgers if "folder" in ledger.handle]
+        return await list_folders(self._transport, self._work_dir, roots)
+
+    def ledger_of(self, folder: StageFolder) -> Ledger | str:
+        if folder.tokens - folder.recorded:
+            return "its ledger is gone, and nothing shows that its jobs have ended"
+        return _ledger_of(folder)
+
+
+class BatchInspector(FolderInspector):
+    def __init__(self, scheduler: Scheduler, cluster: Cluster) -> None:
+        super().__init__(scheduler, cluster.transport, cluster.work_dir)
         self._cluster = cluster
 
     def diagnose(self) -> AsyncIterator[Finding]:
         return diagnose(self._cluster)
 
-    async def folders(self, ledgers: Sequence[Ledger]) -> list[StageFolder]:
-        roots = [root_of(ledger) for ledger in ledgers if "folder" in ledger.handle]
-        return await list_folders(self._cluster.transport, self._cluster.work_dir, roots)
-
-    def ledger_of(self, folder: StageFolder) -> Ledger | None:
-        stage_id, name = str(folder.origin.get("stage_id")), str(folder.origin.get("stage_name"))
-        ledger = Ledger(stage_id=stage_id, stage_name=name, scheduler="", handle={"folder": folder.path})
-        # Under another name, it is somebody's copy.
-        as_made = folder.path.endswith(f"/{stem_of(ledger)}-{stage_id[:12]}")
-        return ledger if as_made and re.fullmatch(r"[0-9a-f]{32}", stage_id) else None
+    def ledger_of(self, folder: StageFolder) -> Ledger | str:
+        return _ledger_of(folder)
 
     async def census(self, stages: Sequence[tuple[Ledger, Collection[str]]]) -> list[list[Presence] | HpcError]:
         """One queue query. Unlike a poll, it reads no history and no records, and cancels no twin."""
@@ -64,8 +85,15 @@ class BatchInspector(Inspector):
             if "folder" in ledger.handle and (root := root_of(ledger))
             for sub in ledger.unconfirmed()
         ]
-        host, _, tokens = (await self._cluster.transport.run("\n".join(["uname -n", *tests]))).text.partition("\n")
+        host, _, tokens = (await self._transport.run("\n".join(["uname -n", *tests]))).text.partition("\n")
         return host, set(tokens.split())
+
+
+def _ledger_of(folder: StageFolder) -> Ledger | str:
+    stage_id, name = str(folder.origin.get("stage_id")), str(folder.origin.get("stage_name"))
+    ledger = Ledger(stage_id=stage_id, stage_name=name, scheduler="", handle={"folder": folder.path})
+    as_made = re.fullmatch(r"[0-9a-f]{32}", stage_id) and folder.path.endswith(f"/{stem_of(ledger)}-{stage_id[:12]}")
+    return ledger if as_made else "it has been copied or renamed"
 
 
 def _tickets(ledger: Ledger, tokens: Collection[str]) -> list[Ticket]:
