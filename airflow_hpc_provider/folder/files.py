@@ -1,6 +1,7 @@
 """Reads many files of a stage folder at once, each up to a limit."""
 
 import random
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
@@ -9,7 +10,7 @@ from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.folder.upload import resuming
 from airflow_hpc_provider.models.faults import StageGone
 from airflow_hpc_provider.transports.base import Sink, Transport
-from airflow_hpc_provider.transports.shell import join, quote
+from airflow_hpc_provider.transports.shell import quote
 
 _GONE = 96
 
@@ -52,28 +53,20 @@ class RemoteFiles:
             groups[read.tail, read.limit, read.path.startswith("/")].append(word)
         if not groups:
             return {}
-        # head and tail put "==> name <==" before each file. A random way of spelling "here" in front of
-        # each name keeps a file's own text from passing for such a line.
-        mark = "".join(random.choices(["./", ".//"], k=16)) + "./"
+        # head and tail put "==> name <==" before each of several files, so each run begins with an empty one. A
+        # random way of spelling "here" in front of each name keeps a file's own text from passing for such a line.
+        mark = "".join(random.choices(["./", ".//"], k=24)) + "./"
+        empty = f"/{mark}dev/null"
         lines = [f"cd {quote(self._root)} || exit {_GONE}"]
         for (tail, limit, absolute), words in groups.items():
-            lines.append(
-                f"printf '{'/' if absolute else ''}{mark}%s\\0' {' '.join(words)} | "
-                f"xargs -0 {join(['tail' if tail else 'head', '-c', str(limit), '/dev/null'])} 2>/dev/null"
-            )
+            names = f"printf '{'/' if absolute else ''}{mark}%s\\0' {' '.join(words)}"
+            lines.append(f"{names} | xargs -0 {'tail' if tail else 'head'} -c {limit} {empty} 2>/dev/null")
         reply = await self._transport.run("\n".join([*lines, "exit 0"]))
         if reply.code == _GONE:
             raise StageGone(f"The stage folder {self._transport.where}:{self._root} has been deleted.")
-        found = {}
-        opening = f"\n==> {mark}".encode()
-        text = reply.out.replace(f"\n==> /{mark}".encode(), opening)
-        for piece in text.replace(b"==> /dev/null <==\n" + opening, opening).split(opening)[1:]:
-            name, _, content = piece.partition(b" <==\n")
-            # A run of head that could open none of its files leaves only its first line.
-            while content.endswith(b"==> /dev/null <==\n"):
-                content = content.removesuffix(b"==> /dev/null <==\n")
-            found[name.decode(errors="surrogateescape")] = content
-        return found
+        pieces = re.split(f"\n==> /?{re.escape(mark)}".encode(), reply.out.replace(f"==> {empty} <==\n".encode(), b""))
+        files = (piece.partition(b" <==\n") for piece in pieces[1:])
+        return {name.decode(errors="surrogateescape"): content for name, _, content in files}
 
     async def copy(self, path: str, size: int, sink: Sink) -> None:
         copied = 0
@@ -83,11 +76,9 @@ class RemoteFiles:
             await sink(chunk)
             copied += len(chunk)
 
-        while copied < size:
-            async for attempt in resuming():
-                with attempt:
-                    before = copied
-                    script = f"tail -c +{copied + 1} {quote(self.locate(path))} | head -c {size - copied}"
-                    reply = await self._transport.run(script, sink=count)
-            if copied == before < size:
-                raise HpcError(f"only {copied} of its {size} bytes could be read. {reply.err}".strip())
+        async for attempt in resuming(lambda: copied):
+            with attempt:
+                script = f"tail -c +{copied + 1} {quote(self.locate(path))} | head -c {size - copied}"
+                reply = await self._transport.run(script if copied < size else ":", sink=count)
+        if copied != size:
+            raise HpcError(f"only {copied} of its {size} bytes could be read. {reply.err}".strip())

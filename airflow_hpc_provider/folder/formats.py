@@ -1,6 +1,7 @@
 """Reads objectives and outputs, as programs really write them, into values that XCom can hold."""
 
 import codecs
+import contextlib
 import csv
 import io
 import json
@@ -24,9 +25,21 @@ _BOMS = (
 # PostgreSQL's JSONB can store neither.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _NOT_WESTERN_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1a]|[\x80-\xff]{3}")
-# How C, Fortran and R print what JSON has no word for.
-_NON_FINITE = re.compile(r'"(?:\\.|[^"\\])*"|([-+]?)\b(nan|inf(?:inity)?)\b', re.IGNORECASE)
+# Numbers as C, Fortran, R and bc print them: nan, -Inf, 1.5D-03, 2., +3 and .5. Strings are matched to be skipped.
+_NUMBER = re.compile(
+    r'"(?:\\.|[^"\\])*"|(?<![\w.])[-+]?(?:nan|inf(?:inity)?|(?:\d+\.?\d*|\.\d+)(?:[ed][-+]?\d+)?)(?![\w.])',
+    re.IGNORECASE | re.ASCII,
+)
 _DELIMITERS = (",", ";", "\t", "|")
+
+
+class _YamlLoader(yaml.SafeLoader):
+    """Reads 1e-3 as the number that its writer meant. To YAML 1.1 it is text."""
+
+
+_YamlLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$"), list("-+0123456789.")
+)
 
 
 class Unusable(ValueError):
@@ -62,7 +75,7 @@ def as_log(data: bytes) -> str:
 def parse(data: bytes, format_: str) -> Any:
     text = as_text(data)
     try:
-        return storable({"json": _json, "yaml": yaml.safe_load, "csv": _csv}[format_](text))
+        return storable({"json": _json, "yaml": _yaml, "csv": _csv}[format_](text))
     except Unusable:
         raise
     except (ValueError, yaml.YAMLError, csv.Error, RecursionError) as error:
@@ -103,15 +116,24 @@ def _key(key: object) -> str:
 
 
 def _json(text: str) -> Any:
-    def spelled_for_python(match: re.Match[str]) -> str:
-        if not match[2]:
-            return match[0]
-        return "NaN" if match[2].lower() == "nan" else f"{match[1].strip('+')}Infinity"
+    def respelled(match: re.Match[str]) -> str:
+        word = match[0]
+        if word.startswith('"') or word.lstrip("+-").isdigit():
+            return word.removeprefix("+")
+        return json.dumps(float(word.lower().replace("d", "e")))
 
-    try:
+    with contextlib.suppress(json.JSONDecodeError):
         return json.loads(text)
-    except json.JSONDecodeError:
-        return json.loads(_NON_FINITE.sub(spelled_for_python, text))
+    try:
+        return json.loads(_NUMBER.sub(respelled, text))
+    except json.JSONDecodeError as error:
+        line = error.doc.split("\n")[error.lineno - 1]
+        near = line[max(error.colno - 30, 0) : error.colno + 30]
+        raise ValueError(f"{error.msg} in line {error.lineno}, near {near!r}; write one JSON value") from None
+
+
+def _yaml(text: str) -> Any:
+    return yaml.load(text, _YamlLoader)
 
 
 def _csv(text: str) -> list[dict[str, str]]:
@@ -120,15 +142,23 @@ def _csv(text: str) -> list[dict[str, str]]:
     tables = {}
     for delimiter in [declared[1]] if declared else _DELIMITERS:
         lines = io.StringIO(text[declared.end() if declared else 0 :], newline="")
-        tables[delimiter] = [row for row in csv.reader(lines, delimiter=delimiter) if "".join(row).strip()]
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        tables[delimiter] = [row for row in reader if "".join(row).strip()]
     splitting = {mark: rows for mark, rows in tables.items() if rows and len(rows[0]) > 1}
     even = {mark: rows for mark, rows in splitting.items() if len({len(row) for row in rows}) == 1}
     if len(even) > 1:
         raise Unusable(f"could be separated by {' or '.join(map(repr, even))}; quote the cells that hold one")
     header, *rows = next(iter((even or splitting or tables).values())) or [[]]
     names = [name.strip() for name in header]
+    # A separator at the end of each line makes a column with nothing in it.
+    while names and not names[-1] and not any("".join(row[len(names) - 1 :]).strip() for row in rows):
+        names.pop()
+    rows = [row if "".join(row[len(names) :]).strip() else row[: len(names)] for row in rows]
     if len(set(names)) < len(names):
-        raise Unusable(f"has a repeated column name in its header {names}; give each column its own")
+        raise Unusable(
+            f"has empty or repeated column names in its first row, {names}; begin the file with the header, "
+            "and give each column a name of its own"
+        )
     for number, row in enumerate(rows, 2):
         if len(row) != len(names):
             raise Unusable(

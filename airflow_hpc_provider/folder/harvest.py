@@ -3,7 +3,7 @@
 import asyncio
 import posixpath
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
 
@@ -22,6 +22,10 @@ from airflow_hpc_provider.transports.base import Sink
 # Files up to this size are fetched many at a time, in reads of up to _READ_AT_ONCE.
 _SMALL = budget.MIB
 _READ_AT_ONCE = 16 * budget.MIB
+_OBJECTIVES_LIMITS = (
+    f"the limits are {show_size(budget.OBJECTIVES_EACH)} a job and {show_size(budget.OBJECTIVES_IN_ALL)} a stage. "
+    "Write the bulk to a file, and list that in outputs"
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +38,10 @@ class _Wanted:
     size: int
     key: str | None
     spec: OutputSpec | None = None
+
+    @property
+    def destination(self) -> str | None:
+        return self.spec.download_to if self.spec else None
 
     def fail(self, reason: str, problem: str) -> None:
         # What a failed job wrote is a bonus, and must not hide why it failed.
@@ -111,10 +119,7 @@ class _Harvest:
             yield _Wanted(attempt, remains, path, size, part)
         if record.outputs is None:
             if attempt.outcome == COMPLETED:
-                remains.fault, remains.message = (
-                    "bad_output",
-                    "has too many output files; pack them in an archive",
-                )
+                remains.fault, remains.message = "bad_output", "has too many output files; pack them in an archive"
             return
         matched = {file.spec for file in record.outputs}
         if attempt.outcome == "missing_output":
@@ -126,50 +131,50 @@ class _Harvest:
                 yield _Wanted(attempt, remains, path, file.size, _shown(file.path), job.outputs[file.spec])
 
     async def _fetch(self, wanted: list[_Wanted]) -> None:
-        objectives = [each for each in wanted if each.spec is None]
-        inline = [each for each in wanted if each.spec and not each.spec.download_to]
-        downloads = [each for each in wanted if each.spec and each.spec.download_to]
-        fits = budget.fitting(
-            ((each, each.size) for each in objectives), budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL
-        )
-        fits |= budget.fitting(((each, each.size) for each in inline), budget.INLINE_EACH, budget.INLINE_IN_ALL)
-        fits.update(each for each in downloads if each.size <= _SMALL)
+        def fitting(files: Iterable[_Wanted], one: int, in_all: int) -> set[_Wanted]:
+            return budget.fitting(((each, each.size) for each in files), one, in_all)
 
-        for group in _groups([each for each in wanted if each in fits]):
+        objectives = (each for each in wanted if not each.spec)
+        inline = (each for each in wanted if each.spec and not each.destination)
+        small = fitting(objectives, budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
+        small |= fitting(inline, budget.INLINE_EACH, budget.INLINE_IN_ALL)
+        small |= {each for each in wanted if each.destination and each.size <= _SMALL}
+
+        for group in _groups([each for each in wanted if each in small]):
             await self._fetch_small(group)
-        for each in wanted:
-            if each in fits:
-                continue
-            if each.spec is None:
-                each.fail(
-                    "bad_output",
-                    f"is too large for XCom at {show_size(each.size)}: the limits are "
-                    f"{show_size(budget.OBJECTIVES_EACH)} a job and {show_size(budget.OBJECTIVES_IN_ALL)} a "
-                    "stage. Write the bulk to a file, and list that in outputs",
-                )
-            elif each.spec.download_to:
-                await self._download(each, each.spec.download_to, None)
-            else:
+        for each in (each for each in wanted if each not in small):
+            if each.destination:
+                await self._download(each, each.destination, None)
+            elif each.spec:
                 self._leave(each)
+            else:
+                each.fail("bad_output", f"is too large for XCom at {show_size(each.size)}: {_OBJECTIVES_LIMITS}")
 
     async def _fetch_small(self, group: list[_Wanted]) -> None:
-        while group:
+        found: dict[str, bytes] = {}
+        unread = group
+        while unread:
             # Limits are rounded up so that few commands cover all sizes, and bounded in case a file has grown.
-            found = await self._files.read({Read(each.path, _limit(each.size)) for each in group})
-            late = [each for each in group if each.size and len(found.get(each.path, b"")) < each.size]
-            again = late if any(each.attempt.outcome == COMPLETED for each in late) and await self._wait() else []
-            for each in sorted(set(group) - set(again), key=lambda each: each.path):
-                data = found.get(each.path, None if each.size else b"")
-                if data is None or (each.size and not data):
-                    if each.spec is None or each.spec.required:
-                        each.fail("missing_output", "was written, but cannot be read any more")
-                elif len(data) >= _limit(each.size):
-                    self._leave(each) if each.spec else each.fail("bad_output", "grew after the job had ended")
-                elif each.spec and each.spec.download_to:
-                    await self._download(each, each.spec.download_to, data)
-                else:
-                    self._take(each, data)
-            group = again
+            found |= await self._files.read({Read(each.path, _limit(each.size)) for each in unread})
+            late = [each for each in unread if len(found.get(each.path, b"")) < each.size]
+            unread = late if any(each.attempt.outcome == COMPLETED for each in late) and await self._wait() else []
+        for each in sorted(group, key=lambda each: each.path):
+            data = found.get(each.path, b"")
+            if not each.size <= len(data) < _limit(each.size):
+                self._changed(each, gone=not data)
+            elif each.destination:
+                await self._download(each, each.destination, data)
+            else:
+                self._take(each, data)
+
+    def _changed(self, each: _Wanted, *, gone: bool) -> None:
+        """What was read may be a part of the file, which must not pass for the whole."""
+        if gone and (not each.spec or each.spec.required):
+            each.fail("missing_output", "was written, but cannot be read any more")
+        elif not gone:
+            if each.spec:
+                self._leave(each)
+            each.fail("bad_output", "changed after the job had ended; do other jobs write the same file?")
 
     def _take(self, each: _Wanted, data: bytes) -> None:
         try:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from airflow_hpc_provider.exceptions import HpcError
+from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 from airflow_hpc_provider.models.manifest import InputFile
 
 CHUNK = 1024**2
@@ -30,7 +30,17 @@ class Storage:
     open_url: Callable[[str], Any]
 
     def path(self, location: str) -> Any:
-        return self.open_url(location) if is_url(location) else self.base / Path(location).expanduser()
+        if not is_url(location):
+            return self.base / Path(location).expanduser()
+        try:
+            path = self.open_url(location)
+            _ = path.fs
+        except Exception as error:
+            raise InvalidStage(
+                f"The object store of {location!r} cannot be opened: {error}. Install the Airflow provider for it, "
+                "and name its connection as in s3://conn_id@bucket/key."
+            ) from None
+        return path
 
     def open(self, file: InputFile) -> IO[bytes]:
         source: IO[bytes]
@@ -51,7 +61,8 @@ class Storage:
                     if offset > file.size:
                         break
                     yield chunk
-        except OSError as error:
+        except Exception as error:
+            # Each object store has errors of its own.
             raise HpcError(f"Could not read the input {file.source}: {error}") from error
         if offset != file.size:
             raise HpcError(f"The input {file.source} changed while it was being sent. Run the task again.")

@@ -1,11 +1,12 @@
 """Sends files into a stage folder over a transport."""
 
+import random
 import tarfile
 import time
 import zlib
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 
-from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_random_exponential
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception
 
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 from airflow_hpc_provider.folder.contents import Entry
@@ -14,16 +15,23 @@ from airflow_hpc_provider.models.manifest import InputFile
 from airflow_hpc_provider.transports.base import Reply, Transport
 from airflow_hpc_provider.transports.shell import quote
 
+_FRUITLESS_TRIES = 4
 _GZIP = 31
 _BLOCK = tarfile.BLOCKSIZE
 
 
-def resuming() -> AsyncRetrying:
-    """Takes a transfer up again after a dropped connection. A longer outage is left to the engine."""
+def resuming(progress: Callable[[], int] = lambda: 0) -> AsyncRetrying:
+    """Takes a transfer up again for as long as it makes ``progress``. A longer outage is left to the engine."""
+    reached = [0]
+
+    def stuck(_: RetryCallState) -> bool:
+        reached.append(progress())
+        return reached.count(reached[-1]) > _FRUITLESS_TRIES
+
     return AsyncRetrying(
         retry=retry_if_exception(lambda error: type(error) is ClusterUnreachable),
-        wait=wait_random_exponential(0.3, max=5),
-        stop=stop_after_attempt(5),
+        wait=lambda _: random.uniform(0, 0.3 * 2 ** reached.count(progress())),
+        stop=stuck,
         reraise=True,
     )
 
@@ -59,7 +67,8 @@ async def send_large(transport: Transport, root: str, entry: Entry, file: InputF
     """Send one file unless it is there, continuing from whatever an earlier connection delivered."""
     final = quote(f"{root}/{entry.path}")
     names = f"final={final} draft={final}.part"
-    async for attempt in resuming():
+    blocks = 0
+    async for attempt in resuming(lambda: blocks):
         with attempt:
             probe = await transport.run(
                 f'{names}; if [ -e "$final" ]; then echo whole; else wc -c <"$draft" || echo 0; fi 2>/dev/null'

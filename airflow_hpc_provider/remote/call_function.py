@@ -5,10 +5,12 @@
 NAME is ``module:name`` for a function to import, or else the name of the one that SOURCE_FILE defines.
 """
 
+import codecs
 import functools
 import importlib
 import importlib.machinery
 import inspect
+import io
 import json
 import os
 import sys
@@ -67,6 +69,10 @@ def plain(value: Any) -> Any:
 def main(name: str, source_file: str, source_dir: str) -> int:
     sys.path[:1] = [source_dir, os.getcwd()]
     del sys.argv[1:]
+    # In the C locale of a batch job, Python 3.6 cannot print an accent.
+    if codecs.lookup(sys.stdout.encoding).name == "ascii":
+        sys.stdout = io.TextIOWrapper(sys.stdout.buffer, "utf-8", "backslashreplace", write_through=True)
+        sys.stderr = io.TextIOWrapper(sys.stderr.buffer, "utf-8", "backslashreplace", write_through=True)
     with open(os.environ["HPC_PARAMS"], encoding="utf-8") as file:
         params = json.load(file)
     try:

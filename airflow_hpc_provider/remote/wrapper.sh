@@ -57,6 +57,7 @@ hpc_descendants() {
 # The payload stays in our process group, where the scheduler can find it, so it is stopped as a tree.
 hpc_watch_the_time() {
     local hpc_tree
+    trap '' HUP USR1 USR2 ALRM XCPU
     sleep "$hpc_timeout" || return
     : >"$hpc_prefix.timeout"
     hpc_tree="$hpc_payload $(hpc_descendants "$hpc_payload")"
@@ -71,32 +72,64 @@ hpc_watch_the_time() {
     kill -KILL $hpc_tree $(hpc_descendants "$hpc_payload")
 }
 
-# A scheduler that ends a job signals all its processes, but one that warns it (--signal=B:TERM) signals us
+# A scheduler that ends a job signals all its processes, but one that warns it (--signal=B:USR1) signals us
 # alone. The payload must get the signal once either way, and a bystander process tells the two apart.
-# shellcheck disable=SC2317
-hpc_on_term() {
-    hpc_term=1 hpc_woken=1
-    sleep 0.3
-    if kill -0 "$hpc_bystander" 2>/dev/null; then kill -TERM "$hpc_payload" 2>/dev/null; fi
+hpc_post_bystander() {
+    (
+        trap - INT QUIT
+        ulimit -c 0
+        exec sleep 2147483647
+    ) >/dev/null 2>&1 8>&- 9>&- &
+    hpc_bystander=$!
 }
 
-# Prints "output's number, size, path" for each file, and fails if a required output has none.
+# shellcheck disable=SC2317
+hpc_on_signal() {
+    hpc_woken=1
+    [ "$1" != TERM ] || hpc_term=1
+    sleep 0.3
+    if kill -0 "$hpc_bystander"; then kill "-$1" "$hpc_payload"; else hpc_post_bystander; fi
+} 2>/dev/null
+
+# Prints "output's number, size, path" for each file below some paths. GNU find needs no process for each.
+hpc_list_files() {
+    local hpc_number=$1 hpc_file
+    shift
+    if find /dev/null -printf ''; then
+        find -L "$@" -type f -printf "$hpc_number"'\0%s\0%p\0'
+    else
+        find -L "$@" -type f -print0 | while IFS= read -r -d '' hpc_file; do
+            printf '%s\0' "$hpc_number" "$(wc -c <"$hpc_file")" "$hpc_file"
+        done
+    fi
+} 2>/dev/null
+
+# Lists every output's files, and fails if a required output has none.
 hpc_list_outputs() {
-    local hpc_at hpc_pattern hpc_match hpc_file hpc_found hpc_matches hpc_missing=0 IFS=
+    local hpc_at hpc_pattern hpc_from hpc_field hpc_found hpc_matches hpc_missing=0 IFS=
     shopt -s nullglob globstar 2>/dev/null
     for hpc_at in "${!hpc_outputs[@]}"; do
         hpc_pattern=./${hpc_outputs[hpc_at]#?} hpc_found=''
         # shellcheck disable=SC2206
         if [ -e "$hpc_pattern" ]; then hpc_matches=("$hpc_pattern"); else hpc_matches=($hpc_pattern); fi
-        for hpc_match in "${hpc_matches[@]}"; do
-            while read -r -d '' hpc_file; do
+        for ((hpc_from = 0; hpc_from < ${#hpc_matches[@]}; hpc_from += 500)); do
+            while read -r -d '' hpc_field; do
                 hpc_found=1
-                printf '%s\0' "$hpc_at" "$(wc -c <"$hpc_file")" "$hpc_file"
-            done < <(find -L "$hpc_match" -type f -print0 2>/dev/null)
+                printf '%s\0' "$hpc_field"
+            done < <(hpc_list_files "$hpc_at" "${hpc_matches[@]:hpc_from:500}")
         done
         [ -n "$hpc_found" ] || [ "${hpc_outputs[hpc_at]:0:1}" = '?' ] || hpc_missing=1
     done
     return "$hpc_missing"
+}
+
+# Relative when it is inside the stage folder, by whichever links it was reached: cleanup goes by that.
+hpc_working_folder() {
+    local hpc_here hpc_top
+    hpc_here=$PWD hpc_top=$hpc_root
+    [[ $hpc_here = "$hpc_top"/* ]] || hpc_here=$(pwd -P) hpc_top=$(cd "$hpc_root" && pwd -P)
+    [[ $hpc_here = "$hpc_top"/* ]] && hpc_here=${hpc_here#"$hpc_top"/} || hpc_here=$PWD
+    printf '%s\0' "$hpc_here"
 }
 
 hpc_write_record() {
@@ -114,7 +147,7 @@ hpc_write_record() {
         echo "1 code=$hpc_code term=$hpc_term timeout=$hpc_late missing=$hpc_missing restarts=$hpc_restarts" \
             "parts=$hpc_parts run=$hpc_run objectives=$hpc_size start=$hpc_start end=$hpc_end" &&
             times &&
-            printf '%s\0' "${PWD#"$hpc_root"/}" &&
+            hpc_working_folder &&
             { hpc_list_outputs; printf 'end\0'; }
     } >"$hpc_draft" && mv -f "$hpc_draft" "$hpc_record"
 }
@@ -134,13 +167,12 @@ hpc_term=0
 hpc_start=${EPOCHREALTIME:-$(date +%s)}
 if [ -z "$hpc_code" ]; then
     [ ! -e "$hpc_prefix.timeout" ] || rm -f "$hpc_prefix.timeout"
-    sleep 2147483647 >/dev/null 2>&1 8>&- 9>&- &
-    hpc_bystander=$!
-    trap hpc_on_term TERM
-    for hpc_signal in HUP INT QUIT USR1 USR2 ALRM URG XCPU; do
+    hpc_post_bystander
+    for hpc_signal in TERM HUP INT QUIT USR1 USR2 ALRM XCPU; do
         # shellcheck disable=SC2064
-        trap "hpc_woken=1; kill -$hpc_signal \"\$hpc_payload\" 2>/dev/null" "$hpc_signal"
+        trap "hpc_on_signal $hpc_signal" "$hpc_signal"
     done
+    trap 'hpc_woken=1; kill -URG "$hpc_payload" 2>/dev/null' URG
     (
         trap - INT QUIT
         export HPC_ATTEMPT=$hpc_attempt HPC_OBJECTIVES=$hpc_objectives HPC_PARAMS=$hpc_prefix.params.json
@@ -148,7 +180,7 @@ if [ -z "$hpc_code" ]; then
         # shellcheck disable=SC2016
         exec "$BASH" -c '. "$1/payload.sh"' "$hpc_prefix.payload" "$hpc_revision" "$hpc_job" \
             >&8 2>&9 8>&- 9< <(printf '%s\n' "$hpc_spec")
-    ) &
+    ) <&0 &
     hpc_payload=$!
     if [ "$hpc_timeout" != 0 ]; then
         hpc_watch_the_time </dev/null >/dev/null 2>&1 8>&- 9>&- &

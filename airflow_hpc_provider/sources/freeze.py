@@ -48,11 +48,17 @@ class _Freezer:
         self._storage = storage
         self._remote_scripts = remote_scripts
         self._inputs = Inputs(storage)
+        self._destinations: set[str] = set()
         self._requests: dict[int, Request] = {}
         self._functions: dict[tuple[Any, str | None], functions.Shipped] = {}
 
     def jobs(self, spec: JobSpec, index: int) -> Iterator[FrozenJob]:
         name = spec.name or f"job_{index}"
+        for output in spec.outputs:
+            # Better to learn of a mistyped store now than when the jobs have run.
+            if output.download_to and output.download_to not in self._destinations:
+                self._storage.path(output.download_to)
+                self._destinations.add(output.download_to)
         if spec.command is not None:
             text = mended(spec.command.encode(errors="surrogateescape"), "command")
             yield self._job(spec, name, index, self._payload(spec, "command", text), name, spec.working_dir)

@@ -44,9 +44,10 @@ def ship(function: object, source_dir: Path | None) -> Shipped:
         )
     definition = _definition(function)
     source = ast.unparse(definition)
-    if outside := sorted(
-        set(_globals_used(symtable.symtable(source, name, "exec"))) - {definition.name, *dir(builtins)}
-    ):
+    symbols = list(_global_symbols(symtable.symtable(source, name, "exec")))
+    # A name that the module defines is not the builtin of that name: from numpy import sum.
+    known = {*dir(builtins), *(each.get_name() for each in symbols if each.is_assigned())} - function.__globals__.keys()
+    if outside := sorted({each.get_name() for each in symbols} - known - {definition.name, "__name__"}):
         raise InvalidStage(
             f"{name}() uses {', '.join(outside)} from its module, which will not exist on the cluster. Import or "
             f"define them inside the function, pass them through params, or {_ELSE}."
@@ -76,6 +77,9 @@ def _plain(value: Any) -> Any:
 
 def _reference(function: Any, source_dir: Path) -> str | None:
     """A function that lives in the shipped folder is imported there, with all that its module defines."""
+    # Under @task the module's name stands for a task, not for the function.
+    if inspect.unwrap(function).__globals__.get(function.__name__, function) is not function:
+        return None
     function = inspect.unwrap(function)
     file = Path(function.__code__.co_filename).resolve()
     # Airflow loads DAG files under made-up names, and a node has no Airflow to import them with.
@@ -90,7 +94,8 @@ def _definition(function: Any) -> ast.FunctionDef | ast.AsyncFunctionDef:
     try:
         text = inspect.getsource(function)
         # Nesting it keeps a multi-line string as it is, which dedenting would not.
-        tree = ast.parse(f"if True:\n{text}" if text[0].isspace() else text)
+        text = f"if True:\n{text}" if text[0].isspace() else text
+        tree = _KeepFStrings(text).visit(ast.parse(text))
     except (OSError, SyntaxError):
         raise InvalidStage(
             f"The source of {function.__name__}() cannot be read. Define it in a file, or {_ELSE}."
@@ -118,9 +123,18 @@ def _own_statements(node: ast.AST) -> Iterator[ast.AST]:
             yield from _own_statements(child)
 
 
-def _globals_used(table: symtable.SymbolTable) -> Iterator[str]:
-    for symbol in table.get_symbols():
-        if symbol.is_referenced() and symbol.is_global() and not symbol.is_assigned():
-            yield symbol.get_name()
+class _KeepFStrings(ast.NodeTransformer):
+    """From 3.12 on, unparse may nest an f-string's quotes in a way that older Pythons cannot read."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        written = str(ast.get_source_segment(self._text, node))
+        return ast.Name(f"({written})" if "\n" in written else written)
+
+
+def _global_symbols(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:
+    yield from (symbol for symbol in table.get_symbols() if symbol.is_global())
     for child in table.get_children():
-        yield from _globals_used(child)
+        yield from _global_symbols(child)

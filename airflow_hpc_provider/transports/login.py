@@ -3,14 +3,19 @@
 import base64
 import contextlib
 import re
+import warnings
 from typing import Annotated, NamedTuple
 
-import asyncssh
 from pydantic import AfterValidator, AliasChoices, Field
 
 from airflow_hpc_provider.models.site import FromJson
 from airflow_hpc_provider.models.specs import Line, Seconds
 from airflow_hpc_provider.transports.base import TransportSettings
+
+with warnings.catch_warnings():
+    # asyncssh names DSA as it is imported, and cryptography's warnings of that would fill every task's log.
+    warnings.filterwarnings("ignore", message=".*DSA.* deprecated")
+    import asyncssh
 
 # sshd allows ten sessions a login, but frees them late: wider than this, some are refused.
 SESSIONS = 5

@@ -10,6 +10,17 @@ from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.models.manifest import Request
 from airflow_hpc_provider.models.units import mebibytes, minutes, parse_memory
 
+# sbatch also reads other schedulers' directives, and those of burst buffers.
+_DIRECTIVES = (b"#SBATCH", b"#PBS", b"#BSUB", b"#DW", b"#BB")
+# sbatch lets an option override only itself. These other ways of asking would clash with it, or add to it.
+_RIVALS = {
+    "mem": ("--mem-per-cpu", "--mem-per-gpu"),
+    "mem-per-cpu": ("--mem", "--mem-per-gpu"),
+    "mem-per-gpu": ("--mem", "--mem-per-cpu"),
+    "cpus-per-task": ("--cpus-per-gpu",),
+    "gpus": ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket"),
+    "ntasks-per-node": ("--ntasks", "-n"),
+}
 _SHORT = {"-J": "job-name", "-t": "time", "-M": "clusters", "-W": "wait", "-a": "array"}
 _UNWATCHABLE = {
     "clusters": "give each cluster a connection of its own",
@@ -33,7 +44,7 @@ def directives(script: bytes) -> tuple[str, ...]:
     """The directive lines that sbatch would read: it stops at the first command."""
     found = []
     for line in script.split(b"\n"):
-        if line.startswith(b"#SBATCH"):
+        if line.startswith(_DIRECTIVES):
             # Latin-1 gives every byte back unchanged.
             found.append(line.decode("latin-1"))
         elif line.strip() and not line.lstrip().startswith(b"#"):
@@ -44,19 +55,32 @@ def directives(script: bytes) -> tuple[str, ...]:
 def settings(header: Iterable[str]) -> dict[str, str]:
     """The long options of some directives, and the short ones that matter here. The last one wins."""
     words: list[str] = []
-    for line in header:
+    for line in (line for line in header if line.startswith("#SBATCH")):
         with contextlib.suppress(ValueError):
             words += shlex.split(line.removeprefix("#SBATCH").encode("latin-1").decode(errors="replace"), True)
     found = {}
     for word, following in zip(words, [*words[1:], ""], strict=False):
         if word.startswith("--"):
             key, equals, value = word[2:].partition("=")
-            found[key] = value if equals else following
+            # sbatch takes any unambiguous beginning of a name, and --job is a common one.
+            found["job-name" if key and "job-name".startswith(key) else key] = value if equals else following
         elif word[:2] in _SHORT:
             found[_SHORT[word[:2]]] = word[2:] or following
         elif word in ("hetjob", "packjob"):
             found["hetjob"] = ""
     return found
+
+
+def without_rivals(header: Iterable[str], request: Request) -> tuple[str, ...]:
+    """The directives, less those that ask in another way for what ``request`` sets."""
+    options = {_long(key) for key in request.options}
+    ours = {"mem": request.memory, "cpus-per-task": request.cpus, "ntasks-per-node": request.tasks_per_node}
+    asked = options - {"gpus"} | {key for key, value in {**ours, "gpus": request.gpus}.items() if value is not None}
+    rivals = [rival for key in asked & _RIVALS.keys() for rival in _RIVALS[key]]
+    if not rivals:
+        return tuple(header)
+    names = "|".join(rival + (r"(?:=|\s+)" if rival.startswith("--") else r"\s*") for rival in rivals)
+    return tuple(re.sub(rf"\s(?:{names})\S+", "", line) if line.startswith("#SBATCH") else line for line in header)
 
 
 def check(request: Request, own: dict[str, str], *, script: bool) -> None:
