@@ -8,12 +8,21 @@ import secrets
 import time
 from pathlib import Path
 
+from airflow.sdk.bases.xcom import BaseXCom
+
+from airflow_hpc_provider._airflow.connections import storage_at
+from airflow_hpc_provider._airflow.observer import TaskObserver
 from airflow_hpc_provider.engine.handover import take_event
+from airflow_hpc_provider.engine.stage import Stage
 from airflow_hpc_provider.engine.store import FolderStore, save_ledger
+from airflow_hpc_provider.engine.tracker import Tracker
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from airflow_hpc_provider.models.ledger import Ledger
 from benchmarks.event_loop import measure, stalls
 from tests.scale import stages
+
+# Shared by the processes that one cluster's measurements start.
+_LEDGERS = Path.cwd().parent / "ledgers"
 
 
 def submit(site, count):
@@ -25,9 +34,10 @@ def complete(site, count):
     return [job.objectives for job in result.job_statuses]
 
 
-def watch(site, ledgers, age, seconds):
+def watch(site, model_id, ledgers, age, seconds):
     conn_id = _hook(site).conn_id
     ledgers = [_aged(Ledger.load({**ledger, "conn_id": conn_id}), age) for ledger in ledgers]
+    _publish_as_workers(ledgers, model_id)
     return asyncio.run(measure(list(map(stages.trigger_for, ledgers)), seconds))
 
 
@@ -53,6 +63,7 @@ def notice(cases):
 def see_end(ledger):
     """Returns the longest stall of the loop, while a trigger finds that a whole stage has ended."""
     ledger = _aged(Ledger.load(ledger), 3600)
+    _publish_as_workers([ledger], ledger.stage_id)
 
     async def run():
         with stalls() as lengths:
@@ -62,12 +73,12 @@ def see_end(ledger):
         return max(lengths)
 
     longest = asyncio.run(run())
-    save_ledger(FolderStore(Path("ledgers", ledger.stage_id)), ledger)
+    save_ledger(FolderStore(_LEDGERS / ledger.stage_id), ledger)
     return longest
 
 
 def collect(ledger):
-    result = SlurmHook(ledger["conn_id"], "ledgers").get_stage_results(ledger["stage_id"])
+    result = SlurmHook(ledger["conn_id"], _LEDGERS).get_stage_results(ledger["stage_id"])
     return sum(job.status == "completed" for job in result.job_statuses)
 
 
@@ -83,10 +94,26 @@ def _queue(site, count):
 def _hook(site, **extras):
     conn_id = f"bench_{secrets.token_hex(4)}"
     os.environ[f"AIRFLOW_CONN_{conn_id.upper()}"] = json.dumps({**site, "extra": {**site["extra"], **extras}})
-    return SlurmHook(conn_id, "ledgers")
+    return SlurmHook(conn_id, _LEDGERS)
 
 
 def _aged(ledger, age):
     for submission in ledger.submissions:
         submission.submitted_at = time.time() - age
     return ledger
+
+
+def _publish_as_workers(ledgers, manifest_of):
+    """Leave in XCom what a trigger expects to find. There is no Airflow here, so XCom is a dict."""
+    values = {}
+    BaseXCom.set = lambda value, **where: values.update({frozenset(where.items()): value})
+    BaseXCom.get_one = lambda **where: values.get(frozenset(where.items()))
+    hook = SlurmHook(ledgers[0].conn_id, _LEDGERS)
+    for index, ledger in enumerate(ledgers):
+        ledger.origin = {"dag_id": "bench", "run_id": "run", "task_id": "stage", "map_index": index}
+        stage = Stage(
+            Tracker(hook._watcher, ledger, hook.log), FolderStore(_LEDGERS / manifest_of), storage_at(_LEDGERS)
+        )
+        TaskObserver(ledger, hook.log).waiting(stage)
+    if len(values) < len(ledgers):
+        raise RuntimeError("The stages were not published")

@@ -49,24 +49,25 @@ def clones(cluster, ledger, count):
 
 
 def complete_as_replicas(cluster, ledger):
-    """Let the real wrapper run a queued stage's first job, and give every job a copy of what that left.
+    """Let the real wrapper run a queued stage's first job, and give every job links to what that left.
 
     The jobs are then cancelled, and until the returned fault is lifted squeue calls that COMPLETED.
     """
     root, first = folder_of(ledger), ledger.submissions[0]
     identity = {"SLURM_ARRAY_JOB_ID": first.native_id, "SLURM_ARRAY_TASK_ID": "1", "HOME": str(root)}
     subprocess.run(["bash", root / layout.launcher(first.token)], env={**cluster.env, **identity}, check=True)
-    record = (root / layout.record(first.token, 1)).read_bytes()
-    logs = [layout.log(0, 1, "stdout"), layout.log(0, 1, "stderr"), layout.objectives(0, 1, 0)]
-    files = {Path(path).name: (root / path).read_bytes() for path in logs}
+    record = root / layout.record(first.token, 1)
+    files = [
+        root / path for path in (layout.log(0, 1, "stdout"), layout.log(0, 1, "stderr"), layout.objectives(0, 1, 0))
+    ]
     for submission in ledger.submissions:
         for slot, element in submission.elements().items():
-            job = (root / layout.work_dir(slot)).parent
-            job.mkdir(exist_ok=True)
-            for name, content in files.items():
-                (job / name).write_bytes(content)
-            own = record.replace(layout.work_dir(0).encode(), layout.work_dir(slot).encode())
-            (root / layout.record(submission.token, element)).write_bytes(own)
+            if slot:
+                job = (root / layout.work_dir(slot)).parent
+                job.mkdir()
+                for file in files:
+                    (job / file.name).hardlink_to(file)
+                (root / layout.record(submission.token, element)).hardlink_to(record)
     fault = cluster.faults.rewrite("squeue", "s/CANCELLED/COMPLETED/", times=None)
     cluster.run("scancel", *(submission.native_id for submission in ledger.submissions))
     return fault

@@ -110,7 +110,9 @@ def test_sacct_is_asked_once_for_all_that_have_left_the_queue(accounted_slurm, m
     ledgers = stages.clones(slurm, stages.ledger_of(hook, stage_id), 30)
     ids = ",".join(ledger.submissions[0].native_id for ledger in ledgers)
     slurm.run("scancel", "--partition=down")
-    wait_for(lambda: slurm.run("sacct", "-n", "-j", ids, "-o", "State").count("CANCELLED") == 30)
+    # The history may learn of a job's end before it learns its name.
+    wait_for(lambda: slurm.run("sacct", "-nP", "-j", ids, "-o", "State,JobName").count("|clone-") == 30)
+    wait_for(lambda: slurm.run("sacct", "-nP", "-j", ids, "-o", "State").count("CANCELLED") == 30)
     slurm.faults.rewrite("squeue", "/CANCELLED/d", times=None)
 
     looks = portal.run(hook._watcher.scheduler.poll(ledgers))
