@@ -161,7 +161,12 @@ class Bridge:
             jobs = self.listing(self.list_size)
             return jobs if len(jobs) < self.list_size else self.listing(10 * self.list_size)
 
-        ways = [lambda: self.listing(self.list_size, regex=ours.pattern), further, by_client, lambda: [self.get(name)]]
+        ways: List[Callable[[], List[Json]]] = [
+            lambda: self.listing(self.list_size, regex=ours.pattern),
+            further,
+            by_client,
+            lambda: [self.get(name)],
+        ]
         errors = []
         for way in ways:
             try:

@@ -135,7 +135,7 @@ def _weigh(submission: Submission, job: dict[str, Any] | None, written: dict[tup
     else:
         marked = job.get("marked") if job else None
         record = sealed.parse_verdict(f"{marked[0]}\n".encode()) if marked else None
-    seen = judge(said and Row(str(submission.native_id), submission.label, said), record, None)
+    seen = judge(Row(str(submission.native_id), submission.label, said) if said else None, record, None)
     if job is None:
         # That the platform does not know a job is only inferred.
         return replace(seen, provisional=True, note=None if record else "is no longer known to the platform")

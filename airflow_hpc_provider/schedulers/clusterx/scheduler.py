@@ -11,10 +11,12 @@ from airflow_hpc_provider.models.manifest import FrozenJob
 from airflow_hpc_provider.models.site import Endpoint
 from airflow_hpc_provider.schedulers.base import Batch, Look, Scheduler, Workspace
 from airflow_hpc_provider.schedulers.batch.cluster import root_of, stem_of
+from airflow_hpc_provider.schedulers.batch.inspection import FolderInspector
 from airflow_hpc_provider.schedulers.clusterx import collecting, launching, parameters
 from airflow_hpc_provider.schedulers.clusterx.bridge import Bridge
 from airflow_hpc_provider.schedulers.clusterx.polling import Poller
 from airflow_hpc_provider.schedulers.clusterx.submitting import Submitter
+from airflow_hpc_provider.schedulers.inspection import Inspector
 
 
 class ClusterxScheduler(Scheduler):
@@ -89,6 +91,9 @@ class ClusterxScheduler(Scheduler):
     async def remove(self, ledger: Ledger) -> None:
         if "folder" in ledger.handle:
             await RemoteFolder(self._transport, root_of(ledger)).remove(ledger)
+
+    def inspector(self) -> Inspector:
+        return FolderInspector(self, self._transport, self._work_dir) if self._work_dir else Inspector(self)
 
     async def identify(self) -> str:
         backend = await self._bridge.call("about")
