@@ -122,7 +122,7 @@ class GridScheduler(Scheduler):
         for request in [each for each in handle.get("open", ()) if each not in busy]:
             if handle.get("workflow", {}).get("request") == request:
                 del handle["workflow"]
-            # One that stays open only waits for its lifetime to end.
+            # One that stays open is ended by iDDS in time.
             with contextlib.suppress(ClusterUnreachable):
                 await self._server.end_request(request, abort=False)
                 handle["open"].remove(request)

@@ -22,7 +22,6 @@ def mark(token: str, element: int) -> str:
 class Work(BaseModel):
     """A row of ``get_requests``. A request with no works has one, with neither name nor id."""
 
-    request_id: int
     name: str | None = Field(validation_alias="transform_name")
     id: int | None = Field(validation_alias="transform_id")
     task: int | None = Field(None, validation_alias="transform_workload_id")

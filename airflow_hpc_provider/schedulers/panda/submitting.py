@@ -27,6 +27,8 @@ from airflow_hpc_provider.schedulers.panda.settings import Options, plain
 _MEGABYTE = 1024**2
 # The AID2E runner's default. iDDS has no way to leave memory to the site.
 _DEFAULT_MEMORY = 4000 * _MEGABYTE
+# To iDDS, a workflow's walltime is how long it waits for more works when it has none that are live.
+_OPEN_FOR = 30 * 24 * 3600
 _ON_THE_WORKFLOW = {"cloud", "site", "working_group", "task_type", "processing_type"}
 
 
@@ -97,7 +99,8 @@ class Submitter:
             ledger.handle["workflow"] = noted
             workspace.save()
         if made is None:
-            made = await client.submit("workflow", workflow=self._workflow(ledger, first) | _limits(first))
+            fields = self._workflow(ledger, first) | _limits(first) | {"max_walltime": _OPEN_FOR}
+            made = await client.submit("workflow", workflow=fields)
             if isinstance(made, InvalidStage):
                 return made
         if "request" not in noted:

@@ -1,0 +1,34 @@
+import pytest
+
+from tests.conftest import QUICK
+from tests.contract.suite import Trace
+from tests.schedulers.panda.site import panda_site
+
+
+@pytest.fixture
+def site():
+    with panda_site() as site:
+        yield site
+
+
+@pytest.fixture
+def grid(site):
+    return site.grid
+
+
+@pytest.fixture
+def connect(site, make_hook):
+    """`connect(user, **extras)`: a hook on the grid."""
+    return lambda user="alice", **extras: make_hook(site.hook_class, site.connection(user, **QUICK | extras))
+
+
+@pytest.fixture
+def hook(connect):
+    return connect()
+
+
+@pytest.fixture
+def trace(tmp_path):
+    trace = Trace(tmp_path / "trace")
+    yield trace
+    trace.go()
