@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-import resource
+import re
 import secrets
 import time
 from pathlib import Path
@@ -47,7 +47,9 @@ def notice(cases):
     Each stage has a watcher to itself, so that none gains from another's looks.
     """
 
-    async def one(site, age, seconds):
+    async def one(turn, site, age, seconds):
+        # One after another, or sshd would turn some of the logins away.
+        await asyncio.sleep(turn / 2)
         hook, clock = _hook(site, watcher=secrets.token_hex(4)), Path.cwd() / secrets.token_hex(8)
         job = {"command": f"sleep {seconds}; date +%s.%N >{clock}"}
         stage_id = await asyncio.to_thread(hook.submit_stage, "bench", [job])
@@ -55,7 +57,7 @@ def notice(cases):
         return time.time() - float(clock.read_text())
 
     async def every():
-        return await asyncio.gather(*(one(*case) for case in cases))
+        return await asyncio.gather(*(one(turn, *case) for turn, case in enumerate(cases)))
 
     return asyncio.run(every())
 
@@ -83,7 +85,8 @@ def collect(ledger):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # Not getrusage, whose figure starts from the parent's.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def _queue(site, count):
