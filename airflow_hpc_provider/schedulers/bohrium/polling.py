@@ -67,7 +67,7 @@ class Poller:
         for submission in ledger.watched():
             if ids := submission.handle.get("group"):
                 groups[ids[0]].append(submission)
-        rows = {}
+        rows: dict[str, Json] = {}
         for members in groups.values():
             ids = max((sub.handle["group"] for sub in members), key=len)
             rows |= await self._lister.rows(ids, {sub.label for sub in members}, len(ledger.submissions))

@@ -71,7 +71,9 @@ def judge(detail: Json, record: Record | None, submission: Submission) -> Sighti
     limit = submission.handle.get("minutes")
     if limit and (number(detail.get("spendTime")) or 0) >= 60 * limit and (record is None or record.terminated):
         cause = cause or "timeout"
-    seen = Sighting("cancelled", started_at=record and record.started_at, ended_at=record and record.ended_at)
+    seen = Sighting("cancelled")
+    if record:
+        seen = replace(seen, started_at=record.started_at, ended_at=record.ended_at)
 
     if cause and status != FINISHED:
         return replace(seen, state=cause)
