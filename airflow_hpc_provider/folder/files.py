@@ -1,5 +1,6 @@
 """Reads many files of a stage folder at once, each up to a limit."""
 
+import asyncio
 import random
 import re
 from collections import defaultdict
@@ -73,8 +74,13 @@ class RemoteFiles:
 
         async def count(chunk: bytes) -> None:
             nonlocal copied
-            await sink(chunk)
-            copied += len(chunk)
+            # A dropped connection cancels us, perhaps while a thread writes. That chunk must count all the same.
+            writing = asyncio.ensure_future(sink(chunk))
+            try:
+                await asyncio.shield(writing)
+            finally:
+                await writing
+                copied += len(chunk)
 
         async for attempt in resuming(lambda: copied):
             with attempt:

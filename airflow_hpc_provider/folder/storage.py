@@ -78,7 +78,8 @@ class Storage:
             if isinstance(draft, Path):
                 draft.replace(target)
             else:
-                draft.move(target)
+                # ObjectStoragePath.move passes an argument that not every store takes.
+                draft.fs.mv(draft.path, target.path)
         except BaseException:
             with contextlib.suppress(Exception):
                 draft.unlink()

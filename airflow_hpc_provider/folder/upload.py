@@ -68,7 +68,7 @@ async def send_large(transport: Transport, root: str, entry: Entry, file: InputF
     final = quote(f"{root}/{entry.path}")
     names = f"final={final} draft={final}.part"
     blocks = 0
-    async for attempt in resuming(lambda: blocks):
+    async for attempt in resuming(lambda: blocks):  # noqa: B023 - the latest value is the one wanted
         with attempt:
             probe = await transport.run(
                 f'{names}; if [ -e "$final" ]; then echo whole; else wc -c <"$draft" || echo 0; fi 2>/dev/null'

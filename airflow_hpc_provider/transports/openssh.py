@@ -107,7 +107,7 @@ class OpenSshTransport(Transport):
             )
         if re.search(r"Permission denied \(|Too many authentication failures", said):
             return AccessDenied(
-                f"The login was rejected on the way to {self.where}: {text}. Check the login and the key of "
+                f"{self.where}, or a jump host, rejected the login: {text}. Check the login and the key of "
                 f"{self._name}. Where a second factor is asked for, open a ControlMaster by hand: ssh -fN {self.where}"
             )
         if "Could not resolve hostname" in said and "Temporary failure" not in said:

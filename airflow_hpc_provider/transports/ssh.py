@@ -187,7 +187,7 @@ def _explained(host: str, conn_id: str | None, *, jump: bool) -> Iterator[None]:
     except asyncssh.PermissionDenied as error:
         remedy = "the user in proxy_jump and the key" if jump else "the login and the key or password"
         raise AccessDenied(
-            f"The login was rejected by {who} ({error.reason}). Check {remedy} of {name}. Where a second factor "
+            f"{who} rejected the login ({error.reason}). Check {remedy} of {name}. Where a second factor "
             "is asked for, use the openssh transport."
         ) from None
     except asyncssh.HostKeyNotVerifiable:

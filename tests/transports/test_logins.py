@@ -94,7 +94,7 @@ def test_a_jump_host_is_checked_like_any_other(kind, sshd, dot_ssh):
         extras = {"transport": kind, "proxy_jump": address(jump)}
         with pytest.raises(AccessDenied, match=r"host key of .*jump host"):
             works(sshd.connection(**extras, known_hosts=trust(dot_ssh)))
-        with pytest.raises(AccessDenied, match="login was rejected"):
+        with pytest.raises(AccessDenied, match="rejected the login"):
             works(sshd.connection(**extras, known_hosts=trust(dot_ssh, jump)))
         assert sshd.logins() == 0
 
@@ -103,7 +103,7 @@ def test_wrong_credentials_are_denied_even_beside_an_open_login(kind, sshd, tmp_
     stranger = new_key(tmp_path / "other")
     assert works(sshd.connection(transport=kind))
 
-    with pytest.raises(AccessDenied, match=r"login was rejected.*connection 'site'"):
+    with pytest.raises(AccessDenied, match=r"rejected the login.*connection 'site'"):
         works(sshd.connection(transport=kind, key_file=str(tmp_path / "other")))
     with pytest.raises(AccessDenied, match=r"host key.*set host_key"):
         works(sshd.connection(transport=kind, host_key=stranger))
