@@ -1,0 +1,86 @@
+"""What earlier releases stored must resume, and what later ones store must be left alone."""
+
+import asyncio
+import json
+import tarfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from airflow.sdk.exceptions import TaskDeferred
+
+from airflow_hpc_provider.exceptions import HpcError, StageFailed
+from airflow_hpc_provider.operators.slurm import SlurmOperator
+from tests.compatibility.record import PLACEHOLDER, first_event
+from tests.conftest import QUICK
+
+SAMPLES = sorted(Path(__file__).parent.glob("format-*"))
+
+
+class StateStore(dict):
+    def set(self, key, value, retention=None):
+        self[key] = json.loads(json.dumps(value))
+
+    def delete(self, key):
+        self.pop(key, None)
+
+
+class Stored:
+    """A sample, put back in place. The DAG now says something else, as it may after an upgrade."""
+
+    def __init__(self, sample, work_dir):
+        def load(name):
+            return json.loads((sample / f"{name}.json").read_text().replace(PLACEHOLDER, str(work_dir)))
+
+        self.store, self.trigger, self.event = StateStore(load("state_store")), load("trigger"), load("event")
+        with tarfile.open(sample / "stage_folder.tar.gz") as archive:
+            archive.extractall(work_dir, filter="tar")
+        (self.folder,) = work_dir.iterdir()
+        self.xcoms = {}
+
+    def resume(self, event):
+        ti = SimpleNamespace(xcom_push=self.xcoms.__setitem__, try_number=1, max_tries=0)
+        while True:
+            operator = SlurmOperator(task_id="stage", conn_id="stored", command="echo changed")
+            try:
+                return operator.execute_complete({"ti": ti, "task_state_store": self.store}, event)
+            except TaskDeferred as deferred:
+                classpath, kwargs = deferred.trigger.serialize()
+                event = asyncio.run(first_event({"classpath": classpath, "kwargs": kwargs}))
+
+
+@pytest.fixture(params=SAMPLES, ids=[sample.name for sample in SAMPLES])
+def stored(request, slurm, monkeypatch, tmp_path):
+    monkeypatch.setenv("AIRFLOW_CONN_STORED", json.dumps(slurm.connection(**QUICK)))
+    return Stored(request.param, tmp_path / "work")
+
+
+def test_there_is_a_sample():
+    assert "format-1" in [sample.name for sample in SAMPLES]
+
+
+@pytest.mark.parametrize("start", ["trigger", "event"])
+def test_stored_stage_resumes_to_its_end(stored, slurm, start):
+    event = stored.event if start == "event" else asyncio.run(first_event(stored.trigger))
+    with pytest.raises(StageFailed) as failure:
+        stored.resume(event)
+    done, again, broken = failure.value.result.job_statuses
+    assert (done.status, done.attempts, done.stdout, done.outputs) == ("completed", 1, "said\n", {"out.json": [2]})
+    assert (again.status, again.attempts) == ("completed", 2)
+    assert (broken.reason, broken.return_code, broken.attempts) == ("exit_code", 3, 2)
+    assert stored.xcoms["objectives"] == {"done": 1, "again": {"double": 42, "input": "kept"}}
+    assert "--mem=100M" in str(slurm.faults.calls("sbatch"))
+
+
+@pytest.mark.parametrize("part", ["ledger", "trigger", "event", "folder"])
+def test_newer_format_is_refused_and_nothing_is_touched(stored, slurm, part):
+    newer = {"ledger": stored.store["hpc.ledger"], "trigger": stored.trigger["kwargs"]["ledger"], "event": stored.event}
+    if part == "folder":
+        next(stored.folder.glob("format-*")).rename(stored.folder / "format-99")
+    else:
+        newer[part]["version"] = 99
+    before = json.dumps(stored.store)
+    with pytest.raises(HpcError, match=r"format 99.*No job was cancelled.*Upgrade"):
+        stored.resume(asyncio.run(first_event(stored.trigger)) if part in ("trigger", "folder") else stored.event)
+    assert json.dumps(stored.store) == before
+    assert not slurm.faults.calls("scancel") + slurm.faults.calls("sbatch")

@@ -1,0 +1,9 @@
+from tests.compatibility.surface import promised, surface
+
+
+def test_nothing_that_was_promised_has_changed():
+    assert sorted(promised() - surface()) == []
+
+
+def test_nothing_has_become_public_unnoticed():
+    assert sorted(surface() - promised()) == [], "If these are meant, run: python -m tests.compatibility.surface"
