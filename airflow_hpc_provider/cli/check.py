@@ -60,7 +60,7 @@ def diagnose(hook: BaseHpcHook) -> list[Finding]:
 def run_test_job(hook: BaseHpcHook, job_defaults: object, timeout: float, log: Log) -> Finding:
     """A stage of one job, on a task's own path. Whatever happens, it is cancelled and its files are removed."""
     word = secrets.token_hex(8)
-    job = {"name": "check", "command": f'echo \'"{word}"\' > "$HPC_OBJECTIVES"'}
+    job = {"name": "check", **hook._watcher.scheduler.inspector().test_job(word)}
     declaration = Declaration([job], job_defaults, {"poll_interval": 5}, single=True)
     ledger = Ledger(stage_name="airflow-hpc-check", scheduler=hook.conn_type, conn_id=hook.conn_id)
     waiting = _Waiting()

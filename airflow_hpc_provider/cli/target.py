@@ -28,7 +28,7 @@ def hook_for(conn_id: str | None, scheduler: str | None) -> BaseHpcHook:
     except AirflowNotFoundException:
         raise WrongArgument(f"There is no connection {conn_id!r}. See `airflow connections list`.") from None
     # Any operator may use any connection, so the flag outranks the type.
-    scheduler = scheduler or ("slurm" if kind == "ssh" else kind)
+    scheduler = scheduler or ("slurm" if kind == "ssh" else str(kind))
     if scheduler not in known:
         raise WrongArgument(f"Connection {conn_id!r} is of type {kind!r}. Give --scheduler, one of: {choices}.")
     return BaseHpcHook._class_for(scheduler)(conn_id)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
 from airflow_hpc_provider.folder.listing import StageFolder
@@ -66,8 +66,16 @@ class Presence:
 class Inspector:
     """Serves any scheduler through its protocol. It never submits or cancels."""
 
-    def __init__(self, scheduler: "Scheduler") -> None:
+    def __init__(self, scheduler: "Scheduler", *, functions_only: bool = False) -> None:
+        """``functions_only`` says that a command might not reach the cluster, and so would test nothing."""
         self._scheduler = scheduler
+        self._functions_only = functions_only
+
+    def test_job(self, word: str) -> dict[str, Any]:
+        """A job whose objectives are ``word``, which is letters and digits."""
+        if self._functions_only:
+            return {"function": "builtins:str", "params": {"object": word}}
+        return {"command": f'echo \'"{word}"\' > "$HPC_OBJECTIVES"'}
 
     async def diagnose(self) -> AsyncIterator[Finding]:
         """May stop at a failure that would only repeat itself."""
@@ -89,7 +97,7 @@ class Inspector:
         copies = [ledger.model_copy(deep=True) for ledger, _ in stages]
         found: list[list[Presence] | HpcError] = [await self._identify(ledger) for ledger in copies]
         asked = [at for at, ledger in enumerate(copies) if any(ledger.watched())]
-        for submission in (sub for at in asked for sub in copies[at].watched()):
+        for submission in (sub for ledger in copies if "folder" in ledger.handle for sub in ledger.watched()):
             # Of jobs so marked, a poll tells even if their folder has gone. Only ``cancel`` acts on the mark.
             submission.cancelling |= submission.live
         looks = await self._scheduler.poll([copies[at] for at in asked]) if asked else []

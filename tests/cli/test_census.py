@@ -7,6 +7,7 @@ import pytest
 
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider.engine.store import FolderStore, load_ledger
+from airflow_hpc_provider.hooks.local import LocalHook
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from airflow_hpc_provider.models.ledger import Submission
 from airflow_hpc_provider.schedulers.inspection import Inspector
@@ -65,3 +66,11 @@ def test_folder_is_as_old_as_its_last_ending_and_links_are_not_followed(stage):
 
     assert (folder.path, folder.tokens, folder.changed_at) == (str(root), {token}, 2000)
     assert scheduler.inspector().ledger_of(folder).stage_id == ledger.stage_id
+
+
+def test_test_job_can_be_a_function_that_needs_no_source(make_hook, tmp_path):
+    hook = make_hook(LocalHook, {"conn_type": "local", "extra": {"work_dir": str(tmp_path), **QUICK}})
+    job = Inspector(hook._watcher.scheduler, functions_only=True).test_job("abc123")
+
+    assert "command" not in job
+    assert hook.run_stage("check", [job]).job_statuses[0].objectives == "abc123"

@@ -1,12 +1,14 @@
 """`airflow hpc check`, through Airflow's own parser, in this process."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 from tests.conftest import QUICK
+from tests.rigs.waiting import wait_for
 
 
 @pytest.fixture
@@ -135,6 +137,22 @@ def test_failed_test_job_says_why_and_leaves_nothing(check, slurm, defaults, tim
     assert said in checks["test job"]["detail"]
     assert not slurm.live_jobs()
     assert not list(slurm.work_dir.glob("airflow-hpc-check-*"))
+
+
+def test_sigterm_cancels_the_test_job(slurm):
+    connection = slurm.connection(job_defaults={"resources": {"queue": "down"}}, **QUICK)
+    command = [sys.executable, "-m", "airflow", "hpc", "check", "site", "--submit", "-o", "json"]
+    env = {**os.environ, "AIRFLOW_CONN_SITE": json.dumps(connection)}
+
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as process:
+        try:
+            wait_for(slurm.live_jobs)
+        finally:
+            process.terminate()
+        report = json.loads(process.communicate()[0])
+
+    assert (process.returncode, report["errors"]) == (130, ["Interrupted."])
+    assert not slurm.live_jobs()
 
 
 def test_table_shows_the_clusters_words_as_text(hpc, slurm):
