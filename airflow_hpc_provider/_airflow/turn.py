@@ -12,8 +12,8 @@ from typing import Any
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 
-from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider._airflow.connections import storage_at
+from airflow_hpc_provider._airflow import heir, portal
+from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
 from airflow_hpc_provider._airflow.fate import ENDED_STATES as ENDED_STATES
 from airflow_hpc_provider._airflow.fate import Fate, fate_of, was_cleared_while_running
 from airflow_hpc_provider._airflow.observer import TaskObserver
@@ -24,6 +24,7 @@ from airflow_hpc_provider.engine.stage import Stage
 from airflow_hpc_provider.engine.standing import live_slots
 from airflow_hpc_provider.engine.store import load_ledger, manifest_key, save_ledger
 from airflow_hpc_provider.engine.tracker import Log, Tracker
+from airflow_hpc_provider.engine.watcher import Watcher
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 from airflow_hpc_provider.models.faults import UnknownFormat
@@ -65,7 +66,7 @@ class Turn:
         self._deferrable = deferrable
         self._cancel_on_kill = cancel_on_kill
         self._stage: Stage | None = None
-        self._hooks: list[BaseHpcHook] = []
+        self._watchers: list[Watcher] = []
         #: The jobs have ended, or what becomes of them has been decided.
         self._settled = False
         self._interrupted = False
@@ -93,8 +94,8 @@ class Turn:
                 self._let_go(self._fate(), str(error) or type(error).__name__)
             raise
         finally:
-            for hook in self._hooks:
-                hook._close()
+            for watcher in self._watchers:
+                portal.run(watcher.close())
 
     def begin(self, hook: BaseHpcHook, stage_name: str, timeout: float | None) -> None:
         """Take up what earlier tries left, if anything, as a new try."""
@@ -191,15 +192,16 @@ class Turn:
         """The ledger says where the jobs are, whatever the DAG file says by now."""
         if (ledger.scheduler, ledger.conn_id) != (hook.conn_type, hook.conn_id):
             hook = BaseHpcHook._class_for(ledger.scheduler)(ledger.conn_id)
-        self._hooks.append(hook)
         try:
-            watcher = hook._watcher
+            self._endpoint = endpoint_of(hook, hook.conn_id)
+            watcher = Watcher(hook.scheduler_class(self._endpoint))
         except Exception as error:
             if not live_slots(ledger):
                 raise
             # Not final: a secrets backend that is down looks the same, and a retry would attach.
             said = f"{error}" if isinstance(error, InvalidStage) else f"The connection cannot be read: {error}."
             raise ClusterUnreachable(f"{said} These jobs were not cancelled: {live_ids(ledger)}.") from error
+        self._watchers.append(watcher)
         self._observer = TaskObserver(ledger, self._log)
         self._stage = Stage(Tracker(watcher, ledger, self._log, self._observer), self._store, self._storage)
 
@@ -265,10 +267,14 @@ class Turn:
             self._log.warning("Airflow has given this try up. Its jobs are left to the next one.")
         elif fate is Fate.RUNNING or self._cancel_on_kill:
             _move_alarm(0)
-            # Said first, as the worker may not live to say more.
-            if ids := live_ids(self.stage.ledger):
-                self._log.info("The try is over, so %s must go.", ids)
-            self._abort(cause, _DYING if self._interrupted or fate is not Fate.RUNNING else None, fate)
+            ledger, dying = self.stage.ledger, self._interrupted or fate is not Fate.RUNNING
+            with contextlib.ExitStack() as stack:
+                if ids := live_ids(ledger):
+                    if dying:
+                        scheduler = type(self.stage.tracker.watcher.scheduler)
+                        stack.enter_context(heir.standing_by(scheduler, self._endpoint, ledger))
+                    self._log.info("The try is over, so %s must go.", ids)
+                self._abort(cause, _DYING if dying else None, fate)
 
     def _abort(self, cause: str, patience: float | None, fate: Fate) -> None:
         try:

@@ -116,8 +116,12 @@ def test_marking_during_an_outage_logs_the_ids_and_cancels_when_it_is_over(scene
 
 
 @side_by_side
-def test_marking_a_task_that_waits_on_a_worker_cancels(scene):
+def test_marking_a_task_on_a_worker_cancels_though_the_worker_is_killed_before_it_can(scene):
     running(scene, deferrable=False)
+    # Past its first XComs, the worker has nothing to finish before it reads the task's state.
+    scene.wait_for_log("2 running")
+    scene.wait_for_looks()
+    scene.faults.delay("squeue", 6, times=None)
     scene.mark("failed")
     scene.wait_until_no_jobs()
     assert f"{scene.native_id()} must go" in scene.log()
