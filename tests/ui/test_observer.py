@@ -107,7 +107,7 @@ async def test_a_stage_gets_a_progress_line_and_its_first_failures_folded(xcom):
     scene.cluster.printed.update({(slot, "stderr"): b"cause %d\n" % slot for slot in range(20)})
     looks = {**dict.fromkeys(range(20), Sighting("queued", note="others are ahead")), 0: RUNNING, 1: DONE}
     assert await scene.look(looks) == [
-        "1 of 20 jobs have ended (1 completed); 1 running, 18 queued. 18 waiting in 700: others are ahead."
+        "1 of 20 jobs have ended (1 completed); 1 running, 18 queued. 18 queued in 700: others are ahead."
     ]
 
     lines = await scene.look({**looks, **dict.fromkeys(range(2, 10), FAILED)})
@@ -153,7 +153,7 @@ async def test_quick_changes_share_a_write_and_the_last_is_not_lost(xcom):
     for slot in range(49):
         await scene.look({slot: DONE}, flush=False)
     async with asyncio.timeout(120):
-        while xcom.values["stage_status"]["completed_jobs"] < 49:  # noqa: ASYNC110
+        while xcom.values["stage_status"]["completed_jobs"] < 49:
             await asyncio.sleep(0.05)
 
     assert sum(isinstance(each, SetXCom) and each.key == "_hpc_live_1" for each in xcom.requests) < 10

@@ -125,7 +125,7 @@ def test_a_stage_is_shown_while_deferred_and_afterwards(airflow, accounted_slurm
     expect(tab.locator("#states button")).to_have_text(["1 completed", "1 failed", "1 running", "1 queued"])
     assert airflow.task_state(run, "sweep") == "deferred"
     expect(tab.locator("#headline")).to_have_text("2 of 4 jobs have ended")
-    expect(tab.locator("#reasons")).to_contain_text("1 waiting: the partition is down")
+    expect(tab.locator("#reasons")).to_contain_text("1 queued: the partition is down")
     expect(names(tab)).to_have_text([MARKUP, "slow", "stuck", "quick"])
     names(tab).first.click()
     expect(tab.locator("#job pre")).to_have_text(f"<script>top.pwned=1</script>{MARKUP}")

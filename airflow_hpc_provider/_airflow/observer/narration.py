@@ -61,7 +61,7 @@ def _waits(board: Board) -> list[str]:
                 ids.setdefault(note, []).append(str(row.native_id))
             estimates += filter(None, map(row.starts.__getitem__, queued))
     sentences = [
-        f"{count:,} waiting in {', '.join(ids[note][:3])}{' and others' * (len(ids[note]) > 3)}: {note.rstrip('.')}."
+        f"{count:,} queued in {', '.join(ids[note][:3])}{' and others' * (len(ids[note]) > 3)}: {note.rstrip('.')}."
         for note, count in counts.most_common(_REASONS_SHOWN)
     ]
     return sentences + ([f"The next is expected to start at {moment(min(estimates))}."] if estimates else [])

@@ -56,7 +56,8 @@ export function paintGrid(pen, width, height, colours, { jobs, shown, selected }
       if (job.status === "failed") cross(pen, ...corner(job), side);
     }
   }
-  if (selected) outline(pen, colours, ...corner(selected), side, side);
+  Object.assign(pen, { globalAlpha: 1, strokeStyle: colours.text, lineWidth: 2 });
+  if (selected) pen.strokeRect(...corner(selected), side, side);
   return (x, y) => (x < across * cell ? jobs[Math.floor(y / cell) * across + Math.floor(x / cell)] : null);
 }
 
@@ -92,7 +93,13 @@ export function paintTimeline(pen, width, height, colours, { shown, selected }) 
       }
     });
   }
-  if (jobs.includes(selected)) outline(pen, colours, 0, jobs.indexOf(selected) * pitch, width, thickness, 1);
+  if (jobs.length > 1 && jobs.includes(selected)) {
+    const [middle, half] = [jobs.indexOf(selected) * pitch + thickness / 2, Math.max(thickness / 2, 2)];
+    pen.fillStyle = colours.text;
+    pen.fill(new Path2D(`M0 ${middle - 4}l6 4l-6 4z`));
+    pen.globalAlpha = FADED;
+    pen.fillRect(0, middle - half, width, 2 * half);
+  }
   return (x, y) => jobs[Math.floor(y / pitch)];
 }
 
@@ -101,11 +108,6 @@ function cross(pen, x, y, side) {
   const [near, far] = [side * 0.3, side * 0.7];
   Object.assign(pen, { strokeStyle: "#fff", lineWidth: Math.max(side / 12, 1), lineCap: "round" });
   pen.stroke(new Path2D(`M${x + near} ${y + near}L${x + far} ${y + far}M${x + far} ${y + near}L${x + near} ${y + far}`));
-}
-
-function outline(pen, colours, x, y, width, height, lineWidth = 2) {
-  Object.assign(pen, { globalAlpha: 1, strokeStyle: colours.text, lineWidth });
-  pen.strokeRect(x, y, width, height);
 }
 
 function showTip(job, event) {

@@ -37,7 +37,7 @@ export function drawOverview(stage, jobs, filter, setFilter) {
     reasons.slice(0, REASONS_SHOWN).map(([reason, some]) => {
       const next = some.reduce((first, job) => Math.min(first, job.expected ?? Infinity), Infinity);
       const estimate = next < Infinity && el("span.quiet", {}, ` · next expected ${moment(next)}`);
-      const lead = some[0].status === "queued" ? " waiting: " : " ";
+      const lead = some[0].status === "queued" ? " queued: " : " ";
       return toggle("reason", reason, dot(some[0].status), el("b", {}, count(some.length)), lead + reason, estimate);
     }),
   );

@@ -15,10 +15,12 @@ export function drawPanel(stage, job, onClose) {
   // One child for each part, present or not, so that a part that grows leaves the others as they are.
   const parts = [
     job.why && el(`p.why.${job.status}`, {}, job.why),
+    job.status === "failed" && tail(job, job.attempts.at(-1), "stderr"),
     facts(stage, job),
     efficiency(job),
     job.objectives && [el("h3", {}, "Objectives"), el("pre", {}, indented(job.objectives))],
-    ...["stderr", "stdout"].map((stream) => tail(job, job.attempts.at(-1), stream)),
+    tail(job, job.attempts.at(-1), "stdout"),
+    job.status !== "failed" && tail(job, job.attempts.at(-1), "stderr"),
     !printed(job) && el("p.quiet", {}, stage.ended ? "No output was kept." : "No output has been read yet."),
     job.attempts.length > 1 && [el("h3", {}, "Attempts"), ...job.attempts.map((attempt) => history(stage, job, attempt))],
   ];
@@ -40,12 +42,12 @@ function facts(stage, job) {
     ["Queued", span(job.queued)],
     ["Ran", span(job.ran)],
     ["Core-hours", hours(job.core_hours)],
-    ["Asks for", job.request, ".wide"],
-    ["Folder", job.work_dir, ".wide"],
-    ["Outputs", job.outputs?.join(", "), ".wide"],
+    ["Asks for", job.request],
+    ["Folder", job.work_dir],
+    ["Outputs", job.outputs?.join(", ")],
   ];
   const known = pairs.filter(([, value]) => value);
-  return el("dl", {}, known.map(([label, value, kind = ""]) => el(`div${kind}`, {}, el("dt", {}, label), el("dd", {}, value))));
+  return el("dl", {}, known.map(([label, value]) => el("div", {}, el("dt", {}, label), el("dd", {}, value))));
 }
 
 function identity(stage, id) {
@@ -82,7 +84,7 @@ function tail(job, attempt, stream) {
 
 function history(stage, job, attempt) {
   const outcome = [inWords(attempt.state), attempt.ran != null && `after ${span(attempt.ran)}`].filter(Boolean).join(" ");
-  const line = [dot(attempt.status), `${attempt.number}. `, outcome, attempt.id && " · ", identity(stage, attempt.id)];
+  const line = [dot(attempt.status), `${attempt.number}. `, outcome, attempt.id && " · id ", identity(stage, attempt.id)];
   const tails = attempt === job.attempts.at(-1) ? [] : ["stderr", "stdout"].flatMap((stream) => tail(job, attempt, stream));
   return el("div.attempt", {}, el("p", {}, line), attempt.note && el("p.quiet", {}, attempt.note), tails);
 }
