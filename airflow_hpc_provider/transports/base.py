@@ -16,7 +16,9 @@ from airflow_hpc_provider.models.specs import Seconds
 # All that the login shell ever sees, whichever shell it is.
 REMOTE_COMMAND = "bash -s"
 
-_CHUNK = 256 * 1024
+# Each read takes all that has arrived. asyncssh invites more data at every read, however much it still holds,
+# so with smaller reads a download would pile up in memory whenever the disk is slower than the network.
+_CHUNK = 64 * 1024**2
 _MAX_REPLY = 256 * 1024**2
 _MAX_ERRORS = 64 * 1024
 

@@ -71,6 +71,7 @@ class SshSettings(TransportSettings):
         False, validation_alias=AliasChoices("no_host_key_check", "ignore_hostkey_verification")
     )
     allow_host_key_change: bool = False
+    compress: bool = False
     ciphers: Annotated[list[Line], FromJson] = Field(default_factory=list)
     disabled_algorithms: Annotated[dict[str, list[Line]], FromJson] = Field(default_factory=dict)
     conn_timeout: Seconds = Field(30, validation_alias=AliasChoices("conn_timeout", "timeout"))

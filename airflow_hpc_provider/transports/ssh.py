@@ -129,6 +129,9 @@ class SshTransport(Transport):
             },
         }
         options = {key: value for key, value in given.items() if value}
+        if not settings.compress:
+            # On a fast link, compressing takes longer than sending.
+            options["compression_algs"] = ["none", "zlib@openssh.com"]
         if settings.ciphers:
             barred = settings.disabled_algorithms.get("ciphers", ())
             options["encryption_algs"] = ",".join(each for each in settings.ciphers if each not in barred)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from airflow_hpc_provider.folder import upload
 from airflow_hpc_provider.folder.contents import LARGE
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
@@ -63,10 +64,11 @@ def test_a_cut_in_the_archive_of_small_files_leaves_nothing_of_it(slurm, hook, l
     wait_for(lambda: not list(slurm.work_dir.glob("archive-*/incoming.*")))
 
 
-def test_no_half_file_has_the_final_name_while_the_cluster_is_out_of_reach(slurm, link, make_hook):
+def test_no_half_file_has_the_final_name_while_the_cluster_is_out_of_reach(slurm, link, make_hook, monkeypatch):
     hook = make_hook(SlurmHook, {**slurm.connection(**QUICK), "port": link.port})
     job = {"command": f"head -c {8 * MIB} /dev/urandom > out", "outputs": {"path": "out", "download_to": "got"}}
     stage = hook.submit_stage("outage", [job])
+    monkeypatch.setattr(upload, "_FRUITLESS_TRIES", 1)
     slurm.sshd.stop(drop_sessions=False)
     link.cut_after(4 * MIB, "down")
 
