@@ -160,10 +160,10 @@ class _Harvest:
             unread = late if any(each.attempt.outcome == COMPLETED for each in late) and await self._wait() else []
         for each in sorted(group, key=lambda each: each.path):
             data = found.get(each.path, b"")
-            if not each.size <= len(data) < _limit(each.size):
+            if each.destination and len(data) >= each.size:
+                await self._download(each, each.destination, data[: each.size])
+            elif not each.size <= len(data) < _limit(each.size):
                 self._changed(each, gone=not data)
-            elif each.destination:
-                await self._download(each, each.destination, data)
             else:
                 self._take(each, data)
 
@@ -174,7 +174,8 @@ class _Harvest:
         elif not gone:
             if each.spec:
                 self._leave(each)
-            each.fail("bad_output", "changed after the job had ended; do other jobs write the same file?")
+            if not each.spec or each.spec.format or each.destination:
+                each.fail("bad_output", "changed after the job had ended; do other jobs write the same file?")
 
     def _take(self, each: _Wanted, data: bytes) -> None:
         try:

@@ -87,6 +87,7 @@ hpc_post_bystander() {
 hpc_on_signal() {
     hpc_woken=1
     [ "$1" != TERM ] || hpc_term=1
+    [ -z "$hpc_over" ] || return 0
     sleep 0.3
     if kill -0 "$hpc_bystander"; then kill "-$1" "$hpc_payload"; else hpc_post_bystander; fi
 } 2>/dev/null
@@ -194,6 +195,7 @@ if [ -z "$hpc_code" ]; then
         wait "$hpc_payload" 2>/dev/null
         hpc_code=$?
     done
+    hpc_over=1
     {
         if [ -e "$hpc_prefix.timeout" ]; then
             wait "$hpc_watchdog"
