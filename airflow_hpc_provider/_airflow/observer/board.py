@@ -112,7 +112,8 @@ class Board:
         self, ledger: Ledger, sightings: Mapping[int, Sighting], scheduler: Scheduler, now: float | None
     ) -> Iterator[list[Change]]:
         """Catch up with the ledger, a submission at a time. ``now`` stands in for times that a look does not give."""
-        for position, submission in enumerate(ledger.submissions, 1):
+        latest: dict[int, str] = {}
+        for submission in ledger.submissions:
             if submission.native_id is None and submission.is_live:
                 continue
             row = self.rows.get(submission.token)
@@ -127,9 +128,11 @@ class Board:
             ended = {outcome: len(slots) for outcome, slots in submission.ended.items()}
             if self._signatures.get(row.token) != (distinct, submission.running, ended):
                 self._signatures[row.token] = distinct, set(submission.running), ended
+                if submission.ended and not latest:
+                    latest = {slot: each.token for each in ledger.submissions for slot in each.slots}
                 # A sighting is of a job's latest attempt.
-                later = (sub.slots & submission.slots for sub in ledger.submissions[position:] if submission.ended)
-                yield _update(row, submission, sightings, set().union(*later), now)
+                retried = {slot for slot in _outcomes(submission) if latest[slot] != row.token}
+                yield _update(row, submission, sightings, retried, now)
 
     def correct_times(self, sightings: Mapping[int, Sighting]) -> None:
         """Give each job's latest attempt the times that it recorded itself."""

@@ -26,7 +26,8 @@ from airflow_hpc_provider.models.slots import format_ranges
 from airflow_hpc_provider.schedulers.base import Scheduler
 
 _PATIENCE = 20
-_CHANGES_IN_ONE_GO = 2000
+# The longest that catching up with a large stage holds the event loop before it lets others run.
+_SLICE = 0.01
 
 _logger = logging.getLogger(__name__)
 
@@ -108,13 +109,13 @@ class TaskObserver(Observer):
     async def _see(self, ledger: Ledger, sightings: Mapping[int, Sighting], watcher: Watcher) -> None:
         await self._load()
         self._locate(watcher.scheduler)
-        board, changes, since_pause = self._board, list[Change](), 0
+        board, changes, paused_at = self._board, list[Change](), time.monotonic()
         for some in board.note(ledger, sightings, watcher.scheduler, time.time()):
             changes += some
             self._tally.add(some)
-            if (since_pause := since_pause + len(some)) > _CHANGES_IN_ONE_GO:
-                since_pause = 0
+            if time.monotonic() - paused_at > _SLICE:
                 await asyncio.sleep(0)
+                paused_at = time.monotonic()
         if ledger.single:
             # What a job printed belongs after the line that says it runs, and before the one that says it ended.
             self._tell(ledger, [each for each in changes if not each.ends])
