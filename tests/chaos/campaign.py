@@ -36,7 +36,7 @@ def run_campaign(airflow, slurm, folder, *, jobs, faults, seed, upsets=True, rep
     def play(index):
         scene = Scene(airflow, slurm, folder)
         try:
-            return Trial(scene, Random(f"{seed}/{index}"), calm).play()
+            return Trial(scene, seed, index, calm).play()
         finally:
             scene.close()
 

@@ -4,6 +4,7 @@ import signal
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from random import Random
 
 from tests.chaos import audit
 from tests.operators.scenes import TASK
@@ -47,14 +48,17 @@ class Tally:
 class Trial:
     """`calm` is held while a task is marked, and says since when the triggerer has been left alone."""
 
-    def __init__(self, scene, random, calm):
+    def __init__(self, scene, seed, index, calm):
+        random = Random(f"{seed}/{index}")
         self._scene, self._random, self._calm = scene, random, calm
         self._tally = Tally()
         self._clears = 0
         self._doomed = random.choice([0, 0, 1])
         self._ratio = random.choice([0.9, 1])
-        self._jobs = [self._job(index) for index in range(JOBS)]
-        self._faults = [random.choice(AT_SUBMIT), *random.sample(WHILE_WATCHED, 2), random.choice(AT_THE_END)]
+        self._jobs = [self._job(number) for number in range(JOBS)]
+        # Dealt from a shuffled pack, so that any ten trials in a row meet them all.
+        first = Random(seed).sample(AT_SUBMIT, len(AT_SUBMIT))[index % len(AT_SUBMIT)]
+        self._faults = [first, *random.sample(WHILE_WATCHED, 2), random.choice(AT_THE_END)]
 
     def play(self):
         scene, (first, *middle, last) = self._scene, self._faults

@@ -1,6 +1,9 @@
 """What a DAG's author sees of the operator, under a real Airflow on a real Slurm."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,17 @@ KEYS = {"return_value", "objectives", "results_details", "stage_status"}
 GOOD = {"name": "good", "command": 'echo \'{"loss": 0.5}\' >"$HPC_OBJECTIVES"'}
 SILENT = {"name": "silent", "command": "echo said"}
 BAD = {"name": "bad", "command": "echo no such basis set >&2; exit 3"}
+
+_DAG_TEST = """
+from airflow.sdk import DAG
+from airflow_hpc_provider.operators.slurm import SlurmOperator
+
+with DAG("alone") as dag:
+    SlurmOperator(task_id="stage", conn_id="cluster", jobs={jobs!r}, policy=dict(retry_max=1, poll_interval=2))
+
+if __name__ == "__main__":
+    assert dag.test().state == "success"
+"""
 
 
 def public_xcoms(scene):
@@ -155,10 +169,16 @@ def test_local_operator_needs_no_connection_and_passes_none_of_airflows_environm
 
 @side_by_side
 def test_dag_test_runs_the_trigger_inline_through_a_retry(scene):
+    """In a home of its own, where no real triggerer would take the trigger."""
     scene.release()
-    scene.connect()
-    scene.define(jobs=[scene.job("a"), scene.job("b", '[ "$HPC_ATTEMPT" = 2 ]')], policy={"retry_max": 1})
-    scene.airflow.cli("dags", "test", scene.name, "--dagfile-path", f"{scene.airflow.dags_folder}/{scene.name}.py")
+    jobs = [scene.job("a"), scene.job("b", '[ "$HPC_ATTEMPT" = 2 ]')]
+    file = scene.folder / "dags" / "alone.py"
+    file.parent.mkdir()
+    file.write_text(_DAG_TEST.format(jobs=jobs))
+    env = {**os.environ, "AIRFLOW_HOME": str(scene.folder), "AIRFLOW_CONN_CLUSTER": json.dumps(scene.connection())}
+    for arguments in (["-m", "airflow", "db", "migrate"], [file]):
+        done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
     assert scene.runs() == {"a": 1, "b": 2}
 
 
