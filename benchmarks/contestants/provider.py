@@ -30,7 +30,8 @@ def submit(site, count):
 
 
 def complete(site, count):
-    result = _hook(site).run_stage("bench", stages.waiting_jobs(count))
+    jobs = [{"command": f'echo {number} >"$HPC_OBJECTIVES"'} for number in range(count)]
+    result = _hook(site).run_stage("bench", jobs)
     return [job.objectives for job in result.job_statuses]
 
 

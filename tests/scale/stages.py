@@ -57,16 +57,11 @@ def complete_as_replicas(cluster, ledger):
     identity = {"SLURM_ARRAY_JOB_ID": first.native_id, "SLURM_ARRAY_TASK_ID": "1", "HOME": str(root)}
     subprocess.run(["bash", root / layout.launcher(first.token)], env={**cluster.env, **identity}, check=True)
     record = root / layout.record(first.token, 1)
-    files = [
-        root / path for path in (layout.log(0, 1, "stdout"), layout.log(0, 1, "stderr"), layout.objectives(0, 1, 0))
-    ]
+    job = (root / layout.work_dir(0)).parent
     for submission in ledger.submissions:
         for slot, element in submission.elements().items():
             if slot:
-                job = (root / layout.work_dir(slot)).parent
-                job.mkdir()
-                for file in files:
-                    (job / file.name).hardlink_to(file)
+                (root / layout.work_dir(slot)).parent.symlink_to(job.name)
                 (root / layout.record(submission.token, element)).hardlink_to(record)
     fault = cluster.faults.rewrite("squeue", "s/CANCELLED/COMPLETED/", times=None)
     cluster.run("scancel", *(submission.native_id for submission in ledger.submissions))
