@@ -10,6 +10,7 @@ from airflow_hpc_provider.models.manifest import FrozenJob, Request
 from airflow_hpc_provider.models.site import Endpoint
 from airflow_hpc_provider.models.specs import JobSpec
 from airflow_hpc_provider.schedulers.base import Batch, Look, Scheduler, Workspace
+from airflow_hpc_provider.schedulers.inspection import Inspector
 from airflow_hpc_provider.schedulers.local import LocalScheduler
 from airflow_hpc_provider.schedulers.panda.grid import BATCH_LIMIT, GridScheduler
 
@@ -98,6 +99,9 @@ class PandaScheduler(Scheduler):
 
     async def remove(self, ledger: Ledger) -> None:
         await self._local.remove(self._part(self._local, ledger))
+
+    def inspector(self) -> Inspector:
+        return Inspector(self, functions_only=True)
 
     async def identify(self) -> str:
         return await self._grid.identify()

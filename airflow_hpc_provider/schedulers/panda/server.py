@@ -102,7 +102,7 @@ class Server:
     async def end_request(self, request: int, *, abort: bool) -> bool:
         """Whether the command was queued. Closing, too, aborts the works that have not ended."""
         command = "abort_request" if abort else "close_request"
-        return await self._relay(command, lambda answers: answers[0][0] == 0, request_id=request)
+        return await self._relay(command, lambda answers: bool(answers[0][0] == 0), request_id=request)
 
     async def kill_task(self, task: int) -> str | None:
         """Why not, if PanDA refuses."""

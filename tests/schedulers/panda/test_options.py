@@ -1,12 +1,14 @@
 """What a stage asks for reaches the grid, and what cannot is refused first."""
 
 import importlib
+import logging
 import os
 import re
 
 import pytest
 
 from airflow_hpc_provider import Job, Policy, Resources
+from airflow_hpc_provider.cli.check import run_test_job
 from airflow_hpc_provider.exceptions import InvalidStage
 from tests.contract.suite import FAST, endings, finish, objective
 
@@ -139,3 +141,9 @@ def test_commands_can_run_locally_beside_grid_functions(connect, grid, trace, tm
     (work,) = grid.works()
     assert b"out.txt" not in b"".join(grid.sandbox(work).values())
     grid.wait(lambda: not trace.survivors())
+
+
+def test_the_command_lines_test_job_reaches_the_grid(connect, grid, tmp_path):
+    hook = connect(command_jobs="local", work_dir=str(tmp_path / "work"))
+    assert run_test_job(hook, None, 240, logging.getLogger()).status == "ok"
+    assert len(grid.works()) == 1
