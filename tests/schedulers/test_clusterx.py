@@ -8,8 +8,10 @@ import sys
 import pytest
 
 from airflow_hpc_provider import Job, Policy, Resources
+from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.hooks.clusterx import ClusterxHook
+from airflow_hpc_provider.models.evidence import LogRequest
 from airflow_hpc_provider.models.faults import StageGone
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.conftest import QUICK
@@ -227,6 +229,21 @@ def test_a_log_that_shows_late_is_awaited(platform, connect):
     platform.arm("log_fails")
     (job,) = connect(shared=False, grace_period=60).run_stage("s", [Job(function=rank)], FAST).job_statuses
     assert job.objectives == [0]
+
+
+@either_way
+def test_a_running_jobs_log_is_read_in_pieces(connect, trace, shared):
+    hook = connect(shared)
+    stage_id = hook.submit_stage("s", [Job(command=f"echo one; {trace.wait}; echo two; sleep 300")], FAST)
+
+    def read(offset):
+        with hook._holding(stage_id) as stage:
+            request = LogRequest(stage.ledger.submissions[0], 0, "stdout", offset, 100)
+            return portal.run(hook._watcher.scheduler.read_logs([(stage.ledger, request)]))[0]
+
+    first = wait_for(lambda: read(0))
+    trace.go()
+    assert (first.data, wait_for(lambda: read(first.end)).data) == (b"one\n", b"two\n")
 
 
 def test_walltime_stops_the_job_and_counts_only_running_time(platform, hook, trace):
