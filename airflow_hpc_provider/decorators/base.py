@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_decorator_factory
 
@@ -49,6 +49,9 @@ def decorator_for(operator: type[FunctionTask]) -> Callable[..., TaskDecorator]:
     def decorate(
         python_callable: Callable[..., Any] | None = None, multiple_outputs: bool | None = None, **kwargs: Any
     ) -> TaskDecorator:
+        if python_callable is None:
+            # Airflow would note the first function's name in kwargs, and give it to every later one.
+            return cast("TaskDecorator", lambda function: decorate(function, multiple_outputs, **kwargs))
         return task_decorator_factory(
             python_callable=python_callable,
             multiple_outputs=multiple_outputs,

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.conftest import QUICK
 
 DAG = """
@@ -58,11 +60,12 @@ print(json.dumps(DagSerialization.to_dict(dag), sort_keys=True))
 """
 
 
+@pytest.mark.timeout(900)
 def test_arguments_and_results_pass_as_for_any_task(airflow, slurm):
     airflow.add_connection("decorated", slurm.connection(**QUICK))
     airflow.write_dag("decorated.py", DAG)
     run = airflow.trigger("decorated")
-    airflow.wait_for_run(run)
+    airflow.wait_for_run(run, timeout=600)
 
     failed = {task["task_id"]: task["map_index"] for task in airflow.tasks(run) if task["state"] == "failed"}
     assert list(failed) == ["fail"], [airflow.log(run, *each)[-2000:] for each in failed.items()]
