@@ -14,6 +14,8 @@ from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
 from tests.rigs.waiting import wait_for
 
+pytestmark = pytest.mark.timeout(900)
+
 IMPORTS = """
         from datetime import timedelta
         from airflow.sdk import DAG
@@ -72,8 +74,8 @@ def test_sweep_cancels_the_jobs_of_ended_tasks_and_no_others(airflow, slurm, no_
     )
     holds = {name: slurm.faults.hang("sbatch", run_first=True, matching=f"={name}-") for name in ("lost", "retrying")}
     run, doomed = airflow.trigger("orphans"), airflow.trigger("orphans_deleted")
-    for name, hold in holds.items():
-        wait_for(lambda hold=hold: hold.ran)
+    wait_for(lambda: all(hold.ran for hold in holds.values()), 400, lambda: airflow.log(run, "lost"))
+    for name in holds:
         airflow.kill_worker(run, name)
     airflow.wait_for_task(run, "lost", "failed")
     airflow.wait_for_task(run, "retrying", "up_for_retry")
@@ -116,7 +118,6 @@ def test_sweep_cancels_the_jobs_of_ended_tasks_and_no_others(airflow, slurm, no_
 
     listing = airflow.cli("hpc", "sweep", "orphanage", "--older-than", "0").stdout
 
-    print(listing)
     for shown in ("orphans.orphan[0]", "orphans.lost", str(ours.parent), "format 99", "Nothing was changed"):
         assert shown in listing
     assert "orphans.alive" not in listing
