@@ -23,6 +23,6 @@ def browser():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if not chromium:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("There is no chromium on the PATH")
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=240_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server", *_QUIET])

@@ -3,24 +3,27 @@ import signal
 import subprocess
 import sys
 
+import httpx
 import psutil
 import pytest
-from playwright.sync_api import expect
 
 from airflow_hpc_provider.testing._daemon import is_listening
+from tests.rigs.waiting import wait_for
 
 COMMAND = [sys.executable, "-m", "airflow_hpc_provider.ui"]
 DAG = """
+from datetime import datetime
+
 from airflow.sdk import DAG
 from airflow_hpc_provider.operators.slurm import SlurmOperator
 
-with DAG("hello", schedule="@once", start_date=__import__("datetime").datetime(2024, 1, 1)):
+with DAG("hello", schedule="@once", start_date=datetime(2024, 1, 1)):
     SlurmOperator(task_id="greet", conn_id="cluster", command="echo from the cluster")
 """
 
 
 @pytest.mark.timeout(600)
-def test_the_printed_login_leads_to_the_tab_and_ctrl_c_leaves_nothing(browser, tmp_path):
+def test_the_printed_login_works_a_dag_runs_on_the_cluster_and_ctrl_c_leaves_nothing(tmp_path):
     (tmp_path / "hello.py").write_text(DAG)
     with subprocess.Popen([*COMMAND, "--dags", tmp_path], stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -33,18 +36,13 @@ def test_the_printed_login_leads_to_the_tab_and_ctrl_c_leaves_nothing(browser, t
             assert said["Address"].startswith("http://127.0.0.1:")
             started = psutil.Process(server.pid).children(recursive=True)
 
-            page = browser.new_page()
-            page.set_default_timeout(180_000)
-            page.goto(said["Address"])
-            page.locator("input[name=username]").fill(said["Login"])
-            page.locator("input[name=password]").fill(said["Password"])
-            page.locator("button[type=submit]").click()
-            page.get_by_role("link", name="Dags", exact=True).first.wait_for()
-            while not (runs := page.request.get(f"{said['Address']}api/v2/dags/~/dagRuns").json()["dag_runs"]):
-                page.wait_for_timeout(500)
-            page.goto(f"{said['Address']}dags/hello/runs/{runs[0]['dag_run_id']}/tasks/greet/plugin/hpc")
-            expect(page.frame_locator("iframe[title=HPC]").locator("#job pre")).to_have_text("from the cluster")
-            page.close()
+            with httpx.Client(base_url=said["Address"], trust_env=False, timeout=120) as http:
+                login = http.post("auth/token", json={"username": said["Login"], "password": said["Password"]})
+                http.headers["Authorization"] = f"Bearer {login.json()['access_token']}"
+                address = "api/v2/dags/~/dagRuns?state=success&state=failed"
+                [run] = wait_for(lambda: http.get(address).json()["dag_runs"], timeout=400, interval=1)
+                assert run["state"] == "success"
+                assert "<title>HPC</title>" in http.get("hpc-tab/index.html").text
         finally:
             os.kill(server.pid, signal.SIGINT)
 

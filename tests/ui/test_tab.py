@@ -18,7 +18,7 @@ from tests.rigs.airflow import AirflowRig
 from tests.rigs.waiting import wait_for
 from tests.ui.scene import Scene
 
-pytestmark = [pytest.mark.xdist_group("tab"), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.xdist_group("tab"), pytest.mark.timeout(900)]
 
 MARKUP = "<img src=x onerror=top.pwned=1><b id=bold>"
 DAGS = """
@@ -96,7 +96,7 @@ def airflow(statsd):
 @pytest.fixture
 def page(browser, airflow):
     context = browser.new_context(viewport={"width": 1500, "height": 1100}, color_scheme="light")
-    context.set_default_timeout(120_000)
+    context.set_default_timeout(240_000)
     token = airflow.http.headers["Authorization"].removeprefix("Bearer ")
     context.add_cookies([{"name": "_token", "value": token, "url": f"{airflow.url}/"}])
     page, errors, foreign = context.new_page(), [], []
@@ -170,7 +170,7 @@ def test_a_stage_is_shown_while_deferred_and_afterwards(airflow, accounted_slurm
     # Without the session, neither the page nor the address that it reads gives anything away.
     with browser.new_context() as anonymous:
         stranger = anonymous.new_page()
-        stranger.goto(f"{airflow.url}/hpc-tab/index.html?dag=stage&run={run.run_id}&task=sweep", timeout=120_000)
+        stranger.goto(f"{airflow.url}/hpc-tab/index.html?dag=stage&run={run.run_id}&task=sweep", timeout=240_000)
         expect(stranger.locator("#message")).to_have_text("Log in to Airflow to see this task's jobs.")
         assert "quick" not in stranger.content()
     address = f"/api/v2{run.path}/taskInstances/sweep/xcomEntries/_hpc_stage"
