@@ -282,7 +282,7 @@ def test_a_failed_kill_is_repeated(cluster, hook, trace):
 
 @pytest.mark.parametrize("cluster", ["lsf_like", "terse"], indirect=True)
 def test_running_out_of_time_is_told_even_with_exit_code_zero(cluster, hook, monkeypatch, trace):
-    cluster.minute = 3
+    cluster.minute, cluster.kill_grace = 3, 60
     monkeypatch.setattr(dialect, "_MINUTE", 3)
     # Under load the limit could pass before the job has begun, so its clock is started by hand.
     cluster.hold()
