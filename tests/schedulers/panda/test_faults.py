@@ -1,5 +1,7 @@
 """Each job runs once and nothing is left running, whatever becomes of a call."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from airflow_hpc_provider import Job, Policy
@@ -143,3 +145,17 @@ def test_cancelling_the_only_live_job_leaves_the_workflow_open_for_the_next(hook
     grid.release()
     assert endings(finish(hook, stage_id)) == [("cancelled", "cancelled"), ("completed", None)]
     assert [request["commands"] for request in grid.requests()] == [["close"]]
+
+
+def test_a_work_that_arrives_after_the_cancel_is_killed_too(connect, grid):
+    hook = connect(grace_period=100)
+    stage_id = hook.submit_stage("s", [], FAST)
+    grid.hold()
+    grid.fault("submit_work", "late")
+    next_try(hook, stage_id, [Job(command="true")])
+    with ThreadPoolExecutor(1) as pool:
+        cancelled = pool.submit(hook.cancel_stage, stage_id)
+        grid.wait(lambda: grid.requests()[0]["commands"])
+        grid.lift()
+        assert cancelled.result()
+    assert [work["task_status"] for work in grid.works()] == ["aborted"]
