@@ -1,6 +1,6 @@
 # The setup scripts do nothing when they are up to date, so any target may depend on them.
 PYTHON ?= python3
-PYTEST_ARGS ?= -n 3 --dist loadgroup
+PYTEST_ARGS ?= -n 4 --dist loadgroup
 BIN := .venv/bin
 
 .PHONY: help venv venv-dev system-packages setup lint test demo ui chaos bench

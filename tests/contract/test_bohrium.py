@@ -1,4 +1,4 @@
-"""The contract on Bohrium's stand-in. Set HPC_TEST_ALL_PROFILES=1 to run all of it on every profile."""
+"""The contract on Bohrium's stand-in. Set HPC_ALL_PROFILES=1 to run all of it on every profile."""
 
 import os
 
@@ -56,7 +56,7 @@ class OnProfile(Contract):
 
     def __init_subclass__(cls, profile, whole=False):
         cls.__test__, cls.profile = True, profile
-        if not (whole or os.environ.get("HPC_TEST_ALL_PROFILES")):
+        if not (whole or os.environ.get("HPC_ALL_PROFILES")):
             for name in {name for name in dir(Contract) if name.startswith("test_")} - AFFECTED_BY_QUIRKS:
                 setattr(cls, name, None)
 
