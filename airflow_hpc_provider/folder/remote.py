@@ -75,7 +75,8 @@ class RemoteFolder:
 async def read_scripts(transport: Transport, patterns: Sequence[str]) -> dict[str, dict[str, bytes]]:
     """The files that each path or glob names, by absolute path. Relative ones start from the home folder."""
     reply = await transport.run(
-        f"cd ~; shopt -s nullglob globstar 2>/dev/null; IFS=\nfor pattern in {' '.join(map(quote_path, patterns))}; do\n"
+        f"cd ~; shopt -s nullglob globstar 2>/dev/null; IFS=\n"
+        f"for pattern in {' '.join(map(quote_path, patterns))}; do\n"
         "    [[ $pattern = /* ]] || pattern=$PWD/$pattern\n"
         '    if [ -e "$pattern" ]; then set -- "$pattern"; else set -- $pattern; fi\n'
         "    for path; do [ ! -f \"$path\" ] || printf '%s\\0' \"$path\"; done; printf '\\0'\n"
