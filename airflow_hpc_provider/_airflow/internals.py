@@ -24,6 +24,11 @@ def wiped_xcom_keys(ti: object) -> list[str]:
     return list(getattr(getattr(ti, "_ti_context_from_server", None), "xcom_keys_to_clear", None) or ())
 
 
+def runs_in_process() -> bool:
+    """Under ``dag.test()``, where the way to Airflow is a global that each call removes until it returns."""
+    return type(getattr(task_runner, "SUPERVISOR_COMMS", None)).__name__ == "InProcessSupervisorComms"
+
+
 def task_state(task: dict[str, Any]) -> str | None:
     """The task's state right now. Blocks, and raises if Airflow cannot say."""
     run, name, index = task["run_id"], task["task_id"], task["map_index"]
@@ -42,7 +47,3 @@ def push_xcom(task: dict[str, Any], key: str, value: Any) -> None:
     if key == STAGE_STATUS and not task.get("do_xcom_push", True):
         return
     XCom.set(key=key, value=value, **coordinates(task))
-
-
-def pull_xcom(task: dict[str, Any], key: str) -> Any:
-    return XCom.get_one(key=key, **coordinates(task))

@@ -12,7 +12,8 @@ import functools
 import json
 import os
 import zlib
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,9 +38,17 @@ class Edition:
     view: dict[str, Any]
 
 
-def lane() -> ThreadPoolExecutor:
+class _AtOnce(Executor):
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(fn(*args, **kwargs))
+        return future
+
+
+def lane() -> Executor:
     """The one thread for all of this: writes keep their order, and a thousand tasks cannot swamp the triggerer."""
-    return _lane(os.getpid())
+    # Under dag.test(), two calls that overlap break every later one.
+    return _AtOnce() if internals.runs_in_process() else _lane(os.getpid())
 
 
 @functools.cache
