@@ -26,6 +26,8 @@ from airflow_hpc_provider.models.site import Endpoint
 
 _LONGEST_PAUSE = 300
 _HOLD_LOG = 20
+# Airflow fails a task that is queued again before its executor has seen the worker that deferred it exit.
+_WORKER_EXIT = 4
 
 # The event loop holds its tasks only weakly.
 _cancellations: set[asyncio.Task[None]] = set()
@@ -65,6 +67,7 @@ class BaseHpcTrigger(BaseTrigger):
         except HpcError as caught:
             error = caught
         await observer.hand_over()
+        await asyncio.sleep(min(ledger.current.worked_at + _WORKER_EXIT - time.time(), _WORKER_EXIT))
         yield TriggerEvent(event_of(ledger, tokens, error))
 
     async def on_kill(self) -> None:
