@@ -84,9 +84,7 @@ def run_example(airflow):
             shutil.copytree(folder, airflow.dags_folder / folder.name, dirs_exist_ok=True)
         airflow.write_dag(f"{dag_id}.py", (EXAMPLES / f"{dag_id}.py").read_text())
         run = airflow.trigger(dag_id, conf)
-        state = airflow.wait_for_run(run)
-        failed = [task for task in airflow.tasks(run) if task["state"] == "failed"]
-        assert state == "success", [airflow.log(run, task["task_id"], task["map_index"]) for task in failed]
+        assert airflow.wait_for_run(run) == "success", airflow.failures(run)
         return run
 
     return run

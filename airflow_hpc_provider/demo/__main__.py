@@ -19,14 +19,12 @@ def main() -> int:
     source = (resources.files("airflow_hpc_provider.demo") / f"{_DAG}.py.txt").read_text()
     with demo_site() as site:
         print(f"Scheduler: {site.description}\nStarting Airflow on SQLite...", flush=True)
-        with ThrowawayAirflow(connections={"cluster": site.connection}) as airflow:
+        with ThrowawayAirflow(connections={"cluster": site.connection}, busy=False) as airflow:
             (airflow.dags_folder / f"{_DAG}.py").write_text(site.adapt(source))
             run = airflow.trigger(_DAG)
             print(f"Running {_DAG}: prepare, a stage of 20 jobs of which one fails once, reduce...", flush=True)
             if airflow.wait_for_run(run) != "success":
-                for task in airflow.tasks(run):
-                    if task["state"] == "failed":
-                        print(f"Task {task['task_id']} failed:\n{airflow.log(run, task['task_id'])}", file=sys.stderr)
+                print(airflow.failures(run), file=sys.stderr)
                 return 1
             _show(airflow.xcom(run, "sweep"), airflow.xcom(run, "reduce"))
     return 0

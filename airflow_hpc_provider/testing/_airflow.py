@@ -59,6 +59,8 @@ class ThrowawayAirflow(AirflowClient):
     :param env: more variables for every component.
     :param home: a folder to use and keep; by default a temporary one.
     :param port: the API server's; by default a free one.
+    :param busy: runs will be started or changed while tasks run. On SQLite such a change stalls the server's event
+        loop until the database is free, which deadlocks with a worker's write, so workers get a server of their own.
     """
 
     username = "admin"
@@ -73,7 +75,9 @@ class ThrowawayAirflow(AirflowClient):
         env: Mapping[str, str] | None = None,
         home: Path | None = None,
         port: int | None = None,
+        busy: bool = True,
     ) -> None:
+        self._busy = busy
         self._dags_folder = dags_folder
         self._connections = connections or {}
         self._config = config or {}
@@ -152,11 +156,18 @@ class ThrowawayAirflow(AirflowClient):
     def _start(self) -> None:
         self.cli("db", "migrate")
         server = self._spawn("api-server", "api-server")
+        workers_server, workers_port = server, self.port
+        if self._busy:
+            workers_port = reserve_port(self._stack)
+            self.env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = f"http://{LOOPBACK}:{workers_port}/execution/"
+            arguments = ("--apps", "execution", "--port", str(workers_port))
+            workers_server = self._spawn("execution-api", "api-server", *arguments)
         self._spawn("dag-processor", "dag-processor")
         # The log servers would listen on every interface.
         self._spawn("scheduler", "scheduler", "--skip-serve-logs")
         self._spawn("triggerer", "triggerer", "--skip-serve-logs")
         server.wait_until(lambda: is_listening(self.port))
+        workers_server.wait_until(lambda: is_listening(workers_port))
         # No kept-alive connections: the server may close one just as a request goes out.
         limits = httpx.Limits(max_keepalive_connections=0)
         self.http = self._stack.enter_context(

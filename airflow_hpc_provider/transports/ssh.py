@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ _ALGORITHMS = {
     "keys": "server_host_key_algs",
     "pubkeys": "signature_algs",
 }
+_DENIAL_STANDS = 30
 
 
 class SshTransport(Transport):
@@ -38,6 +40,7 @@ class SshTransport(Transport):
         super().__init__(str(endpoint.host), self._settings)
         self._connection: asyncssh.SSHClientConnection | None = None
         self._logging_in = asyncio.Lock()
+        self._denial, self._denied_until = "", 0.0
         self._sessions = asyncio.Semaphore(SESSIONS)
         # asyncssh would write ten lines a command into the task's log.
         if not logging.getLogger("asyncssh").level:
@@ -77,7 +80,14 @@ class SshTransport(Transport):
     async def _connected(self) -> asyncssh.SSHClientConnection:
         async with self._logging_in:
             if self._connection is None or self._connection.is_closed():
-                self._connection = await self._log_in()
+                # Scripts that waited for one login share its rejection, since sites count failed logins.
+                if time.monotonic() < self._denied_until:
+                    raise AccessDenied(self._denial)
+                try:
+                    self._connection = await self._log_in()
+                except AccessDenied as error:
+                    self._denial, self._denied_until = str(error), time.monotonic() + _DENIAL_STANDS
+                    raise
             return self._connection
 
     async def _log_in(self) -> asyncssh.SSHClientConnection:

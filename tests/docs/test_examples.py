@@ -41,7 +41,8 @@ def test_whole_dags_run_under_airflow(airflow, slurm, tmp_path):
         dag_id = re.search(r'DAG\("(\w+)"', EXAMPLES[name])[1]
         airflow.write_dag(f"manual_{dag_id}.py", EXAMPLES[name])
         runs[dag_id] = airflow.trigger(dag_id)
-    assert {dag_id: airflow.wait_for_run(run) for dag_id, run in runs.items()} == dict.fromkeys(runs, "success")
+    for run in runs.values():
+        assert airflow.wait_for_run(run) == "success", airflow.failures(run)
     assert airflow.xcom(runs["campaign"], "best") == "x3"
     assert airflow.xcom(runs["functions"], "best") == "rate_0.01"
     assert airflow.xcom(runs["templates"], "run", map_index=1)["job_statuses"][0]["stdout"] == "cold 42\n"

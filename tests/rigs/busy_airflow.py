@@ -1,14 +1,13 @@
 """An Airflow for many runs at once, driven from many threads.
 
 On SQLite, a change made through the REST API stalls the server's event loop until the database is free, so it
-deadlocks with any other write in that server. Hence one change at a time, and a second server for the workers.
+deadlocks with any other write in that server. Hence one change at a time.
 """
 
 import contextlib
 import threading
 from pathlib import Path
 
-from airflow_hpc_provider.testing._daemon import LOOPBACK, is_listening, reserve_port
 from tests.rigs.airflow import AirflowRig
 
 
@@ -30,13 +29,3 @@ class BusyAirflow(AirflowRig):
     def api(self, method, path, body=None, **query):
         with contextlib.nullcontext() if method == "GET" else self._changing:
             return super().api(method, path, body, **query)
-
-    def _prepare(self):
-        super()._prepare()
-        self._workers_port = reserve_port(self._stack)
-        self.env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = f"http://{LOOPBACK}:{self._workers_port}/execution/"
-
-    def _start(self):
-        super()._start()
-        server = self._spawn("execution-api", "api-server", "--apps", "execution", "--port", str(self._workers_port))
-        server.wait_until(lambda: is_listening(self._workers_port))
