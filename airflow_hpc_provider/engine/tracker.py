@@ -40,6 +40,7 @@ class Tracker:
         self.log = log
         self.observer = observer or Observer()
         self._outage_since: float | None = None
+        self._denied = False
 
     async def look(self, *, by: float | None = None) -> None:
         """Wait for one look. Raises what kept it from being had, unless that may still be a passing fault."""
@@ -84,6 +85,10 @@ class Tracker:
             if stalled is None:
                 self.log.warning("%s Waiting for up to %g s; the jobs are unaffected.", _sentence(error), limit)
                 self.observer.outage(self.ledger)
+        elif isinstance(error, AccessDenied) and not self._denied:
+            # Unlike the outage that it follows, this will not pass by itself.
+            self.log.warning("%s", error)
+        self._denied = isinstance(error, AccessDenied)
         if now - self._outage_since >= limit:
             raise ClusterUnreachable(
                 f"{self.watcher.scheduler.title} has been out of reach for longer than the connection's "

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import json
 import logging
+import re
 import socket
 import ssl
 from collections.abc import AsyncIterable, Callable, Collection, Iterable, Iterator, Mapping
@@ -19,6 +20,7 @@ from airflow_hpc_provider.transports.base import Sink
 
 _MAX_REPLY = 32 * 1024**2
 _LONGEST_PAUSE = 10
+_REFUSED_CERTIFICATE = re.compile(r"ALERT_\w*(?:CERTIFICATE|UNKNOWN_CA|ACCESS_DENIED)")
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError, httpx.UnsupportedProtocol)
 
 # httpx logs every URL, and a signed link is a credential. Other users of httpx keep their lines.
@@ -136,7 +138,10 @@ class Http:
                         raise unclear(f"{host} sent a reply of more than {_MAX_REPLY} bytes.")
         except _NEVER_SENT as error:
             raise self._not_connected(host, error) from None
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, ssl.SSLError) as error:
+            # Under TLS 1.3 a server refuses our certificate only after the handshake, and httpx passes that on raw.
+            if isinstance(error, ssl.SSLError) and _REFUSED_CERTIFICATE.search(str(error)):
+                raise AccessDenied(f"{host} refused our certificate: {self._named(error)}. {self._remedy}") from None
             raise unclear(f"{host} gave no whole reply: {self._named(error)}.") from None
         finally:
             _ours.reset(mark)

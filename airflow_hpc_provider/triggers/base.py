@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from typing import Any, ClassVar
 
 import structlog
+from airflow.sdk.configuration import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_hpc_provider._airflow import internals
@@ -26,8 +27,7 @@ from airflow_hpc_provider.models.site import Endpoint
 
 _LONGEST_PAUSE = 300
 _HOLD_LOG = 20
-# Airflow fails a task that is queued again before its executor has seen the worker that deferred it exit.
-_WORKER_EXIT = 4
+_WORKER_EXIT = 3
 
 # The event loop holds its tasks only weakly.
 _cancellations: set[asyncio.Task[None]] = set()
@@ -67,7 +67,10 @@ class BaseHpcTrigger(BaseTrigger):
         except HpcError as caught:
             error = caught
         await observer.hand_over()
-        await asyncio.sleep(min(ledger.current.worked_at + _WORKER_EXIT - time.time(), _WORKER_EXIT))
+        # Airflow fails a task that is queued again before its executor has seen the worker that deferred it exit,
+        # and the worker's supervisor can take until its next heartbeat to notice.
+        hold = conf.getfloat("workers", "min_heartbeat_interval") + _WORKER_EXIT
+        await asyncio.sleep(min(ledger.current.worked_at + hold - time.time(), hold))
         yield TriggerEvent(event_of(ledger, tokens, error))
 
     async def on_kill(self) -> None:

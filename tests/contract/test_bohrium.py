@@ -1,23 +1,22 @@
 """The contract on Bohrium's stand-in. Set HPC_ALL_PROFILES=1 to run all of it on every profile."""
 
-import os
-
 import pytest
 
 from airflow_hpc_provider.hooks.bohrium import BohriumHook
+from tests.contract.profiles import only
 from tests.contract.suite import Contract, Site
 from tests.standins.bohrium import PROFILES, BohriumStandIn
 
 # The rest of the contract is decided inside the job, where no quirk of the service reaches.
-AFFECTED_BY_QUIRKS = {
-    "test_connection_test_says_what_answered",
-    "test_one_failure_leaves_the_others_alone_and_is_explained",
-    "test_cancel_stage_leaves_nothing_running",
-    "test_lost_reply_runs_each_job_once",
-    "test_refusal_is_final",
-    "test_job_killed_from_outside_is_no_success",
-    "test_files_go_in_and_come_out",
-}
+affected_by_quirks = only(
+    "connection_test_says_what_answered",
+    "one_failure_leaves_the_others_alone_and_is_explained",
+    "cancel_stage_leaves_nothing_running",
+    "lost_reply_runs_each_job_once",
+    "refusal_is_final",
+    "job_killed_from_outside_is_no_success",
+    "files_go_in_and_come_out",
+)
 
 
 class BohriumSite(Site):
@@ -51,14 +50,8 @@ class BohriumSite(Site):
             self.service.kill(job.id)
 
 
-class OnProfile(Contract):
-    __test__ = False
-
-    def __init_subclass__(cls, profile, whole=False):
-        cls.__test__, cls.profile = True, profile
-        if not (whole or os.environ.get("HPC_ALL_PROFILES")):
-            for name in {name for name in dir(Contract) if name.startswith("test_")} - AFFECTED_BY_QUIRKS:
-                setattr(cls, name, None)
+class TestNewerHost(Contract):
+    profile = "newer"
 
     @pytest.fixture
     def site(self, tmp_path):
@@ -67,13 +60,11 @@ class OnProfile(Contract):
             assert not service.key_leaks()
 
 
-class TestNewerHost(OnProfile, profile="newer", whole=True):
-    pass
+@affected_by_quirks
+class TestOlderHost(TestNewerHost):
+    profile = "older"
 
 
-class TestOlderHost(OnProfile, profile="older"):
-    pass
-
-
-class TestMixedHost(OnProfile, profile="mixed"):
-    pass
+@affected_by_quirks
+class TestMixedHost(TestNewerHost):
+    profile = "mixed"
