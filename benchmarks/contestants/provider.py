@@ -102,6 +102,7 @@ def _hook(site, **extras):
 
 
 def _aged(ledger, age):
+    ledger.current.worked_at -= age
     for submission in ledger.submissions:
         submission.submitted_at = time.time() - age
     return ledger
