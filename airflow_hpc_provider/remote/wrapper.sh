@@ -87,7 +87,8 @@ hpc_post_bystander() {
 hpc_on_signal() {
     hpc_woken=1
     [ "$1" != TERM ] || hpc_term=1
-    [ -z "$hpc_over" ] || return 0
+    # With no payload left, signals that come faster than this pause would keep us here for ever.
+    [ -z "$hpc_over" ] && kill -0 "$hpc_payload" || return 0
     sleep 0.3
     if kill -0 "$hpc_bystander"; then kill "-$1" "$hpc_payload"; else hpc_post_bystander; fi
 } 2>/dev/null

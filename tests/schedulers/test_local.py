@@ -1,7 +1,9 @@
 """What only the Local scheduler does."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from itertools import accumulate
@@ -13,7 +15,7 @@ from airflow_hpc_provider import Job, Policy
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.local import LocalHook
 from tests.conftest import QUICK
-from tests.contract.suite import FAST, Trace, endings, finish
+from tests.contract.suite import FAST, Trace, endings, finish, is_alive
 from tests.rigs.waiting import wait_for
 
 
@@ -69,6 +71,21 @@ def test_cancel_ends_processes_that_escaped_or_ignore_term(hook, trace):
     assert len(trace.survivors()) == 3
     assert hook.cancel_stage(stage_id)
     assert trace.survivors() == []
+
+
+def test_job_ends_under_a_stream_of_signals(hook, trace):
+    stage_id = hook.submit_stage("s", [Job(command=f"echo $PPID > {trace.here}/wrapper; {trace.linger}")], FAST)
+    wait_for(trace.runs)
+    wrapper = int(trace.lines("wrapper")[0])
+    group = os.getpgid(wrapper)
+
+    def has_ended():
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGTERM)
+        return not is_alive(wrapper)
+
+    wait_for(has_ended, 30, interval=0.05)
+    assert not finish(hook, stage_id).success
 
 
 def test_walltime_and_memory_are_enforced(hook):
