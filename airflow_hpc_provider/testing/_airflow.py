@@ -159,7 +159,8 @@ class ThrowawayAirflow(AirflowClient):
         workers_server, workers_port = server, self.port
         if self._busy:
             workers_port = reserve_port(self._stack)
-            self.env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = f"http://{LOOPBACK}:{workers_port}/execution/"
+            workers_url = f"http://{LOOPBACK}:{workers_port}{self._url_prefix}/execution/"
+            self.env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = workers_url
             arguments = ("--apps", "execution", "--port", str(workers_port))
             workers_server = self._spawn("execution-api", "api-server", *arguments)
         self._spawn("dag-processor", "dag-processor")

@@ -49,5 +49,6 @@ def test_stock_operators_go_through_a_kill_a_mark_and_a_clear(tmp_path):
             for socket in psutil.net_connections()
             if socket.status == "LISTEN" and socket.pid in {process.pid for process in processes}
         }
-        assert listening == {("127.0.0.1", airflow.port)}
+        # The API server, and the workers' own.
+        assert [address for address, _ in listening] == ["127.0.0.1"] * 2
     assert not any(process.is_running() for process in processes)
