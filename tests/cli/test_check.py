@@ -48,8 +48,6 @@ def not_ok(checks):
 
 
 def test_healthy_cluster_shows_its_limits_and_runs_a_test_job(check, accounted_slurm):
-    # The controller shows a QOS's limits only for users who have used it.
-    accounted_slurm.run("sbatch", "--wrap=true")
     accounted_slurm.cap_submissions(7, "association")
     accounted_slurm.cap_submissions(9, "qos")
     before = set(accounted_slurm.work_dir.glob("*"))

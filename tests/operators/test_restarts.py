@@ -1,8 +1,10 @@
 """Faults that hit every task at once: the triggerer's, and the Slurm controller's."""
 
+import base64
 import time
+import zlib
 
-from tests.operators.scenes import MARKS
+from tests.operators.scenes import MARKS, TASK
 
 pytestmark = MARKS
 
@@ -26,6 +28,26 @@ def test_stopped_triggerer_costs_no_job_and_a_clear_meanwhile_is_cleaned_up(busy
     busy_airflow.start_triggerer()
     untouched.succeeds(a=1, b=1)
     cleared.succeeds(tries=2, a=2, b=2)
+
+
+def test_restarted_triggerer_goes_on_with_the_log_and_repeats_none_of_it(busy_airflow, new_scene):
+    scene = new_scene()
+    job = scene.job("a", then="echo after; until [ -e end ]; do sleep 0.5; done")
+    scene.start(job={**job, "command": f"echo before\n{job['command']}"})
+    scene.wait_for_log("stdout | before")
+
+    def live_view():
+        live = busy_airflow.xcom(scene.run, TASK, "_hpc_live_1")
+        return zlib.decompress(base64.b64decode(live["view"])) if live else b""
+
+    scene.wait(lambda: b"before" in live_view(), "the line in the HPC tab")
+    busy_airflow.triggerers[0].stop()
+    scene.release()
+    busy_airflow.start_triggerer()
+    scene.wait_for_log("stdout | after")
+    assert scene.log().count("stdout | before") == 1
+    (scene.folder / "end").touch()
+    scene.succeeds(a=1)
 
 
 def test_triggerer_replaced_while_stalled_and_then_its_replacement_killed(busy_airflow, new_scene):

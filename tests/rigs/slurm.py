@@ -9,6 +9,8 @@ with SlurmRig(accounting=True, config=["MinJobAge=2", "MaxArraySize=11"]) as clu
     cluster.reset()                             # ready for the next test
 """
 
+import contextlib
+import subprocess
 from typing import NamedTuple
 
 from airflow_hpc_provider.testing import SlurmCluster
@@ -96,10 +98,14 @@ class SlurmRig(SlurmCluster):
         # The controller hears of the change a moment later.
         shown = {"association": "MaxSubmitJobs=", "qos": "MaxSubmitJobsPU="}[on]
         flags = {"association": "flags=assoc", "qos": "flags=qos"}[on]
-        wait_for(
-            lambda: limit < 0 or f"{shown}{limit}(" in self.run("scontrol", "show", "assoc_mgr", flags),
-            message="the controller to learn the cap",
-        )
+
+        def learnt():
+            # It shows a QOS's limit only for users who have come up against it.
+            with contextlib.suppress(subprocess.CalledProcessError):
+                self.run("sbatch", "--test-only", "--wrap=true")
+            return f"{shown}{limit}(" in self.run("scontrol", "show", "assoc_mgr", flags)
+
+        wait_for(lambda: limit < 0 or learnt(), message="the controller to learn the cap")
 
     def lift_cap(self):
         if self._capped:

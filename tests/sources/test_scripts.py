@@ -15,7 +15,7 @@ scontrol show job "$SLURM_JOB_ID" | grep -oE '\\b(JobName|TimeLimit|Partition|Nu
 # Each leaves what it saw in files of its submit directory.
 SCRIPTS = {
     "directives": "#!/bin/bash\n# a remark\n#SBATCH --job=mine -p gpu\n\n#SBATCH -t 1:30:00 --mem=2g  # why\n"
-    "#SBATCH -c 3\n#SBATCH --gres=gpu:2\n#SBATCH -o seen.txt\necho $CUDA_VISIBLE_DEVICES\n#SBATCH -c 5" + REPORT,
+    "#SBATCH -c 3\n#SBATCH --gres=gpu:2\n#SBATCH -o seen.txt\necho ${#CUDA_VISIBLE_DEVICES}\n#SBATCH -c 5" + REPORT,
     "unnamed": "#!/bin/sh\n#SBATCH --output=%x.txt\n#SBATCH --export=NONE,WHO=me\necho $WHO $#" + REPORT,
     "pbs": "#!/bin/bash\n#PBS -l walltime=02:00:00\n#SBATCH -o seen.txt" + REPORT,
     "python": "#!/usr/bin/env python3\n#SBATCH -o seen.txt\nimport sys\nprint(sys.argv[1:], '{{ ds }} {% x %}')\n",
