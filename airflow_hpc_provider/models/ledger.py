@@ -2,6 +2,8 @@
 
 It is stored before each submission and handed to the trigger, so it holds no secret and no script, and
 it grows with submissions, not with jobs. Times are seconds since the epoch.
+
+A field at its default is not stored, so changing a default changes the format.
 """
 
 import secrets
