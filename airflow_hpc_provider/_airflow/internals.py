@@ -15,13 +15,16 @@ def coordinates(task: dict[str, Any]) -> dict[str, Any]:
 
 def may_have_jobs(ti: Any) -> bool:
     """Whether a worker is running the task, and not for its first turn."""
-    server = getattr(ti, "_ti_context_from_server", None)
-    return server is not None and bool(server.next_method or ti.try_number > 1)
+    return _from_server(ti) is not None and (is_resumed(ti) or ti.try_number > 1)
+
+
+def is_resumed(ti: object) -> bool:
+    return bool(getattr(_from_server(ti), "next_method", None))
 
 
 def wiped_xcom_keys(ti: object) -> list[str]:
     """The keys that the try before this one left."""
-    return list(getattr(getattr(ti, "_ti_context_from_server", None), "xcom_keys_to_clear", None) or ())
+    return list(getattr(_from_server(ti), "xcom_keys_to_clear", None) or ())
 
 
 def runs_in_process() -> bool:
@@ -47,3 +50,15 @@ def push_xcom(task: dict[str, Any], key: str, value: Any) -> None:
     if key == STAGE_STATUS and not task.get("do_xcom_push", True):
         return
     XCom.set(key=key, value=value, **coordinates(task))
+
+
+def pop_xcom(ti: Any, key: str) -> Any:
+    where = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": ti.map_index}
+    value = XCom.get_one(key=key, **where)
+    if value is not None:
+        XCom.delete(key=key, **where)
+    return value
+
+
+def _from_server(ti: object) -> Any:
+    return getattr(ti, "_ti_context_from_server", None)

@@ -15,7 +15,7 @@ from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 from airflow_hpc_provider._airflow import heir, portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
 from airflow_hpc_provider._airflow.fate import ENDED_STATES as ENDED_STATES
-from airflow_hpc_provider._airflow.fate import Fate, fate_of, was_cleared_while_running
+from airflow_hpc_provider._airflow.fate import Fate, fate_of, take_word_of_clear
 from airflow_hpc_provider._airflow.observer import TaskObserver
 from airflow_hpc_provider._airflow.state import TaskStore
 from airflow_hpc_provider.engine import handover
@@ -107,7 +107,7 @@ class Turn:
             # The last try could not begin and said why, and the user has answered with a clear.
             insisted = ledger.current.opening and ledger.current.max_tries != ti.max_tries
             begin_try(ledger, current)
-            ledger.current.cleared |= was_cleared_while_running(ti)
+            ledger.current.cleared |= take_word_of_clear(ti)
             ledger.stage_name, ledger.origin = stage_name, self._origin(ledger.origin)
             save_ledger(self._store, ledger)
             if (ledger.scheduler, ledger.conn_id) == (hook.conn_type, hook.conn_id):
@@ -127,15 +127,19 @@ class Turn:
             if ledger.revision:
                 self._store.delete(manifest_key(ledger.revision))
 
-    def resume(self, hook: BaseHpcHook) -> None:
+    def resume(self, hook: BaseHpcHook) -> bool:
+        """False if it was an earlier try that deferred, so that this one has yet to begin."""
         ledger = load_ledger(self._store)
         if ledger is None:
             raise HpcError(
                 "The task's ledger has been deleted from its state store, so its jobs cannot be followed or "
                 "cancelled. Look for them on the cluster before you run the task again."
             )
+        if self._ti.try_number > ledger.current.number:
+            return False
         _put_alarm_behind(ledger.current.deadline)
         self._hold(ledger, hook)
+        return True
 
     def hold_leftovers(self, hook: BaseHpcHook) -> None:
         """For a try that cannot begin, so that the guard can cancel what an earlier one left running."""

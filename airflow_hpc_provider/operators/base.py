@@ -140,10 +140,12 @@ class BaseHpcOperator(BaseOperator):
     def execute_complete(self, context: Context, event: dict[str, Any] | None = None) -> Any:
         """Carry on after the trigger. With no event, it crashed or timed out, which is no fault of the jobs."""
         with self._taking_turn(context) as turn:
-            turn.resume(self.hook_class(self.conn_id))
-            current = turn.stage.ledger.current
-            current.trigger_crashes = 0 if event else current.trigger_crashes + 1
-            return self._proceed(context, turn, event)
+            if turn.resume(self.hook_class(self.conn_id)):
+                current = turn.stage.ledger.current
+                current.trigger_crashes = 0 if event else current.trigger_crashes + 1
+                return self._proceed(context, turn, event)
+        # When Airflow clears a task that a trigger has woken, it hands the new try the old one's event.
+        return self.execute(context)
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         if next_method != "__fail__":

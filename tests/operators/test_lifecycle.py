@@ -186,6 +186,21 @@ def test_clear_of_a_task_on_a_worker_starts_afresh(scene):
 
 
 @side_by_side
+def test_clear_of_a_task_that_its_trigger_has_woken_starts_afresh(scene):
+    held = scene.faults.hang("sbatch", after=1)
+    scene.release("a")
+    scene.start(jobs=[scene.job("a", '[ "$HPC_ATTEMPT" = 2 ]'), scene.job("b")], policy={"retry_max": 1})
+    scene.wait(lambda: held.fired)
+    scene.wait_for_runs(a=1, b=1)
+    scene.clear()
+    scene.wait_for_state("deferred", try_number=2)
+    held.lift()
+    scene.succeeds(tries=2, a=3, b=2)
+    # Or a later retry would take itself for a clear.
+    assert "hpc_cleared" not in scene.xcoms()
+
+
+@side_by_side
 def test_clear_with_reuse_completed_keeps_the_completed_jobs_that_have_not_changed(scene):
     scene.release("kept")
     scene.release("changed")
