@@ -69,9 +69,13 @@ def run_campaign(airflow, slurm, folder, *, jobs, faults, seed, upsets=True, rep
 
 def _upset(kind, airflow, slurm, calm):
     if kind == "controller down":
+        # Slurm loses a launch that is under way when its controller stops, and takes minutes to requeue that job.
+        slurm.run("scontrol", "update", "PartitionName=batch", "State=DOWN")
+        time.sleep(2)
         slurm.stop_controller()
         time.sleep(5)
         slurm.start_controller()
+        slurm.run("scontrol", "update", "PartitionName=batch", "State=UP")
         return
     old = airflow.triggerers[0]
     {"triggerer restarted": old.stop, "triggerer killed": old.kill}.get(kind, old.pause)()
