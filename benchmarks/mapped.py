@@ -1,5 +1,6 @@
 """200 mapped tasks at once in a real Airflow, against an sshd with OpenSSH's default limits."""
 
+import sys
 import time
 from collections import Counter
 
@@ -14,12 +15,12 @@ from airflow_hpc_provider.operators.slurm import SlurmOperator
 with DAG("mapped", max_active_tasks={_TASKS}):
     SlurmOperator.partial(task_id="job", conn_id="cluster").expand(command=[f"echo {{n}}" for n in range({_TASKS})])
 """
-# Airflow's own default of 32 workers; and patience, since they all share this machine.
+# Airflow's own defaults of 32 workers and a heartbeat every 5 s; and patience, since they all share this machine.
 _CONFIG = {
     "core.parallelism": 32,
     "scheduler.task_instance_heartbeat_timeout": 600,
     "triggerer.triggerer_health_check_threshold": 300,
-    "workers.min_heartbeat_interval": 30,
+    "workers.min_heartbeat_interval": 5,
 }
 
 
@@ -30,6 +31,8 @@ def mapped():
         airflow.wait_for_run(run, 3600)
         seconds = time.monotonic() - began
         passed = Counter(task["state"] for task in airflow.tasks(run))["success"]
+        if passed < _TASKS:
+            print(airflow.failures(run), file=sys.stderr)
         calls = [len(cluster.faults.calls(command)) for command in ("sbatch", "squeue")]
         cells = [f"{passed}, {'met' if passed == _TASKS else '**missed**'}", *calls, cluster.logins(), round(seconds)]
     return (

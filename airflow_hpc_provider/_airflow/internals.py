@@ -29,7 +29,12 @@ def wiped_xcom_keys(ti: object) -> list[str]:
 
 def runs_in_process() -> bool:
     """Under ``dag.test()``, where the way to Airflow is a global that each call removes until it returns."""
-    return type(getattr(task_runner, "SUPERVISOR_COMMS", None)).__name__ == "InProcessSupervisorComms"
+    return _way_to_airflow() == "InProcessSupervisorComms"
+
+
+def is_supervised() -> bool:
+    """In a worker's process of its own, which ends with the turn."""
+    return _way_to_airflow() == "CommsDecoder"
 
 
 def task_state(task: dict[str, Any]) -> str | None:
@@ -62,3 +67,7 @@ def pop_xcom(ti: Any, key: str) -> Any:
 
 def _from_server(ti: object) -> Any:
     return getattr(ti, "_ti_context_from_server", None)
+
+
+def _way_to_airflow() -> str:
+    return type(getattr(task_runner, "SUPERVISOR_COMMS", None)).__name__

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import jinja2
 from airflow.sdk import BaseOperator, Context
 
-from airflow_hpc_provider._airflow import internals, portal, rendering, xcom
+from airflow_hpc_provider._airflow import internals, leaving, portal, rendering, xcom
 from airflow_hpc_provider._airflow.errors import for_airflow
 from airflow_hpc_provider._airflow.turn import Turn
 from airflow_hpc_provider.engine.opening import Declaration
@@ -191,6 +191,8 @@ class BaseHpcOperator(BaseOperator):
         ledger = turn.stage.ledger
         if result is None:
             deadline = ledger.current.deadline
+            if internals.is_supervised():
+                leaving.make_exit_seen()
             self.defer(
                 trigger=self.trigger_class(ledger=ledger.dump(), cancel_on_kill=self.cancel_on_kill),
                 method_name="execute_complete",

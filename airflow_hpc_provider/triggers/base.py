@@ -8,10 +8,9 @@ from collections.abc import AsyncIterator
 from typing import Any, ClassVar
 
 import structlog
-from airflow.sdk.configuration import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_hpc_provider._airflow import internals
+from airflow_hpc_provider._airflow import internals, leaving
 from airflow_hpc_provider._airflow.connections import async_endpoint_of
 from airflow_hpc_provider._airflow.fate import ENDED_STATES
 from airflow_hpc_provider._airflow.observer import TaskObserver
@@ -27,7 +26,6 @@ from airflow_hpc_provider.models.site import Endpoint
 
 _LONGEST_PAUSE = 300
 _HOLD_LOG = 20
-_WORKER_EXIT = 3
 
 # The event loop holds its tasks only weakly.
 _cancellations: set[asyncio.Task[None]] = set()
@@ -67,10 +65,7 @@ class BaseHpcTrigger(BaseTrigger):
         except HpcError as caught:
             error = caught
         await observer.hand_over()
-        # Airflow fails a task that is queued again before its executor has seen the worker that deferred it exit,
-        # and the worker's supervisor can take until its next heartbeat to notice.
-        hold = conf.getfloat("workers", "min_heartbeat_interval") + _WORKER_EXIT
-        await asyncio.sleep(min(ledger.current.worked_at + hold - time.time(), hold))
+        await asyncio.sleep(leaving.seconds_to_hold(ledger.current.worked_at))
         yield TriggerEvent(event_of(ledger, tokens, error))
 
     async def on_kill(self) -> None:
