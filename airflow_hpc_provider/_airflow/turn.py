@@ -12,7 +12,7 @@ from typing import Any
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 
-from airflow_hpc_provider._airflow import heir, portal
+from airflow_hpc_provider._airflow import heir, leaving, portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
 from airflow_hpc_provider._airflow.fate import ENDED_STATES as ENDED_STATES
 from airflow_hpc_provider._airflow.fate import Fate, fate_of, take_word_of_clear
@@ -101,6 +101,7 @@ class Turn:
         """Take up what earlier tries left, if anything, as a new try."""
         ti = self._ti
         current = Try(number=ti.try_number, max_tries=ti.max_tries, deadline=timeout and time.time() + timeout)
+        current.startup = leaving.startup_seconds(ti)
         _put_alarm_behind(current.deadline)
         ledger = load_ledger(self._store)
         if ledger is not None:
@@ -119,7 +120,7 @@ class Turn:
             scheduler=hook.conn_type,
             conn_id=hook.conn_id,
             origin=self._origin({}),
-            current=Try(number=current.number, max_tries=current.max_tries, deadline=current.deadline),
+            current=Try(**current.model_dump(include={"number", "max_tries", "deadline", "startup"})),
         )
         self._hold(fresh, hook)
         if ledger is not None:

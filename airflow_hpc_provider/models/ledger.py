@@ -94,6 +94,8 @@ class Try(BaseModel):
     #: Rises when the task is cleared.
     max_tries: int = 0
     deadline: float | None = None
+    #: The seconds that its first worker took to reach the task.
+    startup: float = 0
     #: True until the earlier tries' jobs are dealt with and this try's manifest is frozen.
     opening: bool = True
     #: The task was cleared since its jobs were submitted, so those that are live must go.

@@ -65,7 +65,7 @@ class BaseHpcTrigger(BaseTrigger):
         except HpcError as caught:
             error = caught
         await observer.hand_over()
-        await asyncio.sleep(leaving.seconds_to_hold(ledger.current.worked_at))
+        await asyncio.sleep(leaving.seconds_to_hold(ledger.current))
         yield TriggerEvent(event_of(ledger, tokens, error))
 
     async def on_kill(self) -> None:

@@ -1,5 +1,11 @@
 import subprocess
 import sys
+import time
+
+import pytest
+
+from airflow_hpc_provider._airflow.leaving import seconds_to_hold
+from airflow_hpc_provider.models.ledger import Try
 
 WORKER = """
 import os, time
@@ -15,3 +21,12 @@ def test_a_worker_that_is_slow_to_die_has_exited_when_its_output_closes():
     with subprocess.Popen([sys.executable, "-c", WORKER], stdout=subprocess.PIPE) as worker:
         worker.stdout.read()
         assert worker.poll() == 0
+
+
+@pytest.mark.parametrize(
+    ("ago", "startup", "seconds"), [(0, 0, 8), (3, 0, 5), (0, 10, 28), (0, 900, 38), (-600, 0, 8), (60, 10, -32)]
+)
+def test_the_hold_counts_from_the_turn_and_grows_with_the_load(monkeypatch, ago, startup, seconds):
+    monkeypatch.setenv("AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL", "5")
+    monkeypatch.setattr(time, "time", lambda: 1000)
+    assert seconds_to_hold(Try(worked_at=1000 - ago, startup=startup)) == seconds
