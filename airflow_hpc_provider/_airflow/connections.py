@@ -1,5 +1,6 @@
 """Turns Airflow's connections and object stores into what the engine takes."""
 
+import asyncio
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,10 +29,12 @@ def endpoint_of(hook: "type[BaseHook] | BaseHook", conn_id: str | None) -> Endpo
 
 
 async def async_endpoint_of(conn_id: str | None) -> Endpoint:
-    if conn_id is None:
-        return Endpoint()
-    connection = await get_async_connection(conn_id)
-    return _endpoint(connection, await get_async_extra_dejson(connection))
+    async def read(conn_id: str) -> Endpoint:
+        connection = await get_async_connection(conn_id)
+        return _endpoint(connection, await get_async_extra_dejson(connection))
+
+    # Unshielded, these calls drop the message of a cancel, without which Airflow does not call on_kill.
+    return Endpoint() if conn_id is None else await asyncio.shield(read(conn_id))
 
 
 def storage_at(base: Path) -> Storage:
