@@ -3,6 +3,7 @@
 import json
 import pickle
 import traceback
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import jinja2
@@ -33,6 +34,7 @@ def execute(monkeypatch, slurm):
         operator = SlurmOperator(**{"task_id": "stage", "conn_id": "cluster", **arguments})
         ti = SimpleNamespace(dag_id="d", run_id="r", task_id="stage", map_index=-1, try_number=1, max_tries=3)
         ti.task, ti.dag_version_id, ti.xcom_push = operator, "v", lambda key, value: None
+        ti.start_date = datetime.now(UTC)
         before(operator)
         return operator.execute({"ti": ti, "task_state_store": StateStore()})
 

@@ -51,4 +51,4 @@ def test_stock_operators_go_through_a_kill_a_mark_and_a_clear(tmp_path):
         }
         # The API server, and the workers' own.
         assert [address for address, _ in listening] == ["127.0.0.1"] * 2
-    assert not any(process.is_running() for process in processes)
+    assert psutil.wait_procs(processes, timeout=30)[1] == []

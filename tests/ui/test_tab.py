@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urljoin
 
 import httpx
 import pytest
@@ -101,7 +102,9 @@ def page(browser, airflow):
     context.add_cookies([{"name": "_token", "value": token, "url": f"{airflow.url}/"}])
     page, errors, foreign = context.new_page(), [], []
     page.on("pageerror", lambda error: "hpc-tab" in (error.stack or "") and errors.append(error))
-    page.on("request", lambda request: request.url.startswith((airflow.url, "blob:")) or foreign.append(request.url))
+    # Airflow 3.3.0's own page asks for its version without the prefix.
+    ours = (airflow.url, "blob:", urljoin(airflow.url, "/api/v2/version"))
+    page.on("request", lambda request: request.url.startswith(ours) or foreign.append(request.url))
     yield page
     context.close()
     assert (errors, foreign) == ([], [])
