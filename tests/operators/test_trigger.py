@@ -1,23 +1,35 @@
 import asyncio
+import threading
 
 import pytest
+from airflow.secrets.environment_variables import EnvironmentVariablesBackend
 
 from airflow_hpc_provider.models.ledger import Ledger
 from airflow_hpc_provider.triggers.local import LocalTrigger
 
 
 def test_a_cancel_while_the_connection_is_read_keeps_the_message_by_which_airflow_calls_on_kill(monkeypatch):
-    monkeypatch.setenv("AIRFLOW_CONN_HERE", '{"conn_type": "local"}')
+    asked, answer = threading.Event(), threading.Event()
+
+    def slow_backend(*args, **kwargs):
+        asked.set()
+        answer.wait(60)
+        return '{"conn_type": "local"}'
+
+    monkeypatch.setattr(EnvironmentVariablesBackend, "get_conn_value", slow_backend)
     trigger = LocalTrigger(ledger=Ledger(stage_name="s", scheduler="local", conn_id="here").dump())
 
-    async def as_airflow():
+    async def run_trigger():
         with pytest.raises(asyncio.CancelledError, match="marked failed"):
             await anext(trigger.run())
 
-    async def cancel_at_once():
-        running = asyncio.create_task(as_airflow())
-        await asyncio.sleep(0)
+    async def mark():
+        running = asyncio.create_task(run_trigger())
+        assert await asyncio.to_thread(asked.wait, 60)
         running.cancel("marked failed")
-        await running
+        try:
+            await running
+        finally:
+            answer.set()
 
-    asyncio.run(cancel_at_once())
+    asyncio.run(mark())
