@@ -66,6 +66,14 @@ def accounted_slurm(_accounted_slurm):
     _accounted_slurm.reset()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """An Airflow is slow to start and costs CPU while idle, so one process takes all tests that share it."""
+    for item in items:
+        if "airflow" in item.fixturenames and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("airflow"))
+
+
 @pytest.fixture(scope="session")
 def airflow():
     """A running Airflow, shared by this process's tests. Give your DAGs and connections ids of their own."""
