@@ -16,4 +16,3 @@ if "PYTEST_CURRENT_TEST" in os.environ and "scheduler" in sys.argv:
         return _has_task(executor, task) or (task.state == "queued" and task.next_method is not None)
 
     BaseExecutor.has_task = has_task
-    print("Early waking is forgiven.", flush=True)
