@@ -2,21 +2,19 @@
 
 import asyncio
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from airflow.providers.common.compat.connection import get_async_connection, get_async_extra_dejson
-from airflow.sdk import ObjectStoragePath
+from airflow.sdk import BaseHook, ObjectStoragePath
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from airflow_hpc_provider._airflow import internals
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.folder.storage import Storage
 from airflow_hpc_provider.models.site import Endpoint
 
-if TYPE_CHECKING:
-    from airflow.sdk import BaseHook
 
-
-def endpoint_of(hook: "type[BaseHook] | BaseHook", conn_id: str | None) -> Endpoint:
+def endpoint_of(hook: type[BaseHook] | BaseHook, conn_id: str | None) -> Endpoint:
     if conn_id is None:
         return Endpoint()
     try:
@@ -33,6 +31,9 @@ async def async_endpoint_of(conn_id: str | None) -> Endpoint:
         connection = await get_async_connection(conn_id)
         return _endpoint(connection, await get_async_extra_dejson(connection))
 
+    if internals.runs_in_process():
+        # Under dag.test(), the asynchronous way finds no connection that is in the database.
+        return endpoint_of(BaseHook, conn_id)
     # Unshielded, these calls drop the message of a cancel, without which Airflow does not call on_kill.
     return Endpoint() if conn_id is None else await asyncio.shield(read(conn_id))
 

@@ -175,8 +175,9 @@ def test_dag_test_runs_the_trigger_inline_through_a_retry(scene):
     file = scene.folder / "dags" / "alone.py"
     file.parent.mkdir()
     file.write_text(_DAG_TEST.format(jobs=jobs))
-    env = {**os.environ, "AIRFLOW_HOME": str(scene.folder), "AIRFLOW_CONN_CLUSTER": json.dumps(scene.connection())}
-    for arguments in (["-m", "airflow", "db", "migrate"], [file]):
+    env = {**os.environ, "AIRFLOW_HOME": str(scene.folder)}
+    add = ["-m", "airflow", "connections", "add", "cluster", "--conn-json", json.dumps(scene.connection())]
+    for arguments in (["-m", "airflow", "db", "migrate"], add, [file]):
         done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
     assert scene.runs() == {"a": 1, "b": 2}
