@@ -27,19 +27,20 @@ def endpoint_of(hook: type[BaseHook] | BaseHook, conn_id: str | None) -> Endpoin
 
 
 async def async_endpoint_of(conn_id: str | None) -> Endpoint:
-    async def read(conn_id: str) -> Endpoint:
-        connection = await get_async_connection(conn_id)
-        return _endpoint(connection, await get_async_extra_dejson(connection))
-
-    if internals.runs_in_process():
-        # Under dag.test(), the asynchronous way finds no connection that is in the database.
+    # Under dag.test(), the asynchronous way finds no connection that is in the database.
+    if conn_id is None or internals.runs_in_process():
         return endpoint_of(BaseHook, conn_id)
-    # Unshielded, these calls drop the message of a cancel, without which Airflow does not call on_kill.
-    return Endpoint() if conn_id is None else await asyncio.shield(read(conn_id))
+    # Unshielded, Airflow's calls drop the message of a cancel, without which it does not call on_kill.
+    return await asyncio.shield(_look_up(conn_id))
 
 
 def storage_at(base: Path) -> Storage:
     return Storage(base, ObjectStoragePath)
+
+
+async def _look_up(conn_id: str) -> Endpoint:
+    connection = await get_async_connection(conn_id)
+    return _endpoint(connection, await get_async_extra_dejson(connection))
 
 
 def _endpoint(connection: Any, extra: dict[str, Any]) -> Endpoint:

@@ -40,9 +40,9 @@ def fate_of(task: dict[str, Any]) -> Fate:
     return Fate.SUPERSEDED if state in _BETWEEN_TURNS else Fate.RUNNING
 
 
-def take_word_of_clear(ti: Any) -> bool:
+def take_word_of_clear(ti: object, task: dict[str, Any]) -> bool:
     """Whether the last try was cleared while it ran. Only the first try to ask is told."""
     if internals.is_resumed(ti):
         # Airflow wipes nothing for such a try.
-        return bool(internals.pop_xcom(ti, _CLEARED))
+        return bool(internals.pop_xcom(task, _CLEARED))
     return _CLEARED in internals.wiped_xcom_keys(ti)

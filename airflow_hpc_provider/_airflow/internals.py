@@ -57,11 +57,10 @@ def push_xcom(task: dict[str, Any], key: str, value: Any) -> None:
     XCom.set(key=key, value=value, **coordinates(task))
 
 
-def pop_xcom(ti: Any, key: str) -> Any:
-    where = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": ti.map_index}
-    value = XCom.get_one(key=key, **where)
+def pop_xcom(task: dict[str, Any], key: str) -> Any:
+    value = XCom.get_one(key=key, **coordinates(task))
     if value is not None:
-        XCom.delete(key=key, **where)
+        XCom.delete(key=key, **coordinates(task))
     return value
 
 

@@ -14,7 +14,6 @@ from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 
 from airflow_hpc_provider._airflow import heir, leaving, portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
-from airflow_hpc_provider._airflow.fate import ENDED_STATES as ENDED_STATES
 from airflow_hpc_provider._airflow.fate import Fate, fate_of, take_word_of_clear
 from airflow_hpc_provider._airflow.observer import TaskObserver
 from airflow_hpc_provider._airflow.state import TaskStore
@@ -108,8 +107,8 @@ class Turn:
             # The last try could not begin and said why, and the user has answered with a clear.
             insisted = ledger.current.opening and ledger.current.max_tries != ti.max_tries
             begin_try(ledger, current)
-            ledger.current.cleared |= take_word_of_clear(ti)
             ledger.stage_name, ledger.origin = stage_name, self._origin(ledger.origin)
+            ledger.current.cleared |= take_word_of_clear(ti, ledger.origin)
             save_ledger(self._store, ledger)
             if (ledger.scheduler, ledger.conn_id) == (hook.conn_type, hook.conn_id):
                 self._hold(ledger, hook)

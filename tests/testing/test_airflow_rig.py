@@ -1,3 +1,5 @@
+from urllib.parse import urlsplit
+
 import psutil
 import pytest
 
@@ -49,6 +51,6 @@ def test_stock_operators_go_through_a_kill_a_mark_and_a_clear(tmp_path):
             for socket in psutil.net_connections()
             if socket.status == "LISTEN" and socket.pid in {process.pid for process in processes}
         }
-        # The API server, and the workers' own.
-        assert [address for address, _ in listening] == ["127.0.0.1"] * 2
+        workers_port = urlsplit(airflow.env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"]).port
+        assert listening == {("127.0.0.1", airflow.port), ("127.0.0.1", workers_port)}
     assert psutil.wait_procs(processes, timeout=30)[1] == []
