@@ -2,6 +2,8 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -n 4 --dist loadgroup
 BIN := .venv/bin
+# The tests start hundreds of interpreters, each of which would compile the same files.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help venv venv-dev system-packages setup lint test demo ui chaos bench
 .NOTPARALLEL:

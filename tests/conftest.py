@@ -75,9 +75,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def airflow():
+def airflow(tmp_path_factory):
     """A running Airflow, shared by this process's tests. Give your DAGs and connections ids of their own."""
-    with AirflowRig() as rig:
+    # Airflow's components import plugins as they start, which spares each forked worker and DAG parser this import.
+    plugins = tmp_path_factory.mktemp("plugins")
+    (plugins / "preload.py").write_text("import airflow_hpc_provider.operators.slurm\n")
+    with AirflowRig(config={"core.plugins_folder": plugins}) as rig:
         yield rig
 
 

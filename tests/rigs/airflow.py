@@ -42,6 +42,7 @@ SETTINGS = {
     "triggerer.job_heartbeat_sec": 1,
     "triggerer.triggerer_health_check_threshold": HANDOVER_SECONDS,
     "workers.min_heartbeat_interval": 1,
+    "scheduler.scheduler_idle_sleep_time": 1,
     "scheduler.task_instance_heartbeat_timeout": 45,
     "scheduler.task_instance_heartbeat_timeout_detection_interval": 2,
     "core.default_task_retry_delay": 1,
@@ -89,6 +90,8 @@ class Triggerer:
 
 class AirflowRig(ThrowawayAirflow):
     """`url_prefix="/team"` serves Airflow under that path. `triggerers` lists those not stopped or killed."""
+
+    _pause = 1
 
     def __init__(self, dags_folder=None, *, url_prefix="", config=None, **options):
         super().__init__(dags_folder, config={**SETTINGS, **(config or {})}, **options)

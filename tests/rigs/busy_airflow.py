@@ -14,8 +14,6 @@ from tests.rigs.airflow import AirflowRig
 class BusyAirflow(AirflowRig):
     """`folder` becomes the user's home, and holds Airflow's."""
 
-    _pause = 1
-
     def __init__(self, folder, *, env=None):
         config = {
             "core.parallelism": 12,
