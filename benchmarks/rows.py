@@ -99,7 +99,7 @@ def watch():
         for link, site in place.sites.items():
             for label, age in ages.items():
                 with place.tool("provider") as call:
-                    seconds = _POLL_INTERVAL if age else 15
+                    seconds = _POLL_INTERVAL if age else 60
                     figures[label, link] = call("watch", site, model.stage_id, ledgers, age, seconds).value
             with place.tool("with_ssh_operator") as call:
                 figures[SSH_OPERATOR, link] = call("watch", site, _WATCHED_SAMPLE, 10).value

@@ -11,6 +11,8 @@ from airflow_hpc_provider.models.site import Site
 _SLOWING = 10
 _FIRST_LOOK = 5
 _YOUTH = 300
+# Each look costs the triggerer CPU, so a crowd of young stages is looked at less often than one.
+_LOOKS_A_SECOND = 80
 # A fresh cancel does not wait for a site's longer floor: the worker that asks may have seconds to live.
 URGENT_FLOOR = 2
 _URGENT_FOR = 60
@@ -23,9 +25,12 @@ class Appointment(NamedTuple):
 
 
 def appointment(
-    ledger: Ledger, site: Site, now: float, by: float | None, failed_at: float | None, poll_seconds: float
+    ledger: Ledger, site: Site, now: float, by: float | None, failed_at: float | None, poll_seconds: float, crowd: int
 ) -> Appointment:
-    """``failed_at`` is the time of the stage's last look if that failed, so that it is not repeated any sooner."""
+    """``failed_at`` is the time of the stage's last look if that failed, so that it is not repeated any sooner.
+
+    ``crowd`` is the number of stages that share the polls.
+    """
     cancelled_at = ledger.current.cancelled_at or 0
     # These times may be from another machine, whose clock is ahead.
     born = min(max(ledger.submissions[-1].submitted_at if ledger.submissions else 0, cancelled_at), now)
@@ -36,7 +41,8 @@ def appointment(
 
     # A job that ends just as one poll begins is reported when the next has finished.
     longest = max(ledger.rules.poll_interval - 2 * poll_seconds, ledger.rules.poll_interval / 2)
-    gap = min(max((now - born) / _SLOWING, 0 if stopping else _FIRST_LOOK), longest)
+    shortest = 0 if stopping else max(_FIRST_LOOK, crowd / _LOOKS_A_SECOND)
+    gap = min(max((now - born) / _SLOWING, shortest), longest)
     if any(submission.doubted for submission in ledger.submissions):
         gap = min(gap, site.grace_period / _SLOWING)
     due = max(looked_at, born, failed_at or 0) + gap

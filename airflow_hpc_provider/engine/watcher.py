@@ -121,7 +121,8 @@ class Watcher:
     async def look(self, ledger: Ledger, *, by: float | None = None) -> dict[int, Sighting]:
         """Wait for the next look, which comes when the stage's age calls for one, or ``by`` then."""
         failed_at = self._failed_at.pop(ledger.stage_id, None)
-        when = timetable.appointment(ledger, self.scheduler.site, time.time(), by, failed_at, self.poll_seconds)
+        site = self.scheduler.site
+        when = timetable.appointment(ledger, site, time.time(), by, failed_at, self.poll_seconds, self._users)
         wish = _Wish(ledger, when, asyncio.get_running_loop().create_future())
         self._wishes.append(wish)
         self._stirred.set()

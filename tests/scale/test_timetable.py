@@ -19,13 +19,19 @@ def stage(age, looked_ago=0):
 
 def wait(*ledgers, floor=2, polled_ago=0, hinted_at=math.inf, poll_seconds=0):
     site = Site(min_poll_interval=floor)
-    times = [appointment(ledger, site, NOW, None, None, poll_seconds) for ledger in ledgers]
+    times = [appointment(ledger, site, NOW, None, None, poll_seconds, len(ledgers)) for ledger in ledgers]
     return next_poll(times, floor, NOW - polled_ago, 0, hinted_at) - NOW
 
 
 @pytest.mark.parametrize(("age", "gap"), [(0, 5), (120, 12), (86400, 30), (-3600, 5)])
 def test_looks_slow_down_with_age_up_to_the_poll_interval(age, gap):
     assert wait(stage(age)) == gap
+
+
+@pytest.mark.parametrize(("crowd", "gap"), [(400, 5), (1000, 12.5), (5000, 30)])
+def test_a_crowd_of_young_stages_is_looked_at_less_often_unless_one_ends(crowd, gap):
+    assert wait(*[stage(0)] * crowd) == gap
+    assert wait(*[stage(0)] * crowd, hinted_at=NOW) == 2
 
 
 def test_slow_polls_start_early_enough_to_end_within_the_poll_interval():
