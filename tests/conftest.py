@@ -68,7 +68,10 @@ def accounted_slurm(_accounted_slurm):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """An Airflow is slow to start and costs CPU while idle, so one process takes all tests that share it."""
+    """An Airflow is slow to start and costs CPU while idle, so one process takes all tests that share it.
+
+    Those that start their own take turns, in the group "own_airflow".
+    """
     for item in items:
         if "airflow" in item.fixturenames and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group("airflow"))

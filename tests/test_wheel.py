@@ -22,7 +22,7 @@ def unpacked(tmp_path_factory):
     return folder / "site"
 
 
-pytestmark = pytest.mark.xdist_group("wheel")
+pytestmark = [pytest.mark.xdist_group("own_airflow"), pytest.mark.timeout(900)]
 
 
 def test_wheel_holds_every_file_of_the_package(unpacked):

@@ -22,8 +22,7 @@ with DAG("hello", schedule="@once", start_date=datetime(2024, 1, 1)):
 """
 
 
-# A group, so that it does not start last and run alone.
-@pytest.mark.xdist_group("ui")
+@pytest.mark.xdist_group("own_airflow")
 @pytest.mark.timeout(600)
 def test_the_printed_login_works_a_dag_runs_on_the_cluster_and_ctrl_c_leaves_nothing(tmp_path):
     (tmp_path / "hello.py").write_text(DAG)

@@ -19,7 +19,7 @@ from tests.rigs.airflow import AirflowRig
 from tests.rigs.waiting import wait_for
 from tests.ui.scene import Scene
 
-pytestmark = [pytest.mark.xdist_group("tab"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.xdist_group("own_airflow"), pytest.mark.timeout(900)]
 
 MARKUP = "<img src=x onerror=top.pwned=1><b id=bold>"
 DAGS = """
