@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-import tarfile
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,8 +33,8 @@ class Stored:
             return json.loads((sample / f"{name}.json").read_text().replace(PLACEHOLDER, str(work_dir)))
 
         self.store, self.trigger, self.event = StateStore(load("state_store")), load("trigger"), load("event")
-        with tarfile.open(sample / "stage_folder.tar.gz") as archive:
-            archive.extractall(work_dir, filter="tar")
+        work_dir.mkdir()
+        subprocess.run(["tar", "--no-same-owner", "-xzf", sample / "stage_folder.tar.gz"], cwd=work_dir, check=True)
         (self.folder,) = work_dir.iterdir()
         self.xcoms = {}
 

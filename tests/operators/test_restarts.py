@@ -51,8 +51,12 @@ def test_restarted_triggerer_goes_on_with_the_log_and_repeats_none_of_it(busy_ai
 
 
 def test_triggerer_replaced_while_stalled_and_then_its_replacement_killed(busy_airflow, new_scene):
+    def holder():
+        return (busy_airflow.task(scene.run, TASK)["triggerer_job"] or {}).get("id")
+
     (scene,) = watched(new_scene())
-    stalled = busy_airflow.triggerers[0]
+    stalled, stalled_id = busy_airflow.triggerers[0], holder()
+    assert stalled_id
     stalled.pause()
     since = time.time()
     replacement = busy_airflow.start_triggerer()
@@ -61,8 +65,9 @@ def test_triggerer_replaced_while_stalled_and_then_its_replacement_killed(busy_a
     scene.wait_for_log("invoking on_kill")
     scene.wait_for_log("trigger completed")
 
+    # If the replacement missed a heartbeat, it was the one that gave way, and the trigger does not start again.
     replacement.kill()
-    scene.wait_until_watched(since=time.time())
+    scene.wait(lambda: holder() == stalled_id, "the first triggerer to have the trigger")
     scene.succeeds(a=1, b=1)
     assert not scene.faults.calls("scancel")
 
