@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -94,6 +95,8 @@ def test_requeued_job_is_followed_and_keeps_both_logs(hook, slurm, trace):
     slurm.run("scontrol", "requeue", ids(hook, stage_id))
     wait_for(lambda: "PENDING" in slurm.run("squeue", "-h", "-o%T"))
     wait_for(lambda: hook.check_stage_status(stage_id).counts == {"queued": 1})
+    # Slurm fails a job that is launched again in the second in which it was killed.
+    time.sleep(1)
     slurm.run("scontrol", "update", f"JobId={ids(hook, stage_id)}", "StartTime=now")
     (job,) = finish(hook, stage_id).job_statuses
     assert (job.status, job.attempts, job.stdout, job.objectives) == ("completed", 1, "first\nsecond\n", None)
