@@ -50,6 +50,16 @@ class BaseHpcTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         ledger = self._ledger = Ledger.load(self._arguments.get("ledger"))
+        try:
+            event = await self._await_event(ledger)
+        except Exception:
+            # A crash wakes the task as an event does.
+            await asyncio.sleep(leaving.seconds_to_hold(ledger.current))
+            raise
+        await asyncio.sleep(leaving.seconds_to_hold(ledger.current))
+        yield event
+
+    async def _await_event(self, ledger: Ledger) -> TriggerEvent:
         tokens = {submission.token for submission in ledger.watched()}
         deadline, error = ledger.current.deadline, None
         self._endpoint = await async_endpoint_of(ledger.conn_id)
@@ -65,8 +75,7 @@ class BaseHpcTrigger(BaseTrigger):
         except HpcError as caught:
             error = caught
         await observer.hand_over()
-        await asyncio.sleep(leaving.seconds_to_hold(ledger.current))
-        yield TriggerEvent(event_of(ledger, tokens, error))
+        return TriggerEvent(event_of(ledger, tokens, error))
 
     async def on_kill(self) -> None:
         """Only starts the work: Airflow gives this method a second, and a slow link takes longer."""

@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 import sys
 import time
@@ -5,7 +6,8 @@ import time
 import pytest
 
 from airflow_hpc_provider._airflow.leaving import seconds_to_hold
-from airflow_hpc_provider.models.ledger import Try
+from airflow_hpc_provider.models.ledger import Ledger, Try
+from airflow_hpc_provider.triggers.slurm import SlurmTrigger
 
 WORKER = """
 import os, time
@@ -30,3 +32,17 @@ def test_the_hold_counts_from_the_turn_and_grows_with_the_load(monkeypatch, ago,
     monkeypatch.setenv("AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL", "5")
     monkeypatch.setattr(time, "time", lambda: 1000)
     assert seconds_to_hold(Try(worked_at=1000 - ago, startup=startup)) == seconds
+
+
+def test_a_crash_is_held_back_like_an_event(monkeypatch):
+    monkeypatch.setenv("AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL", "0")
+    monkeypatch.setenv("AIRFLOW_CONN_SITE", '{"conn_type": "slurm", "extra": {"transport": "local"}}')
+    ledger = Ledger(stage_name="s", scheduler="slurm", conn_id="site", current=Try(worked_at=time.time()))
+
+    class Broken(SlurmTrigger):
+        async def _watch(self, ledger):
+            raise RuntimeError("broken")
+
+    with pytest.raises(RuntimeError, match="broken"):
+        asyncio.run(anext(Broken(ledger=ledger.dump()).run()))
+    assert seconds_to_hold(ledger.current) <= 0

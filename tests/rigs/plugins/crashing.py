@@ -8,9 +8,8 @@ from airflow_hpc_provider.triggers.slurm import SlurmTrigger
 
 
 class CrashingTrigger(SlurmTrigger):
-    async def run(self):
+    async def _watch(self, ledger):
         raise RuntimeError("this trigger is broken")
-        yield
 
 
 class CrashingOperator(SlurmOperator):
