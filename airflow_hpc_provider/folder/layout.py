@@ -6,7 +6,7 @@
     origin.json                     which stage and task it belongs to
     revisions/<revision>/           one try's wrapper, job definitions and small inputs
     blobs/<digest>                  large inputs, shared by all tries
-    tokens/<token>/                 one submission: plan, launch.sh, owner, <element>.log, ends/<element>
+    tokens/<token>/                 one submission: plan, launch.sh, owner, cancelled, <element>.log, ends/<element>
     jobs/<slot>/                    one job: work/, and <attempt>.out, .err, .payload, .objectives...
 """
 
@@ -34,6 +34,11 @@ def token_dir(token: str) -> str:
 
 def owner(token: str) -> str:
     return f"{token_dir(token)}/owner"
+
+
+def cancelled(token: str) -> str:
+    """A line for each element that must not start, or the line ``all``."""
+    return f"{token_dir(token)}/cancelled"
 
 
 def plan(token: str) -> str:

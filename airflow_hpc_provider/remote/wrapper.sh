@@ -17,6 +17,10 @@ hpc_owner=$(readlink "$hpc_token/owner") || {
     exit 1
 }
 [ "$hpc_owner" = "$hpc_id" ] || exit 0
+if [ -e "$hpc_token/cancelled" ] && grep -qx -e all -e "$hpc_element" "$hpc_token/cancelled"; then
+    echo "airflow-hpc: this job was cancelled before it started" >&2
+    exit 143
+fi
 
 {
     read -r hpc_attempt hpc_timeout hpc_patience hpc_as_script hpc_per_file

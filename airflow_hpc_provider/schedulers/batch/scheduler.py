@@ -19,6 +19,7 @@ from airflow_hpc_provider.schedulers.batch.dialect import Dialect, Ticket
 from airflow_hpc_provider.schedulers.batch.inspection import BatchInspector
 from airflow_hpc_provider.schedulers.batch.polling import Poller, by_element
 from airflow_hpc_provider.schedulers.batch.submitting import Submitter
+from airflow_hpc_provider.transports.shell import join, quote
 
 
 class BatchScheduler(Scheduler):
@@ -82,6 +83,7 @@ class BatchScheduler(Scheduler):
 
     async def cancel(self, ledgers: Sequence[Ledger]) -> None:
         targets: list[tuple[Ticket, str, Sequence[int] | None]] = []
+        marks = ""
         for ledger in ledgers:
             for submission in ledger.watched():
                 ticket = ticket_of(ledger, submission)
@@ -89,9 +91,13 @@ class BatchScheduler(Scheduler):
                 live = {element for element, row in rows.items() if row.sighting.state in LIVE_STATES}
                 asked = live & {at for slot, at in submission.elements().items() if slot in submission.cancelling}
                 if asked:
-                    targets.append((ticket, ticket.id, None if asked == live else sorted(asked)))
+                    some = None if asked == live else sorted(asked)
+                    targets.append((ticket, ticket.id, some))
+                    # Slurm can drop a job from the queue and still finish launching it, so its wrapper is told too.
+                    path = quote(f"{root_of(ledger)}/{layout.cancelled(submission.token)}")
+                    marks += f"printf '%s\\n' {join(map(str, some or ['all']))} 2>/dev/null >>{path}\n"
         if targets:
-            await self._cluster.run(self._dialect.cancel_command(targets))
+            await self._cluster.run(marks + self._dialect.cancel_command(targets))
 
     async def throttle(self, changes: Sequence[tuple[Ledger, Submission, int | None]]) -> None:
         commands = [self._dialect.throttle_command(ticket_of(ledger, sub), limit) for ledger, sub, limit in changes]

@@ -1,7 +1,9 @@
 """What a real Slurm's word, and its silence, mean for a job."""
 
 import json
+import os
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -100,6 +102,21 @@ def test_requeued_job_is_followed_and_keeps_both_logs(hook, slurm, trace):
     slurm.run("scontrol", "update", f"JobId={ids(hook, stage_id)}", "StartTime=now")
     (job,) = finish(hook, stage_id).job_statuses
     assert (job.status, job.attempts, job.stdout, job.objectives) == ("completed", 1, "first\nsecond\n", None)
+
+
+def test_job_whose_launch_outlives_its_cancel_runs_nothing(hook, slurm, trace):
+    stage_id = hook.submit_stage("s", [Job(command=trace.count, resources={"queue": "down"})] * 12, FAST)
+    (token,) = (stage_folder(slurm, stage_id) / "tokens").iterdir()
+
+    def launch(element):
+        env = {**os.environ, "SLURM_ARRAY_JOB_ID": (token / "owner").readlink(), "SLURM_ARRAY_TASK_ID": str(element)}
+        return subprocess.run(["bash", token / "launch.sh"], env=env, stdin=subprocess.DEVNULL, check=False).returncode
+
+    assert hook.cancel_job(stage_id, "job_11")
+    assert (launch(12), launch(1)) == (143, 0)
+    assert hook.cancel_stage(stage_id)
+    assert launch(2) == 143
+    assert trace.lines("runs") == ["job_0"]
 
 
 def test_memory_is_doubled_in_the_same_folder_until_it_is_enough(hook, slurm):
