@@ -95,7 +95,7 @@ class BatchScheduler(Scheduler):
                     targets.append((ticket, ticket.id, some))
                     # Slurm can drop a job from the queue and still finish launching it, so its wrapper is told too.
                     path = quote(f"{root_of(ledger)}/{layout.cancelled(submission.token)}")
-                    marks += f"printf '%s\\n' {join(map(str, some or ['all']))} 2>/dev/null >>{path}\n"
+                    marks += f"printf '%s\\n' {join(map(str, some)) if some else 'all'} 2>/dev/null >>{path}\n"
         if targets:
             await self._cluster.run(marks + self._dialect.cancel_command(targets))
 
