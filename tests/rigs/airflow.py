@@ -29,6 +29,7 @@ import itertools
 import json
 import re
 import signal
+import sqlite3
 import textwrap
 from datetime import datetime
 
@@ -52,8 +53,9 @@ SETTINGS = {
 class Triggerer:
     """One `airflow triggerer`, with the child process that runs its triggers."""
 
-    def __init__(self, daemon, forget):
+    def __init__(self, daemon, database, forget):
         self._daemon = daemon
+        self._database = database
         self._forget = forget
         self.log = daemon.log
 
@@ -75,8 +77,10 @@ class Triggerer:
         self._daemon.close()
 
     def pause(self):
-        """SIGSTOP."""
-        self._signal(signal.SIGSTOP)
+        """SIGSTOP, but not in the middle of a write, which would lock all of Airflow out of SQLite."""
+        with contextlib.closing(sqlite3.connect(self._database, timeout=60)) as database:
+            database.execute("BEGIN IMMEDIATE")
+            self._signal(signal.SIGSTOP)
 
     def resume(self):
         """SIGCONT."""
@@ -219,7 +223,7 @@ class AirflowRig(ThrowawayAirflow):
             del self._components[name]
 
         if arguments[0] == "triggerer":
-            self.triggerers.append(Triggerer(daemon, forget))
+            self.triggerers.append(Triggerer(daemon, self.home / "airflow.db", forget))
         return daemon
 
     def _import_errors(self, filename):

@@ -274,6 +274,7 @@ def test_a_requeued_job_is_followed(cluster, hook, trace):
 
 def test_a_failed_kill_is_repeated(cluster, hook, trace):
     stage_id = hook.submit_stage("s", [Job(command=trace.linger)], FAST)
+    wait_for(trace.runs)
     cluster.arm("cancel_fails", times=2)
     assert hook.cancel_stage(stage_id)
     assert cluster.calls["jctrl"] >= 3

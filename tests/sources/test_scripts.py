@@ -28,7 +28,8 @@ SCRIPTS = {
     "traps": '#!/bin/bash\n#SBATCH -o seen.txt\nfor s in USR1 USR2 INT; do trap "echo $s; got=1" $s; done\n'
     "trap 'echo EXIT' EXIT\n"
     "nap() { read -rt $1 <>fifo; }\n"
-    "send() { got=; scancel $1 -s $2 $SLURM_JOB_ID; until [ $got ]; do nap 0.1; done; nap 1; }\n"
+    # scancel may itself die of the signal, and bash would say so.
+    "send() { got=; { scancel $1 -s $2 $SLURM_JOB_ID; } 2>/dev/null; until [ $got ]; do nap 0.1; done; nap 1; }\n"
     "mkfifo fifo\nsend --batch USR1\nsend --full USR2\nsend --batch INT\ntrue\n",
 }
 
