@@ -127,7 +127,12 @@ class Agents:
         for [transform_id] in transforms:
             row = get_transform(transform_id=transform_id)
             [[user]] = sql("select username from requests where request_id = :id", id=row["request_id"])
-            self._tasks.append(Task(row, user))
+            self._tasks.append(task := Task(row, user))
+            # A test has put a work that had ended back into the database.
+            if row["workload_id"]:
+                task.workload_id = row["workload_id"]
+                self._by_workload[task.workload_id] = task
+                self._end(task, row["status"].name)
         for _, request_id, kind in commands:
             if request_id in self._requests and kind in COMMANDS:
                 self._requests[request_id]["commands"].append(COMMANDS[kind])
@@ -183,7 +188,8 @@ class Agents:
             return
         # PanDA would put the job's input files here, and a plain work has none.
         task.command_line = task.parameters["jobParameters"][0]["value"].replace("${IN/T}", "")
-        task.status, task.task_status, task.workload_id = "Transforming", "pending", next(self._workload_ids)
+        task.status, task.task_status = "Transforming", "pending"
+        task.workload_id = next(each for each in self._workload_ids if each not in self._by_workload)
         self._by_workload[task.workload_id] = task
         update_transform(task.transform_id, {"status": TransformStatus.Transforming, "workload_id": task.workload_id})
 
