@@ -4,7 +4,6 @@ import asyncio
 from pathlib import Path
 from typing import Any
 
-from airflow.providers.common.compat.connection import get_async_connection, get_async_extra_dejson
 from airflow.sdk import BaseHook, ObjectStoragePath
 from airflow.sdk.exceptions import AirflowNotFoundException
 
@@ -23,27 +22,18 @@ def endpoint_of(hook: type[BaseHook] | BaseHook, conn_id: str | None) -> Endpoin
         raise InvalidStage(
             f"There is no connection {conn_id!r}. Add it under Admin > Connections, or set conn_id to another."
         ) from None
-    return _endpoint(connection, connection.extra_dejson)
+    fields = ("conn_id", "host", "port", "login", "schema", "password")
+    given: dict[str, Any] = {field: getattr(connection, field) or None for field in fields}
+    return Endpoint(**given, extra=connection.extra_dejson)
 
 
 async def async_endpoint_of(conn_id: str | None) -> Endpoint:
-    # Under dag.test(), the asynchronous way finds no connection that is in the database.
+    # Under dag.test(), the way to Airflow cannot be shared with a thread.
     if conn_id is None or internals.runs_in_process():
         return endpoint_of(BaseHook, conn_id)
-    # Unshielded, Airflow's calls drop the message of a cancel, without which it does not call on_kill.
-    return await asyncio.shield(_look_up(conn_id))
+    # Before Airflow 3.3.2, its asynchronous look-up masks secrets with a blocking call that can deadlock.
+    return await asyncio.to_thread(endpoint_of, BaseHook, conn_id)
 
 
 def storage_at(base: Path) -> Storage:
     return Storage(base, ObjectStoragePath)
-
-
-async def _look_up(conn_id: str) -> Endpoint:
-    connection = await get_async_connection(conn_id)
-    return _endpoint(connection, await get_async_extra_dejson(connection))
-
-
-def _endpoint(connection: Any, extra: dict[str, Any]) -> Endpoint:
-    fields = ("conn_id", "host", "port", "login", "schema", "password")
-    given: dict[str, Any] = {field: getattr(connection, field) or None for field in fields}
-    return Endpoint(**given, extra=extra)
