@@ -6,6 +6,7 @@ NAME is ``module:name`` for a function to import, or else the name of the one th
 """
 
 import codecs
+import contextlib
 import functools
 import importlib
 import importlib.machinery
@@ -23,7 +24,12 @@ def load(name: str, source_file: str) -> Any:
     module_name, _, path = name.rpartition(":")
     if module_name:
         return functools.reduce(getattr, path.split("."), importlib.import_module(module_name))
-    # A registered module, so that tracebacks show its lines and multiprocessing can find the function.
+    # The workers of a spawn or forkserver pool inherit sys.path, and import the module by its name.
+    folder = os.path.abspath(source_file) + ".module"
+    with contextlib.suppress(OSError):
+        os.makedirs(folder, exist_ok=True)
+        os.symlink(os.path.join(os.pardir, os.path.basename(source_file)), os.path.join(folder, "hpc_job.py"))
+    sys.path.append(folder)
     module = sys.modules["hpc_job"] = types.ModuleType("hpc_job")
     importlib.machinery.SourceFileLoader("hpc_job", source_file).exec_module(module)
     return getattr(module, name)

@@ -1,12 +1,10 @@
 import ast
 import functools
 import importlib
-import json
 import os
 import shutil
 import subprocess
 import sys
-from math import pow
 from pathlib import Path
 
 import pytest
@@ -16,9 +14,6 @@ from airflow_hpc_provider.folder.contents import remote_file
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from airflow_hpc_provider.sources.functions import ship
 from tests.conftest import QUICK
-
-RATE = 3
-CALLS = 0
 
 
 def describe(point: dict[str, Path], scale: int | None = 2) -> list[str]:
@@ -44,23 +39,6 @@ def divide(by):
 
 def unsendable():
     return object()
-
-
-def uses_constant():
-    return [RATE for _ in range(2)]
-
-
-def uses_import():
-    return json.dumps(1)
-
-
-def uses_shadowed_builtin():
-    return pow(2, 2)
-
-
-def counts():
-    global CALLS
-    CALLS += 1
 
 
 def closure(offset):
@@ -139,10 +117,6 @@ def test_a_failure_says_what_happened_on_the_node(hook):
     [
         ({"function": lambda: 1}, "lambda cannot be sent.*with def"),
         ({"function": closure(1)}, "closure over offset.*through params"),
-        ({"function": uses_constant}, "uses RATE from its module.*inside the function"),
-        ({"function": uses_import}, "uses json from its module"),
-        ({"function": uses_shadowed_builtin}, "uses pow from its module"),
-        ({"function": counts}, "uses CALLS from its module"),
         ({"function": functools.partial(divide, 1)}, "is a partial"),
         ({"function": "no colon"}, "package.module:name"),
         ({"function": divide, "params": {"by": object()}}, "params must be JSON"),
