@@ -1,8 +1,4 @@
-"""Runs scripts over one asyncssh connection, set up from the fields of an Airflow ``ssh`` connection.
-
-The SSH provider's own async hook is not used: it looks the connection up again at each login, which the
-watcher's shared task must not do, and it has no time limit on connecting.
-"""
+"""Runs scripts over one asyncssh connection, set up from the fields of an Airflow ``ssh`` connection."""
 
 import asyncio
 import contextlib
@@ -14,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import asyncssh
+from asyncssh import ConfigParseError
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
@@ -21,6 +18,7 @@ from airflow_hpc_provider.models.faults import AccessDenied, UnknownHost
 from airflow_hpc_provider.models.site import Endpoint
 from airflow_hpc_provider.transports.base import REMOTE_COMMAND, Channel, Transport
 from airflow_hpc_provider.transports.login import SESSIONS, Hop, SshSettings, hops
+from airflow_hpc_provider.transports.user_config import UserConfig
 
 # From Paramiko's names, which disabled_algorithms is written in.
 _ALGORITHMS = {
@@ -31,6 +29,7 @@ _ALGORITHMS = {
     "pubkeys": "signature_algs",
 }
 _DENIAL_STANDS = 30
+_MOST_HOPS = 10
 
 
 class SshTransport(Transport):
@@ -91,18 +90,30 @@ class SshTransport(Transport):
             return self._connection
 
     async def _log_in(self) -> asyncssh.SSHClientConnection:
-        last = Hop(self.where, self._endpoint.port, self._endpoint.login)
+        with _explained(self.where, self._endpoint.conn_id, jump=False):
+            *jumps, last = await asyncio.to_thread(self._route)
         with contextlib.ExitStack() as on_failure:
             tunnel = None
-            for hop in hops(self._settings.proxy_jump):
-                tunnel = await self._reach(hop, tunnel, jump=True)
+            for hop, settings in jumps:
+                tunnel = await self._reach(hop, settings, tunnel, jump=True)
                 on_failure.callback(tunnel.abort)
-            connection = await self._reach(last, tunnel, jump=False)
+            connection = await self._reach(*last, tunnel, jump=False)
             on_failure.pop_all()
         return connection
 
+    def _route(self) -> list[tuple[Hop, SshSettings]]:
+        """The connection's keys and host checks are not for the jump hosts that only the config names."""
+        settings, last = self._settings, Hop(self.where, self._endpoint.port, self._endpoint.login)
+        route = [(hop, settings) for hop in (*hops(settings.proxy_jump), last)]
+        plain = SshSettings(**settings.model_dump(include={"passphrase", "conn_timeout", "keepalive_interval"}))
+        while earlier := UserConfig(route[0][0]).jump_hosts():
+            route[:0] = ((hop, plain) for hop in earlier)
+            if len(route) > _MOST_HOPS:
+                raise ConfigParseError(f"the ProxyJump of {earlier[0].host} leads back to itself")
+        return route
+
     async def _reach(
-        self, hop: Hop, tunnel: asyncssh.SSHClientConnection | None, *, jump: bool
+        self, hop: Hop, settings: SshSettings, tunnel: asyncssh.SSHClientConnection | None, *, jump: bool
     ) -> asyncssh.SSHClientConnection:
         # When many log in at once, sshd drops some of the handshakes (MaxStartups).
         attempts = AsyncRetrying(
@@ -112,7 +123,7 @@ class SshTransport(Transport):
             reraise=True,
         )
         with _explained(hop.host, self._endpoint.conn_id, jump=jump):
-            options = await asyncio.to_thread(self._options, hop, jump=jump)
+            options = await asyncio.to_thread(self._options, hop, settings, jump=jump)
             async for attempt in attempts:
                 with attempt:
                     connection = await asyncssh.connect(hop.host, tunnel=tunnel or (), **options)
@@ -121,9 +132,9 @@ class SshTransport(Transport):
             connection.set_tunnel(tunnel)
         return connection
 
-    def _options(self, hop: Hop, *, jump: bool) -> dict[str, Any]:
+    def _options(self, hop: Hop, settings: SshSettings, *, jump: bool) -> dict[str, Any]:
         """What the connection leaves unset is left to ``~/.ssh/config``. A jump host never gets the password."""
-        settings, password = self._settings, (self._endpoint.password or "").strip()
+        config, password = UserConfig(hop), (self._endpoint.password or "").strip()
         # For the SSH provider, the password also unlocks a key file.
         passphrase = settings.passphrase or password or None
         given: dict[str, Any] = {
@@ -138,7 +149,7 @@ class SshTransport(Transport):
                 if settings.disabled_algorithms.get(kind)
             },
         }
-        options = {key: value for key, value in given.items() if value}
+        options = config.options(settings.passphrase) | {key: value for key, value in given.items() if value}
         if not settings.compress:
             # On a fast link, compressing takes longer than sending.
             options["compression_algs"] = ["none", "zlib@openssh.com"]
@@ -155,9 +166,7 @@ class SshTransport(Transport):
             keys = [*asyncssh.load_keypairs(str(Path(settings.key_file).expanduser()), passphrase)]
         if keys and jump:
             # The jump host may have a key of its own, in the config or under a usual name.
-            config = Path("~/.ssh/config").expanduser()
-            usual = asyncssh.SSHClientConnectionOptions(host=hop.host, config=[config] if config.exists() else None)
-            keys += usual.client_keys or ()
+            keys += config.keys(settings.passphrase) or asyncssh.SSHClientConnectionOptions().client_keys or ()
         if keys or not (settings.look_for_keys or jump):
             options["client_keys"] = keys or None
 
@@ -212,9 +221,13 @@ def _explained(host: str, conn_id: str | None, *, jump: bool) -> Iterator[None]:
         raise AccessDenied(
             f"No host key or algorithm of {who} is accepted ({error.reason}). Check host_key in {name}."
         ) from None
+    except ConfigParseError as error:
+        raise InvalidStage(
+            f"The SSH config cannot be used for {name}: {error}. Change that, or set transport to openssh."
+        ) from None
     except (ValueError, FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise InvalidStage(
-            f"A key, known_hosts file or SSH config of {name} cannot be used: {error}. Check key_file, "
+            f"A key or known_hosts file of {name} cannot be used: {error}. Check key_file, "
             "private_key and private_key_passphrase."
         ) from None
     except socket.gaierror as error:

@@ -5,6 +5,7 @@ import shutil
 
 import asyncssh
 import pytest
+from airflow.providers.ssh.hooks.ssh import SSHHook
 
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.slurm import SlurmHook
@@ -28,6 +29,8 @@ def test_a_connection_of_the_ssh_provider_runs_a_stage(slurm, make_hook):
         "ciphers": ["aes128-ctr", "aes256-ctr"],
     }
     hook = make_hook(SlurmHook, slurm.sshd.connection("ssh", **extras, **QUICK))
+    with SSHHook(hook.conn_id).get_conn() as theirs:
+        assert theirs.exec_command("echo hello")[1].read() == b"hello\n"
 
     (job,) = hook.run_stage("plain", [{"command": "echo hello"}]).job_statuses
 
