@@ -20,6 +20,7 @@ zsh zsh
 fish fish
 environment-modules envml
 unzip unzip
+patchelf patchelf
 task-spooler tsp
 PACKAGES
 [ -n "$missing" ] || exit 0

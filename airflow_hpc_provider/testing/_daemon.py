@@ -17,16 +17,16 @@ LOOPBACK = "127.0.0.1"
 START_TIMEOUT = 180
 
 
-def find_programs(packages: Mapping[str, str]) -> dict[str, str]:
+def find_programs(packages: Mapping[str, str], prefix: Path | None = None) -> dict[str, str]:
     """Map each program in ``{program: Debian package}`` to its path, or say what to install."""
     # The sbin folders are not on an ordinary user's PATH.
     search = os.pathsep.join([*os.get_exec_path(), "/usr/local/sbin", "/usr/sbin", "/sbin"])
+    search = f"{prefix}/bin{os.pathsep}{prefix}/sbin" if prefix else search
     found = {name: path for name in packages if (path := shutil.which(name, path=search))}
     if missing := [name for name in packages if name not in found]:
         install = " ".join(sorted({packages[name] for name in missing}))
-        raise FileNotFoundError(
-            f"Cannot find {', '.join(missing)}. On Debian or Ubuntu, run: sudo apt-get install {install}"
-        )
+        remedy = f"Is {prefix} the right folder?" if prefix else f"On Debian or Ubuntu, run: sudo apt-get install {install}"
+        raise FileNotFoundError(f"Cannot find {', '.join(missing)}. {remedy}")
     return found
 
 

@@ -1,4 +1,4 @@
-"""A real one-node Slurm, run by the current user from a temporary folder."""
+"""A real two-node Slurm, run by the current user from a temporary folder."""
 
 import contextlib
 import os
@@ -12,13 +12,8 @@ from typing import Any, Self
 from airflow_hpc_provider.testing import _sshd
 from airflow_hpc_provider.testing._daemon import Daemon, find_programs, is_listening, reserve_port
 
-_PROGRAMS = {
-    "slurmctld": "slurm-wlm",
-    "slurmd": "slurm-wlm",
-    "sbatch": "slurm-wlm",
-    "munged": "munge",
-    **_sshd.PROGRAMS,
-}
+_SLURM = dict.fromkeys(["slurmctld", "slurmd", "slurmstepd", "sbatch"], "slurm-wlm")
+_NODES = ("node1", "node2")
 _GPUS = 4
 
 
@@ -32,7 +27,7 @@ class SlurmCluster:
             dag.test()
             print(cluster.run("squeue", "--states=all"))
 
-    Its one node claims 64 CPUs, 512 GB and 4 GPUs, whatever the machine has. A job gets 4 GB a CPU
+    Each of its two nodes claims 64 CPUs, 512 GB and 4 GPUs, whatever the machine has. A job gets 4 GB a CPU
     unless it asks, and is killed if it uses more. The partitions are ``batch`` (the default), ``gpu``
     and ``down``, where jobs stay queued; each allows 7 days. There is no accounting.
 
@@ -41,10 +36,18 @@ class SlurmCluster:
     and accept only this cluster's private key.
 
     Entering raises ``FileNotFoundError``, naming what to install, if Slurm, MUNGE or sshd is missing.
+
+    :param release: the folder of another Slurm than the one on the ``PATH``, with ``bin`` and perhaps ``sbin``.
     """
 
+    _name = "throwaway"
+    _release: Path | None = None
+
+    def __init__(self, release: str | Path | None = None) -> None:
+        self._release = None if release is None else Path(release).resolve()
+
     def __enter__(self) -> Self:
-        self._programs = find_programs(_PROGRAMS)
+        self._programs = find_programs(_SLURM, self._release) | find_programs({"munged": "munge", **_sshd.PROGRAMS})
         self._user = pwd.getpwuid(os.getuid()).pw_name
         self._address = _own_address()
         self._stack = contextlib.ExitStack()
@@ -62,9 +65,10 @@ class SlurmCluster:
             self._start_munge()
             self._configure()
             self._start_controller()
-            node = self._spawn("slurmd", "-D", "-N", "node1")
+            self._nodes = {name: self._start_node(name) for name in _NODES}
             self._sshd = self._stack.enter_context(self._make_sshd())
-            node.wait_until(lambda: self.run("sinfo", "-h", "-p", "batch", "-o", "%t").strip() == "idle")
+            for name in _NODES:
+                self._await_node(name)
         except BaseException:
             self._stack.close()
             raise
@@ -121,11 +125,17 @@ class SlurmCluster:
         self._controller = self._spawn("slurmctld", "-D")
         self._controller.wait_until(lambda: is_listening(self._controller_port, self._address))
 
+    def _start_node(self, name: str) -> Daemon:
+        return self._spawn("slurmd", "-D", "-N", name, "-d", self._programs["slurmstepd"])
+
+    def _await_node(self, name: str) -> None:
+        self._nodes[name].wait_until(lambda: self.run("sinfo", "--local", "-hn", name, "-o%t").strip() == "idle")
+
     def _make_sshd(self) -> _sshd.Sshd:
         return _sshd.Sshd(path=[self._bin], env={"SLURM_CONF": self._env["SLURM_CONF"]}, parent=self._folder)
 
     def _configure(self) -> None:
-        for name in ("state", "spool"):
+        for name in ("state", *_NODES):
             (self._folder / name).mkdir()
         # Slurm wants a device file for each GPU.
         for index in range(_GPUS):
@@ -138,24 +148,28 @@ class SlurmCluster:
         # Slurm 24 they cannot be disabled, but the plugin for version 1 asks for nothing until it is used.
         release = int(self.run("sbatch", "--version").split()[1].partition(".")[0])
         plugin = "disabled" if release >= 24 else "cgroup/v1"
-        (self._folder / "cgroup.conf").write_text(f"CgroupPlugin={plugin}\n")
+        (self._folder / "cgroup.conf").write_text(f"CgroupPlugin={plugin}\n" if release > 20 else "")
+
+    def _plugin_setting(self) -> list[str]:
+        """A release that was unpacked, not installed, is not where its plugins were built to be."""
+        return [f"PluginDir={folder}" for folder in self._release.glob("plugins")] if self._release else []
 
     def _configuration(self) -> list[str]:
         host = socket.gethostname().partition(".")[0]
         return [
-            "ClusterName=throwaway",
+            f"ClusterName={self._name}",
+            *self._plugin_setting(),
             f"SlurmctldHost={host}({self._address})",
             f"SlurmctldPort={self._controller_port}",
-            f"SlurmdPort={reserve_port(self._stack)}",
             "CommunicationParameters=NoInAddrAny,NoCtldInAddrAny",
             f"SlurmUser={self._user}",
             f"SlurmdUser={self._user}",
             "AuthType=auth/munge",
             f"AuthInfo=socket={self._munge_socket}",
             f"StateSaveLocation={self._folder}/state",
-            f"SlurmdSpoolDir={self._folder}/spool",
+            f"SlurmdSpoolDir={self._folder}/%n",
             f"SlurmctldPidFile={self._folder}/slurmctld.pid",
-            f"SlurmdPidFile={self._folder}/slurmd.pid",
+            f"SlurmdPidFile={self._folder}/%n.pid",
             "ProctrackType=proctrack/linuxproc",
             "TaskPlugin=task/none",
             "MpiDefault=none",
@@ -173,10 +187,14 @@ class SlurmCluster:
             "KillWait=2",
             "ReturnToService=2",
             "GresTypes=gpu",
-            f"NodeName=node1 NodeHostname={host} NodeAddr={self._address} CPUs=64 RealMemory=524288 Gres=gpu:{_GPUS}",
-            "PartitionName=batch Nodes=node1 MaxTime=7-0 Default=YES",
-            "PartitionName=gpu Nodes=node1 MaxTime=7-0",
-            "PartitionName=down Nodes=node1 MaxTime=7-0 State=DOWN",
+            f"NodeName=DEFAULT CPUs=64 RealMemory=524288 Gres=gpu:{_GPUS}",
+            *(
+                f"NodeName={name} NodeHostname={host} NodeAddr={self._address} Port={reserve_port(self._stack)}"
+                for name in _NODES
+            ),
+            "PartitionName=batch Nodes=ALL MaxTime=7-0 Default=YES",
+            "PartitionName=gpu Nodes=ALL MaxTime=7-0",
+            "PartitionName=down Nodes=ALL MaxTime=7-0 State=DOWN",
         ]
 
 

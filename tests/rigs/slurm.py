@@ -10,7 +10,9 @@ with SlurmRig(accounting=True, config=["MinJobAge=2", "MaxArraySize=11"]) as clu
 """
 
 import contextlib
+import os
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
 from airflow_hpc_provider.testing import SlurmCluster
@@ -20,10 +22,15 @@ from tests.rigs.faults import Faults
 from tests.rigs.waiting import wait_for
 
 WRAPPED = ("sbatch", "squeue", "sacct", "scancel", "scontrol", "sinfo", "sacctmgr")
-ACCOUNTING_PROGRAMS = {
-    "slurmdbd": "slurmdbd",
-    "mariadbd": "mariadb-server",
-    "mariadb-install-db": "mariadb-server",
+DATABASE_PROGRAMS = dict.fromkeys(["mariadbd", "mariadb-install-db"], "mariadb-server")
+# Debian 12's own is installed. scripts/setup-slurm.sh unpacks the others.
+INSTALLED = "22.05"
+RELEASE = os.environ.get("HPC_SLURM", "24.11")
+# What sacctmgr modifies, its name, the limit, and what scontrol calls that.
+CAPS = {
+    "association": ("user", None, "MaxSubmitJobs", "MaxSubmitJobs"),
+    "qos": ("qos", "normal", "MaxSubmitJobsPerUser", "MaxSubmitJobsPU"),
+    "group": ("account", "science", "GrpSubmitJobs", "GrpSubmitJobs"),
 }
 
 
@@ -38,20 +45,29 @@ class SlurmRig(SlurmCluster):
 
     `run()` bypasses the wrappers, so a test's own looks are neither counted nor broken.
 
+    release: such as "20.11"; by default the variable HPC_SLURM, or 24.11.
     accounting: also run slurmdbd and MariaDB, with association and QOS limits enforced.
     config: slurm.conf lines; each replaces ours for the same key, or adds a partition.
+    files: texts to put beside slurm.conf, by name, such as job_submit.lua.
+    beside: a running rig with accounting, whose database and key this one shares, as the cluster "sibling".
     sshd_options: for `Sshd`, such as `shell="tcsh"`, `sftp=False`, `env={...}` or `path=[...]`.
 
     Once entered it has `folder`, `work_dir`, `faults`, `sshd` (for `port`, `home`, `stop()`, `start()`,
     `drop_sessions()`), and `env`: the variables that reach this cluster, through the wrappers, without SSH.
     """
 
-    def __init__(self, *, accounting=False, config=(), **sshd_options):
-        self.accounting = accounting
+    def __init__(self, *, release=RELEASE, accounting=False, config=(), files=None, beside=None, **sshd_options):
+        super().__init__(None if release == INSTALLED else Path(__file__).parents[2] / ".venv-slurm" / release)
+        self.release = release
+        self.accounting = accounting or beside is not None
+        self._files = files or {}
+        self._beside = beside
+        if beside:
+            self._name = "sibling"
         self._config = list(config)
         self._sshd_options = sshd_options
         self._logins_before = 0
-        self._capped = False
+        self._capped = set()
 
     @property
     def folder(self):
@@ -89,29 +105,37 @@ class SlurmRig(SlurmCluster):
             self._start_controller()
             self.run("squeue")
 
+    def kill_node(self, name):
+        """End a node and all that runs on it, as a power cut would."""
+        self._nodes[name].close()
+
+    def federate(self):
+        """Join this cluster and the one that it is beside."""
+        self.run("sacctmgr", "--immediate", "add", "federation", "both", "clusters=throwaway,sibling")
+        for rig in (self, self._beside):
+            wait_for(lambda: rig.run("scontrol", "show", "federation").count("PersistConnSend/Recv:Yes/Yes") == 1)  # noqa: B023
+
     def cap_submissions(self, limit, on="association"):
-        """Refuse jobs beyond `limit` live ones, by the "association" or the "qos". Needs accounting."""
-        which = {"association": ["user", self._user], "qos": ["qos", "normal"]}[on]
-        key = {"association": "MaxSubmitJobs", "qos": "MaxSubmitJobsPerUser"}[on]
-        self._capped = True
+        """Refuse jobs beyond `limit` live ones, by one of `CAPS`. Needs accounting."""
+        kind, name, key, shown = CAPS[on]
+        which = [kind, name or self._user]
+        self._capped.add(on)
         self.run("sacctmgr", "--immediate", "modify", *which, "set", f"{key}={limit}")
         # The controller hears of the change a moment later.
-        shown = {"association": "MaxSubmitJobs=", "qos": "MaxSubmitJobsPU="}[on]
-        flags = {"association": "flags=assoc", "qos": "flags=qos"}[on]
+        flags = "flags=qos" if kind == "qos" else "flags=assoc"
 
         def learnt():
             # It shows a QOS's limit only for users who have come up against it.
             with contextlib.suppress(subprocess.CalledProcessError):
                 self.run("sbatch", "--test-only", "--wrap=true")
-            return f"{shown}{limit}(" in self.run("scontrol", "show", "assoc_mgr", flags)
+            return f"{shown}={limit}(" in self.run("scontrol", "show", "assoc_mgr", flags)
 
         wait_for(lambda: limit < 0 or learnt(), message="the controller to learn the cap")
 
     def lift_cap(self):
-        if self._capped:
-            for on in ("association", "qos"):
-                self.cap_submissions(-1, on)
-            self._capped = False
+        for on in list(self._capped):
+            self.cap_submissions(-1, on)
+        self._capped.clear()
 
     def reset(self):
         """Undo every fault, cap and outage, cancel all jobs, and count from zero."""
@@ -149,13 +173,26 @@ class SlurmRig(SlurmCluster):
         # Every command would warn about a key that appears twice.
         return list({_key(line): line for line in lines + self._config}.values())
 
+    def _start_munge(self):
+        if self._beside:
+            self._munge_socket = self._beside._munge_socket
+        else:
+            super()._start_munge()
+
     def _configure(self):
-        self._accounting_port = reserve_port(self._stack)
+        self._accounting_port = self._beside._accounting_port if self._beside else reserve_port(self._stack)
         super()._configure()
-        if self.accounting:
-            self._programs |= find_programs(ACCOUNTING_PROGRAMS)
+        for name, text in self._files.items():
+            (self._folder / name).write_text(text)
+        if self.accounting and not self._beside:
+            self._programs |= find_programs(DATABASE_PROGRAMS) | find_programs({"slurmdbd": "slurmdbd"}, self._release)
             self._start_database()
             self._start_accounting()
+        if self.accounting:
+            here = f"cluster={self._name}"
+            self.run("sacctmgr", "--immediate", "add", "cluster", self._name)
+            self.run("sacctmgr", "--immediate", "add", "account", "science", here)
+            self.run("sacctmgr", "--immediate", "add", "user", self._user, "account=science", here)
 
     def _start_database(self):
         socket = self._folder / "mariadb.socket"
@@ -177,6 +214,7 @@ class SlurmRig(SlurmCluster):
 
     def _start_accounting(self):
         lines = [
+            *self._plugin_setting(),
             "DbdHost=localhost",
             f"DbdAddr={self._address}",
             f"DbdPort={self._accounting_port}",
@@ -192,9 +230,6 @@ class SlurmRig(SlurmCluster):
         file.write_text("\n".join(lines) + "\n")
         file.chmod(0o600)
         self._spawn("slurmdbd", "-D").wait_until(lambda: is_listening(self._accounting_port, self._address))
-        self.run("sacctmgr", "--immediate", "add", "cluster", "throwaway")
-        self.run("sacctmgr", "--immediate", "add", "account", "science")
-        self.run("sacctmgr", "--immediate", "add", "user", self._user, "account=science")
 
 
 def _key(line):
