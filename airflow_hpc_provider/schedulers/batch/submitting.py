@@ -4,39 +4,19 @@ import secrets
 from collections.abc import Sequence
 
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage, OutcomeUnknown
-from airflow_hpc_provider.folder import contents, layout
+from airflow_hpc_provider.folder import layout
 from airflow_hpc_provider.folder.upload import require_written
 from airflow_hpc_provider.models.evidence import LIVE_STATES
 from airflow_hpc_provider.models.faults import QueueFull, StageGone
 from airflow_hpc_provider.models.ledger import Ledger, Submission
 from airflow_hpc_provider.schedulers.base import Batch
-from airflow_hpc_provider.schedulers.batch.cluster import Cluster, root_of, stem_of, ticket_of
-from airflow_hpc_provider.schedulers.batch.dialect import Launch, OwnQueueFull
-from airflow_hpc_provider.transports.shell import quote, quote_path
+from airflow_hpc_provider.schedulers.batch.cluster import Cluster, root_of, ticket_of
+from airflow_hpc_provider.schedulers.batch.dialect import OwnQueueFull
+from airflow_hpc_provider.schedulers.batch.launching import SEND, UNWRITABLE, send
+from airflow_hpc_provider.transports.shell import quote
 
 _VOID = "void"
-_UNWRITABLE = "unwritable"
 _NOT_FOUND = 127
-
-# hpc_send TOKEN_DIR PLAN LAUNCHER START_DIR COMMAND prints a marker, the exit code, the owner and the reply.
-# It claims the token itself, so that a twin which starts first cannot take it from the job that we report.
-_SEND = f"""
-hpc_put() {{ printf '%s' "$2" >"$1.$$" && mv -f "$1.$$" "$1"; }}
-hpc_send() {{
-    local code=0 reply= owner=
-    if [ -L "$1/owner" ]; then :
-    elif reply=$({{ mkdir -p "$1/ends" && hpc_put "$1/plan" "$2" && hpc_put "$1/launch.sh" "$3"; }} 2>&1); then
-        reply=$(exec 2>&1 </dev/null; cd ~; mkdir -p -- "$4" && CDPATH= cd -- "$4" && eval "$5")
-        code=$?
-        [[ $reply =~ $hpc_accepted ]] && owner=${{BASH_REMATCH[1]}} && ln -sn "$owner" "$1/owner" 2>/dev/null
-    else code={_UNWRITABLE}
-    fi
-    [ ! -L "$1/owner" ] || owner=$(readlink "$1/owner")
-    printf '%s %s %s\\n%s\\n' "$hpc_marker" "$code" "$owner" "${{reply:0:4000}}"
-    [ -n "$owner" ]
-}}
-trap '' HUP PIPE
-"""
 
 
 class Submitter:
@@ -50,9 +30,9 @@ class Submitter:
     ) -> dict[str, str | HpcError]:
         """All in one round trip, up to the first that is not accepted."""
         marker = secrets.token_hex(8)
-        sends = " &&\n".join(self._send(ledger, batch) for batch in batches)
+        sends = " &&\n".join(send(self._dialect, ledger, batch, self._grace) for batch in batches)
         reply = await self._cluster.run_in(
-            ledger, f"hpc_marker={marker} hpc_accepted={quote(self._dialect.accepted)}{_SEND}{sends}\nexit 0"
+            ledger, f"hpc_marker={marker} hpc_accepted={quote(self._dialect.accepted)}{SEND}{sends}\nexit 0"
         )
         answers: dict[str, str | HpcError] = {}
         for batch, piece in zip(batches, reply.text.split(f"{marker} ")[1:], strict=False):
@@ -94,7 +74,7 @@ class Submitter:
     async def _failure(self, ledger: Ledger, batch: Batch, code: str, text: str, was_idle: bool) -> str | HpcError:
         said = " ".join(text.split())[-600:]
         title = self._cluster.title
-        if code == _UNWRITABLE:
+        if code == UNWRITABLE:
             raise HpcError(f"Could not write to {root_of(ledger)} for {title}: {said}. Check the space and quota.")
         if code == "0" or int(code) > 128:
             return OutcomeUnknown(f"{title} gave no job id: {said or 'it printed nothing'}")
@@ -125,21 +105,3 @@ class Submitter:
         command = self._dialect.queue_command([ticket_of(ledger, submission)])
         rows = self._dialect.parse_queue(await self._cluster.run(command))
         return not any(row.sighting.state in LIVE_STATES for row in rows)
-
-    def _send(self, ledger: Ledger, batch: Batch) -> str:
-        root, submission, first = root_of(ledger), batch.submission, batch.jobs[0]
-        ticket = ticket_of(ledger, submission)
-        script = first if first.header is not None else None
-        launch = Launch(ticket, batch.request, stem_of(ledger), f"{root}/{layout.launcher(submission.token)}", script)
-        submission.handle.update(self._dialect.notes(launch))
-        identity = self._dialect.array_identity if ticket.is_array else self._dialect.lone_identity
-        call = f"exec bash {quote(f'{root}/{layout.wrapper(str(ledger.revision))}')} {submission.token} {identity}"
-        start = (script.working_dir or f"{root}/{layout.work_dir(script.slot)}") if script else root
-        words = [
-            quote(ticket.folder),
-            quote(contents.plan(ledger, submission, self._grace, as_script=script is not None)),
-            quote("\n".join([*self._dialect.launcher_head(launch), call, ""])),
-            quote_path(start),
-            quote(self._dialect.submit_command(launch)),
-        ]
-        return f"hpc_send {' '.join(words)}"
