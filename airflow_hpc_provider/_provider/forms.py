@@ -25,6 +25,7 @@ SITE_FIELDS = {
     ),
     "outage_limit": field("Outage limit", "Seconds for which an outage is waited out. Default 86400", "number"),
     "grace_period": field("Grace period", "Seconds to wait for evidence that shows late. Default 60", "number"),
+    "max_submitted": field("Most submitted jobs", "The site's cap on your queued and running jobs", "integer"),
     "job_url": field("Job page", "A link to each job's own page, with {id} for the scheduler's id"),
 }
 
@@ -42,6 +43,7 @@ BATCH_FIELDS = {
     **TRANSPORT_FIELDS,
     "work_dir": field("Work folder", "Where stage folders go; the nodes must see it. Default ~/.airflow-hpc"),
     "commands": field("Commands", 'Other paths for the scheduler\'s commands: {"name": "/path"}', "object"),
+    "arrays": field("Arrays", "true or false: send like jobs as one array. Default true"),
     **SITE_FIELDS,
 }
 

@@ -34,6 +34,7 @@ class _Event(BaseModel):
     submissions: dict[str, _Progress] = Field(default_factory=dict)
     withdrawn: Slots = Field(default_factory=set)
     cancelled_at: float | None = None
+    throttle_refusal: str | None = None
     error: tuple[str, str] | None = None
 
 
@@ -50,6 +51,7 @@ def event_of(ledger: Ledger, tokens: set[str], error: HpcError | None) -> dict[s
         },
         withdrawn=ledger.current.withdrawn,
         cancelled_at=ledger.current.cancelled_at,
+        throttle_refusal=ledger.throttle_refusal,
         error=None if error is None else (kind, str(error)),
     )
     return {"version": FORMAT, **event.model_dump(mode="json", exclude_defaults=True)}
@@ -68,5 +70,6 @@ def take_event(ledger: Ledger, payload: dict[str, Any]) -> None:
     ledger.looked_at = max(ledger.looked_at, event.looked_at)
     ledger.current.withdrawn |= event.withdrawn
     ledger.current.cancelled_at = event.cancelled_at or ledger.current.cancelled_at
+    ledger.throttle_refusal = event.throttle_refusal or ledger.throttle_refusal
     if event.error:
         raise _ERRORS.get(event.error[0], HpcError)(event.error[1])

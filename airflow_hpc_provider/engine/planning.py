@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 
-from airflow_hpc_provider.engine.standing import Standing, cancelling
+from airflow_hpc_provider.engine.standing import Standing, cancelling, stranded
 from airflow_hpc_provider.models.ledger import Ledger, Submission
 from airflow_hpc_provider.models.manifest import FrozenJob, Request
 from airflow_hpc_provider.models.site import Site
@@ -13,13 +13,15 @@ from airflow_hpc_provider.schedulers.base import Batch
 
 # The ledger is stored before and after each round of submissions.
 _ROUND = 100
+# Under a cap on submitted jobs, a worker is woken at once when this share of the room is free.
+_REFILL = 0.25
 _SHORTAGES = ("out_of_memory", "timeout")
 
 
-def plan(ledger: Ledger, standing: Standing, jobs: Mapping[int, FrozenJob], throttles: bool, now: float) -> list[Batch]:
+def plan(ledger: Ledger, standing: Standing, jobs: Mapping[int, FrozenJob], most: int, now: float) -> list[Batch]:
     """The next round of submissions. Jobs go together when they ask for the same and are on the same attempt."""
-    due = sorted(standing.due, key=lambda slot: jobs[slot].index)[: _room(ledger, standing, throttles)]
-    attempts = Counter(chain.from_iterable(sub.slots & standing.due for sub in ledger.submissions))
+    due = sorted(standing.due, key=lambda slot: jobs[slot].index)[:most]
+    attempts = Counter(chain.from_iterable(sub.tried & standing.due for sub in ledger.submissions))
     shortages = {
         reason: Counter(chain.from_iterable(sub.ended.get(reason, ()) for sub in ledger.submissions))
         for reason in _SHORTAGES
@@ -33,7 +35,7 @@ def plan(ledger: Ledger, standing: Standing, jobs: Mapping[int, FrozenJob], thro
         history = (attempts[slot], *(count[slot] for count in shortages.values())) if slot in attempts else (0, 0, 0)
         groups[*history, spelled[id(job.request)], slot if job.header is not None else None].append(job)
 
-    size = min(ledger.batch_limit, ledger.current.room or ledger.batch_limit)
+    size = ledger.batch_limit
     batches = []
     for group in groups.values():
         first = group[0].slot
@@ -73,7 +75,7 @@ def shares(ledger: Ledger) -> list[tuple[Submission, int | None]]:
     """
     left = ledger.rules.max_concurrent
     changes: list[tuple[Submission, int | None]] = []
-    for submission in ledger.submissions:
+    for submission in () if ledger.throttle_refusal else ledger.submissions:
         live = len(submission.live)
         if not live:
             continue
@@ -104,16 +106,32 @@ def needs_worker(ledger: Ledger, standing: Standing, throttles: bool, site: Site
         return False
     if current.opening:
         return not cancelling(ledger)
-    if standing.over or ledger.unconfirmed():
+    if standing.over or ledger.unconfirmed() or stranded(ledger):
         return True
+    ready = sendable(ledger, standing, throttles)
     # Each waking costs a worker some seconds, so what has become due is gathered for a poll_interval.
     rested = now >= current.worked_at + ledger.rules.poll_interval
-    return bool(standing.due) and _room(ledger, standing, throttles) != 0 and rested
+    if not ready or current.room is None:
+        return bool(ready) and rested
+    free = current.room - len(standing.live)
+    if free <= 0:
+        return may_probe(ledger, site, now)
+    return rested or free >= min(ready, current.room * _REFILL)
 
 
-def _room(ledger: Ledger, standing: Standing, throttles: bool) -> int | None:
+def may_probe(ledger: Ledger, site: Site, now: float) -> bool:
+    """Our room grows when the user's other jobs end, which only offering one more shows."""
+    return ledger.current.room not in (None, site.max_submitted) and now >= ledger.current.probe_at
+
+
+def sendable(ledger: Ledger, standing: Standing, throttles: bool) -> int:
+    """How many of the due jobs ``max_concurrent`` lets go out."""
     limit = ledger.rules.max_concurrent
-    return None if throttles or limit is None else max(limit - len(standing.live), 0)
+    if limit is None or (throttles and not ledger.throttle_refusal):
+        return len(standing.due)
+    live = ((len(sub.live), sub.throttle) for sub in ledger.submissions if sub.is_live)
+    taken = sum(count if throttle is None else min(count, throttle) for count, throttle in live)
+    return min(max(limit - taken, 0), len(standing.due))
 
 
 def _raised(ledger: Ledger, request: Request, out_of_memory: int, timeouts: int) -> Request:

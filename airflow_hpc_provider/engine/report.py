@@ -13,7 +13,7 @@ from airflow_hpc_provider.engine.standing import standing_of
 from airflow_hpc_provider.models.evidence import Attempt, Remains
 from airflow_hpc_provider.models.ledger import Ledger
 from airflow_hpc_provider.models.manifest import FrozenJob
-from airflow_hpc_provider.models.outcomes import COMPLETED, REASONS, status_of
+from airflow_hpc_provider.models.outcomes import COMPLETED, REASONS, RECALLED, status_of
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 from airflow_hpc_provider.schedulers.base import Scheduler
 
@@ -43,7 +43,7 @@ def latest_attempts(ledger: Ledger, jobs: Mapping[int, FrozenJob]) -> dict[int, 
     for submission in reversed(ledger.submissions):
         outcomes = {slot: outcome for outcome, slots in submission.ended.items() for slot in slots}
         for slot, element in submission.elements().items():
-            if slot in jobs and slot not in attempts:
+            if slot in jobs and slot not in attempts and outcomes.get(slot) != RECALLED:
                 attempts[slot] = Attempt(jobs[slot], submission, element, outcomes.get(slot))
     return attempts
 

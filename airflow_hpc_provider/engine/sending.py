@@ -3,9 +3,9 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from airflow_hpc_provider.engine.planning import batch_again, plan, shares
+from airflow_hpc_provider.engine.planning import batch_again, may_probe, plan, sendable, shares
 from airflow_hpc_provider.engine.report import defused
-from airflow_hpc_provider.engine.standing import standing_of
+from airflow_hpc_provider.engine.standing import Standing, live_slots, standing_of
 from airflow_hpc_provider.engine.tracker import Tracker
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.models.faults import QueueFull
@@ -29,13 +29,15 @@ class Sender:
         self._workspace = workspace
         self._ledger = workspace.ledger
         self._jobs = jobs
-        self._capped = False
+        #: How many more jobs than the known room to offer next.
+        self._growth = 0
+        #: The room is only known to be no more than the ledger says.
+        self._searching = False
 
     async def send_due(self) -> None:
         """Returns when all is sent, or with the ledger postponed."""
         ledger = self._ledger
-        if ledger.current.room:
-            ledger.current.room *= 2
+        self._growth = int(may_probe(ledger, self._scheduler.site, time.time()))
         # A reply that was lost is looked up at once, but a resend waits: its twin may be on the way.
         again = await self._reconcile()
         for batch in again:
@@ -44,12 +46,12 @@ class Sender:
             return
         while True:
             self._tracker.stop_if_hopeless()
-            batches = plan(ledger, standing_of(ledger), self._jobs, self._scheduler.throttles, time.time())
+            standing = standing_of(ledger)
+            batches = plan(ledger, standing, self._jobs, self._offer(standing), time.time())
             if not batches:
-                ledger.current.room, ledger.current.setbacks = None, 0
+                if not standing.due:
+                    ledger.current.room, ledger.current.setbacks = None, 0
                 return
-            if self._capped:
-                batches = batches[:1]
             ledger.submissions += [batch.submission for batch in batches]
             for submission, share in shares(ledger) if self._scheduler.throttles else ():
                 if submission.native_id is None:
@@ -103,8 +105,7 @@ class Sender:
                     raise problem
             if ledger.unconfirmed():
                 await self._reconcile()
-            if not self._make_room(batches, problems):
-                return False
+            self._learn_room(batches, problems)
         if ledger.unconfirmed():
             postpone(ledger, self._scheduler.site.min_poll_interval, ledger.rules.poll_interval)
             return False
@@ -127,27 +128,35 @@ class Sender:
             return answer
         return None
 
-    def _make_room(self, batches: Sequence[Batch], problems: Sequence[HpcError | None]) -> bool:
-        """Under a site's cap, halve the offer until one is taken, which fills at least half of what is free."""
-        current, rules = self._ledger.current, self._ledger.rules
-        full = [
-            (batch, problem) for batch, problem in zip(batches, problems, strict=True) if isinstance(problem, QueueFull)
-        ]
-        if not full and not self._capped:
-            return True
+    def _offer(self, standing: Standing) -> int:
+        """How many jobs to send next."""
+        current, ceiling = self._ledger.current, self._scheduler.site.max_submitted
+        ready, live = sendable(self._ledger, standing, self._scheduler.throttles), len(standing.live)
+        if ready and self._growth and current.room is not None and current.room <= live:
+            current.room, self._growth = live + self._growth, 2 * self._growth
+        if ceiling and live + ready > ceiling:
+            current.room = ceiling if current.room is None else min(current.room, ceiling)
+        if current.room is None:
+            return ready
+        free = max(current.room - live, 0)
+        return min(ready, (free + 1) // 2 if self._searching else free)
+
+    def _learn_room(self, batches: Sequence[Batch], problems: Sequence[HpcError | None]) -> None:
+        """A site that does not say how much room it has is offered half of what is in doubt, until none is."""
+        current, interval = self._ledger.current, self._ledger.rules.poll_interval
         if any(batch.submission.native_id for batch in batches):
             current.setbacks = 0
-        if full:
-            batch, problem = full[0]
-            if current.room is None:
-                self._tracker.log.info("%s The rest will be fed in as room appears.", f"{str(problem).rstrip('.')}.")
-            self._capped = True
-            current.room = max(len(batch.jobs) // 2, 1)
-            if len(batch.jobs) > 1:
-                return True
-        if standing_of(self._ledger).due:
-            postpone(self._ledger, rules.poll_interval, 8 * rules.poll_interval)
-        return False
+        for batch, full in zip(batches, problems, strict=True):
+            if isinstance(full, QueueFull):
+                if current.room is None:
+                    self._tracker.log.info("%s The rest will be fed in as room appears.", f"{str(full).rstrip('.')}.")
+                most = len(batch.jobs) - 1
+                room = len(live_slots(self._ledger)) + min(most if full.room is None else full.room, most)
+                current.room = min(room, full.limit or room)
+                self._growth, self._searching = 0, full.room is None
+                current.probe_at = time.time() + interval * 2 ** min(current.setbacks, 3)
+                current.setbacks += not most or full.room == 0
+                return
 
     def _report(self, batches: Sequence[Batch]) -> None:
         sent = [batch for batch in batches if batch.submission.native_id]

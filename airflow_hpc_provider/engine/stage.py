@@ -9,7 +9,7 @@ from airflow_hpc_provider.engine import opening, report
 from airflow_hpc_provider.engine.opening import Declaration
 from airflow_hpc_provider.engine.planning import cancel_overdue
 from airflow_hpc_provider.engine.sending import Sender, postpone
-from airflow_hpc_provider.engine.standing import cancelling, live_slots, standing_of
+from airflow_hpc_provider.engine.standing import cancelling, live_slots, mark_cancelling, standing_of, stranded
 from airflow_hpc_provider.engine.store import RESULT, Store, manifest_key, save_ledger
 from airflow_hpc_provider.engine.tracker import Tracker
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
@@ -63,6 +63,9 @@ class Stage:
             if self.ledger.current.opening and not (declare and await self._open(declare())):
                 return False
             self._require_cancel_in_time()
+            if held := stranded(self.ledger):
+                self.tracker.log.info("%s Jobs will be sent as others end instead.", self.ledger.throttle_refusal)
+                mark_cancelling(self.ledger, held, time.time())
             standing = standing_of(self.ledger)
             if standing.due or self.ledger.unconfirmed():
                 await Sender(self.tracker, self._workspace(), self.jobs).send_due()

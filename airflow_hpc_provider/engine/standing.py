@@ -8,7 +8,7 @@ from itertools import chain
 
 from airflow_hpc_provider.models.evidence import LIVE_STATES, Sighting
 from airflow_hpc_provider.models.ledger import Ledger
-from airflow_hpc_provider.models.outcomes import COMPLETED, status_of
+from airflow_hpc_provider.models.outcomes import COMPLETED, RECALLED, status_of
 from airflow_hpc_provider.models.results import StageStatus
 
 _FOREVER = 2**62
@@ -48,7 +48,7 @@ def standing_of(ledger: Ledger) -> Standing:
     running: set[int] = set()
     ended: dict[str, set[int]] = defaultdict(set)
     for submission in reversed(ledger.submissions):
-        latest = unseen & submission.slots
+        latest = unseen & submission.tried
         unseen -= latest
         live |= latest & submission.live
         running |= latest & submission.running
@@ -57,7 +57,7 @@ def standing_of(ledger: Ledger) -> Standing:
 
     failures = {outcome: slots for outcome, slots in ended.items() if outcome != COMPLETED}
     failed = set().union(*failures.values())
-    this_try = (sub.slots for sub in ledger.submissions if sub.try_number == current.number)
+    this_try = (sub.tried for sub in ledger.submissions if sub.try_number == current.number)
     attempts = Counter(chain.from_iterable(failed & slots for slots in (current.adopted, *this_try)))
     due = unseen - current.withdrawn
     for outcome, slots in failures.items():
@@ -122,7 +122,8 @@ def note_look(ledger: Ledger, sightings: Mapping[int, Sighting], now: float, gra
                 endings[seen.state, seen.note if seen.provisional or seen.state == "lost" else None].add(slot)
         submission.doubted = dict(doubted)
         for (outcome, note), slots in endings.items():
-            submission.end(slots, outcome, note)
+            recalled = outcome == "cancelled" and submission.throttle == 0 and ledger.throttle_refusal
+            submission.end(slots, RECALLED if recalled and slots <= submission.cancelling else outcome, note)
     ledger.looked_at = now
 
 
@@ -137,6 +138,12 @@ def mark_cancelling(ledger: Ledger, slots: set[int], now: float) -> None:
         if fresh := (slots & submission.live) - submission.cancelling:
             submission.cancelling |= fresh
             ledger.current.cancelled_at = now
+
+
+def stranded(ledger: Ledger) -> set[int]:
+    """The held jobs that cannot be released, and so must be recalled."""
+    held = (sub for sub in ledger.watched() if sub.throttle == 0) if ledger.throttle_refusal else ()
+    return set().union(*(sub.live - sub.cancelling for sub in held))
 
 
 def live_slots(ledger: Ledger) -> set[int]:

@@ -11,8 +11,10 @@ from airflow_hpc_provider.engine.standing import cancelling, live_slots, standin
 from airflow_hpc_provider.engine.watcher import Watcher
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
 from airflow_hpc_provider.models.evidence import Sighting
-from airflow_hpc_provider.models.faults import AccessDenied, StageGone, UnknownFormat
+from airflow_hpc_provider.models.faults import AccessDenied, StageGone, UnknownFormat, UnreadableReply
 from airflow_hpc_provider.models.ledger import Ledger
+
+_GRACES_FOR_GARBAGE = 10
 
 
 class Log(Protocol):
@@ -53,7 +55,7 @@ class Tracker:
             if now >= ledger.gone_since + self.watcher.scheduler.site.grace_period or not live_slots(ledger):
                 raise
             return
-        ledger.gone_since = None
+        ledger.gone_since = ledger.current.unreadable_since = None
         if self._outage_since is not None:
             self.log.info("%s answers again.", self.watcher.scheduler.title)
             self._outage_since = None
@@ -79,17 +81,28 @@ class Tracker:
     def endure(self, error: ClusterUnreachable) -> None:
         """Log an outage once, and raise when it has lasted too long."""
         now, limit = time.time(), self.watcher.scheduler.site.outage_limit
-        stalled = self.ledger.current.stalled_since
+        current = self.ledger.current
+        stalled, unreadable = current.stalled_since, current.unreadable_since
+        current.unreadable_since = (unreadable or now) if isinstance(error, UnreadableReply) else None
+        if current.unreadable_since:
+            limit = min(limit, _GRACES_FOR_GARBAGE * self.watcher.scheduler.site.grace_period)
+            if now - current.unreadable_since >= limit:
+                raise UnknownFormat(
+                    f"For {limit:g} s, {self.watcher.scheduler.title} has answered in a way that this release of "
+                    f"airflow-hpc-provider cannot read. {_sentence(error)} No job was cancelled, and the next try will "
+                    "attach to them. Run `airflow hpc check`, look for a site's wrapper around the scheduler's "
+                    "commands, or upgrade the provider."
+                )
         if self._outage_since is None:
             self._outage_since = stalled or now
             if stalled is None:
                 self.log.warning("%s Waiting for up to %g s; the jobs are unaffected.", _sentence(error), limit)
                 self.observer.outage(self.ledger)
-        elif isinstance(error, AccessDenied) and not self._denied:
-            # Unlike the outage that it follows, this will not pass by itself.
+        elif (isinstance(error, AccessDenied) and not self._denied) or (current.unreadable_since and not unreadable):
+            # Unlike the outage that they follow, these may not pass by themselves.
             self.log.warning("%s", error)
         self._denied = isinstance(error, AccessDenied)
-        if now - self._outage_since >= limit:
+        if not current.unreadable_since and now - self._outage_since >= limit:
             raise ClusterUnreachable(
                 f"{self.watcher.scheduler.title} has been out of reach for longer than the connection's "
                 f"outage_limit of {limit:g} s. {error}"
@@ -116,15 +129,20 @@ class Tracker:
         withdraw(ledger, slots, time.time())
         if not cancelling(ledger):
             return True
+        marked = [(sub, sub.cancelling & sub.live) for sub in ledger.submissions if sub.cancelling]
         count, why = len(cancelling(ledger)), "the scheduler still lists them"
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience or max(2 * site.grace_period, 30)):
                 why = await self._confirm_cancel() or why
         if left := cancelling(ledger):
             self.log.warning("The cancelling of %s is unconfirmed: %s", self.describe(left), why)
+        elif lost := [str(sub.native_id) for sub, slots in marked if slots & sub.ended.get("lost", set())]:
+            title = self.watcher.scheduler.title
+            self.log.warning("No cancel was sent for %s: %s does not list them as ours.", ", ".join(lost), title)
         else:
             self.log.info("Cancelled %d job(s) on %s, confirmed.", count, self.watcher.scheduler.title)
-        return not left
+            return True
+        return False
 
     def describe(self, slots: set[int]) -> str:
         """Names live jobs as a user would look them up."""
@@ -165,7 +183,7 @@ class Tracker:
     def _next_appointment(self) -> float | None:
         current, now = self.ledger.current, time.time()
         rest = current.worked_at + self.ledger.rules.poll_interval
-        moments = [current.not_before, *([rest] if standing_of(self.ledger).due else [])]
+        moments = [current.not_before, *([rest, current.probe_at] if standing_of(self.ledger).due else [])]
         return min((moment for moment in moments if moment > now), default=None)
 
 

@@ -280,9 +280,11 @@ class Watcher:
 
         async def throttle(wishes: list[_Wish]) -> None:
             asked = [change for wish in wishes for change in changes[wish]]
-            await self.scheduler.throttle(asked)
-            for _, submission, share in asked:
-                submission.throttle = share
+            for (ledger, submission, share), refusal in zip(asked, await self.scheduler.throttle(asked), strict=False):
+                if refusal:
+                    ledger.throttle_refusal = refusal
+                else:
+                    submission.throttle = share
 
         for wish, error in (await _blame(cancel, marked)).items():
             wish.grant(ClusterUnreachable(f"Cancelling failed: {error}"))

@@ -8,7 +8,18 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 
 class QueueFull(HpcError):
-    """The site accepts no more jobs for now. Nothing was submitted."""
+    """The site accepts no more jobs for now. Nothing was submitted.
+
+    Where they are known, ``room`` is how many jobs it would take, and ``limit`` how many it allows in all.
+    """
+
+    def __init__(self, message: str, room: int | None = None, limit: int | None = None) -> None:
+        super().__init__(message)
+        self.room, self.limit = room, limit
+
+
+class UnreadableReply(ClusterUnreachable):
+    """The scheduler answers, but not as we expect. That may pass like an outage, but is not waited out for long."""
 
 
 class AccessDenied(ClusterUnreachable):

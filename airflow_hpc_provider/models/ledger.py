@@ -14,7 +14,7 @@ from typing import Any, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from airflow_hpc_provider.models.faults import UnknownFormat, require_format
-from airflow_hpc_provider.models.outcomes import RETRIED_BY_DEFAULT
+from airflow_hpc_provider.models.outcomes import RECALLED, RETRIED_BY_DEFAULT
 from airflow_hpc_provider.models.slots import Slots
 
 FORMAT = 1
@@ -71,6 +71,11 @@ class Submission(BaseModel):
         return self.slots.difference(*self.ended.values())
 
     @property
+    def tried(self) -> set[int]:
+        """The jobs for which it counts as an attempt."""
+        return self.slots - self.ended[RECALLED] if RECALLED in self.ended else self.slots
+
+    @property
     def is_live(self) -> bool:
         return sum(map(len, self.ended.values())) < len(self.slots)
 
@@ -105,12 +110,15 @@ class Try(BaseModel):
     #: Jobs that are not to be submitted, or retried, any more.
     withdrawn: Slots = Field(default_factory=set)
     cancelled_at: float | None = None
-    #: Set while the site caps our submissions: the size of the next one to offer.
+    #: Set while the site caps our submissions: how many live jobs it has room for.
     room: int | None = None
+    #: When to try whether that room has grown.
+    probe_at: float = 0
     #: The worker has nothing to do before this time; ``setbacks`` in a row have pushed it back.
     not_before: float = 0
     setbacks: int = 0
     stalled_since: float | None = None
+    unreadable_since: float | None = None
     worked_at: float = 0
     trigger_crashes: int = 0
 
@@ -134,6 +142,8 @@ class Ledger(BaseModel):
     next_slot: int = 0
     #: The most jobs that the scheduler takes in one submission.
     batch_limit: int = 1
+    #: Why the scheduler will not change a throttle, so that the engine must keep jobs back instead.
+    throttle_refusal: str | None = None
     #: The scheduler's own notes.
     handle: dict[str, Any] = Field(default_factory=dict)
     submissions: list[Submission] = Field(default_factory=list)

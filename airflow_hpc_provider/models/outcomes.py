@@ -1,6 +1,8 @@
 """The ways in which an attempt can end."""
 
 COMPLETED = "completed"
+#: Taken out of the queue before it could start, to be sent again. It is no attempt, and users never see it.
+RECALLED = "recalled"
 
 # Every reason for which an attempt can fail, in words.
 REASONS = {

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from airflow_hpc_provider.models.specs import Line, Seconds
 from airflow_hpc_provider.models.validation import validated
@@ -35,6 +35,7 @@ class Site(Settings):
     outage_limit: Seconds = 24 * 3600
     grace_period: Seconds = 60
     job_url: Line | None = None
+    max_submitted: PositiveInt | None = None
 
 
 @dataclass(frozen=True)

@@ -111,8 +111,11 @@ class Scheduler(ABC):
     async def cancel(self, ledgers: Sequence[Ledger]) -> None:
         """Ask that the ``cancelling`` jobs which the last poll saw live be stopped. Later polls confirm it."""
 
-    async def throttle(self, changes: Sequence[tuple[Ledger, Submission, int | None]]) -> None:
-        """Give each submission its new throttle. Only called when ``throttles`` is true."""
+    async def throttle(self, changes: Sequence[tuple[Ledger, Submission, int | None]]) -> Sequence[str | None]:
+        """Give each submission its new throttle, and answer in order with None or with why the site forbids that.
+
+        It may stop at the first refusal. Only called when ``throttles`` is true.
+        """
         raise NotImplementedError
 
     async def read_logs(self, requests: Sequence[tuple[Ledger, LogRequest]]) -> Sequence[LogPiece | None]:

@@ -25,7 +25,9 @@ def find_programs(packages: Mapping[str, str], prefix: Path | None = None) -> di
     found = {name: path for name in packages if (path := shutil.which(name, path=search))}
     if missing := [name for name in packages if name not in found]:
         install = " ".join(sorted({packages[name] for name in missing}))
-        remedy = f"Is {prefix} the right folder?" if prefix else f"On Debian or Ubuntu, run: sudo apt-get install {install}"
+        remedy = (
+            f"Is {prefix} the right folder?" if prefix else f"On Debian or Ubuntu, run: sudo apt-get install {install}"
+        )
         raise FileNotFoundError(f"Cannot find {', '.join(missing)}. {remedy}")
     return found
 

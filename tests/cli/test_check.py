@@ -60,7 +60,7 @@ def test_healthy_cluster_shows_its_limits_and_runs_a_test_job(check, accounted_s
     for limit in ("MaxArraySize=1001", "account science: MaxSubmitJobs=7", "QOS normal: MaxSubmitJobsPU=9"):
         assert limit in checks["limits"]["detail"]
     assert "batch (default, up, 7-00:00:00)" in checks["partitions"]["detail"]
-    assert len(accounted_slurm.faults.calls("sbatch")) == 2  # its version, and the job
+    assert len(accounted_slurm.faults.calls("sbatch")) == 3  # its version, the held job, and the test job
     assert accounted_slurm.logins() == 1
     assert set(accounted_slurm.work_dir.glob("*")) == before
 
@@ -69,7 +69,21 @@ def test_plain_ssh_connection_means_slurm_and_no_accounting_is_a_warning(check, 
     code, checks = check({**slurm.connection(), "conn_type": "ssh"})
 
     assert (code, not_ok(checks)) == (0, {"accounting": "warning"})
-    assert [call.args for call in slurm.faults.calls("sbatch")] == [["--version"]]
+    assert all({"--version", "--hold"} & set(call.args) for call in slurm.faults.calls("sbatch"))
+    assert not slurm.live_jobs()
+
+
+@pytest.mark.parametrize(
+    ("change", "said"), [("s/PENDING/waiting/", "|waiting|"), ("s,/tmp[^|]*,-,", "path of its script")]
+)
+def test_rows_that_cannot_be_read_are_caught_with_an_empty_queue(check, slurm, change, said):
+    slurm.faults.rewrite("squeue", rf"/airflow-hpc-check/!{{/^[0-9]/d}}; {change}", times=None)
+
+    code, checks = check(slurm.connection())
+
+    assert (code, checks["scheduler"]["status"]) == (1, "failed")
+    assert said in checks["scheduler"]["detail"]
+    assert not slurm.live_jobs()
 
 
 def test_flag_names_the_scheduler_behind_an_ssh_connection(check, slurm):
@@ -96,7 +110,7 @@ def test_each_failure_has_its_remedy_and_holds_the_test_job_back(check, slurm, e
 
     assert (code, checks[name]["status"], checks["test job"]["status"]) == (1, "failed", "skipped")
     assert remedy in checks[name]["remedy"]
-    assert all(call.args == ["--version"] for call in slurm.faults.calls("sbatch"))
+    assert all({"--version", "--hold"} & set(call.args) for call in slurm.faults.calls("sbatch"))
 
 
 def test_login_node_that_is_down(check, slurm):

@@ -82,6 +82,7 @@ class Cluster:
     throttles: bool
     guard: bool = True
     cap: int | None = None
+    forbids_updates: bool = False
     calm: bool = False
     down_until: float = 0
     elements: list = field(default_factory=list)
@@ -249,7 +250,10 @@ class SimulatedScheduler(Scheduler):
     async def throttle(self, changes):
         await self._reach()
         for _, submission, limit in changes:
+            if self.cluster.forbids_updates:
+                return ["Forbidden."]
             self.cluster.limits[submission.native_id] = limit
+        return [None] * len(changes)
 
     async def collect(self, workspace, attempts):
         await self._reach()

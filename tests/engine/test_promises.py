@@ -33,6 +33,7 @@ def simulate(monkeypatch):
 async def campaign(chance, guard=True):
     """Tries until every job has completed, and returns each broken promise."""
     cluster = Cluster(chance, chance.random() < 0.6, guard, cap=chance.choice([None, None, 3, 6]))
+    cluster.forbids_updates = chance.random() < 0.3
     policy = {
         "retry_max": chance.randrange(3),
         "max_concurrent": chance.choice([None, 1, 3, 5]),
@@ -77,7 +78,7 @@ def wrong_verdicts(cluster, result, jobs, outdated, ledger):
         elif truly and any(each is runs[0] for each in outdated):
             yield f"{status.name} has a result from before the clear"
     for slot in ledger.slots:
-        attempts = sum(slot in sub.slots for sub in ledger.submissions if sub.try_number == ledger.current.number)
+        attempts = sum(slot in sub.tried for sub in ledger.submissions if sub.try_number == ledger.current.number)
         if attempts > ledger.rules.retry_max + 1:
             yield f"slot {slot} had {attempts} attempts in one try"
 
@@ -89,7 +90,16 @@ def test_promises_hold_through_random_faults(simulate):
         assert not broken, (seed, lines)
         happened += lines
     story = "\n".join(happened)
-    for event in ("crashed", "cleared", "whose reply was lost", "answers again", "fed in", "attaching to", "fail_fast"):
+    for event in (
+        "crashed",
+        "cleared",
+        "whose reply was lost",
+        "answers again",
+        "fed in",
+        "attaching to",
+        "fail_fast",
+        "Forbidden",
+    ):
         assert event in story
 
 

@@ -11,6 +11,7 @@ with SlurmRig(accounting=True, config=["MinJobAge=2", "MaxArraySize=11"]) as clu
 
 import contextlib
 import os
+import shutil
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -105,6 +106,12 @@ class SlurmRig(SlurmCluster):
             self._start_controller()
             self.run("squeue")
 
+    def forget_jobs(self):
+        """Restart the controller without its state, so that it gives out the same ids again."""
+        self.stop_controller()
+        shutil.rmtree(self._folder / "state")
+        self.start_controller()
+
     def kill_node(self, name):
         """End a node and all that runs on it, as a power cut would."""
         self._nodes[name].close()
@@ -193,6 +200,7 @@ class SlurmRig(SlurmCluster):
             self.run("sacctmgr", "--immediate", "add", "cluster", self._name)
             self.run("sacctmgr", "--immediate", "add", "account", "science", here)
             self.run("sacctmgr", "--immediate", "add", "user", self._user, "account=science", here)
+            self.run("sacctmgr", "--immediate", "modify", "user", self._user, here, "set", "defaultaccount=science")
 
     def _start_database(self):
         socket = self._folder / "mariadb.socket"

@@ -1,19 +1,26 @@
 """Tries, one by one, what a stage needs of a login node."""
 
 import re
+import secrets
 from collections.abc import AsyncIterator
 
 from airflow_hpc_provider.exceptions import HpcError
+from airflow_hpc_provider.folder import layout
+from airflow_hpc_provider.models.faults import UnreadableReply
 from airflow_hpc_provider.models.ledger import Submission
 from airflow_hpc_provider.models.units import show_size
 from airflow_hpc_provider.schedulers.batch.cluster import Cluster
-from airflow_hpc_provider.schedulers.batch.dialect import Ticket
+from airflow_hpc_provider.schedulers.batch.dialect import NOT_TAKEN, Ticket
+from airflow_hpc_provider.schedulers.batch.queue import by_token
 from airflow_hpc_provider.schedulers.inspection import Finding
 from airflow_hpc_provider.transports.base import Transport
 from airflow_hpc_provider.transports.shell import quote_path
 
 _NOT_FOUND = (126, 127)
 _NO_TAR = 90
+_UNREADABLE = (
+    "If the site wraps the scheduler's commands, give the real ones in commands. Otherwise upgrade the provider."
+)
 _LITTLE_SPACE = 100 * 1024**2
 
 # All that a stage does in its folder: unpack an archive, rename, and claim a token with a link.
@@ -33,7 +40,7 @@ async def diagnose(cluster: Cluster) -> AsyncIterator[Finding]:
         step = "scheduler"
         scheduler = await _scheduler(cluster)
         yield scheduler
-        for probe in cluster.dialect.probes() if scheduler.status == "ok" else ():
+        for probe in cluster.dialect.probes() if scheduler.status != "failed" else ():
             yield probe.read(await cluster.run(probe.command))
         step = "work folder"
         yield await try_work_folder(cluster.transport, cluster.work_dir)
@@ -66,10 +73,36 @@ async def _scheduler(cluster: Cluster) -> Finding:
     listing = await cluster.run(dialect.queue_command([nobody]))
     try:
         dialect.parse_queue(listing)
+    except UnreadableReply as error:
+        return Finding("scheduler", "failed", f"The queue of {cluster.title} cannot be read: {error}", _UNREADABLE)
     except HpcError as error:
         return Finding("scheduler", "failed", f"The queue of {cluster.title} cannot be read: {error}", down)
     version = reply.text.strip().partition("\n")[0]
-    return Finding("scheduler", "ok", f"{cluster.title}: {version}")
+    return await _sample(cluster) or Finding("scheduler", "ok", f"{cluster.title}: {version}")
+
+
+async def _sample(cluster: Cluster) -> Finding | None:
+    """An empty queue does not show whether we could read a job in it. So a held one is put there for a moment."""
+    token = secrets.token_hex(8)
+    command = cluster.dialect.sample_command(f'"$hpc_try"/{layout.launcher(token)}')
+    if command is None:
+        return None
+    reply = await cluster.run(
+        f"hpc_try=$(mktemp -d) || exit {NOT_TAKEN}; trap 'rm -rf -- \"$hpc_try\"' EXIT; trap '' HUP PIPE\n"
+        f'cd "$hpc_try" && mkdir -p {layout.token_dir(token)} && echo "#!/bin/sh" >{layout.launcher(token)}\n{command}'
+    )
+    if reply.code == NOT_TAKEN:
+        detail = (
+            f"{cluster.title} took no held job, so it is not known whether its queue can be read: {reply.complaint}"
+        )
+        return Finding("scheduler", "warning", detail, "Run the check with --submit and the site's --job-defaults.")
+    try:
+        if token in by_token(cluster.dialect.parse_queue(reply)):
+            return None
+        problem = f"it does not show a job under the path of its script: {reply.text[-300:]!r}"
+    except HpcError as error:
+        problem = str(error)
+    return Finding("scheduler", "failed", f"The queue of {cluster.title} cannot be read: {problem}", _UNREADABLE)
 
 
 async def try_work_folder(transport: Transport, work_dir: str) -> Finding:

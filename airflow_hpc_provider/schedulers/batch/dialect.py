@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
@@ -18,9 +18,23 @@ from airflow_hpc_provider.schedulers.batch.probe import Probe
 from airflow_hpc_provider.transports.base import Reply
 from airflow_hpc_provider.transports.shell import quote_path
 
+NOT_TAKEN = 91
+
 
 class OwnQueueFull(QueueFull):
     """A cap on this user's jobs alone. If it is met while the user has none, it can never clear."""
+
+
+class ArrayTooLarge(InvalidStage):
+    """A smaller array may be taken."""
+
+
+class Cap(NamedTuple):
+    """One of the site's limits on submitted jobs."""
+
+    name: str
+    limit: int
+    used: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +46,8 @@ class Ticket:
     folder: str
     #: The absolute path of the folder with its try's remote files.
     tools: str
+    #: Which of the scheduler's clusters is meant; empty for the login node's own.
+    cluster: str = ""
 
     @property
     def id(self) -> str:
@@ -57,6 +73,10 @@ class Launch:
     job: FrozenJob | None
 
     @property
+    def header(self) -> tuple[str, ...]:
+        return (self.job.header or ()) if self.job else ()
+
+    @property
     def count(self) -> int:
         return len(self.ticket.submission.slots)
 
@@ -70,7 +90,7 @@ class Row:
     """One line of the scheduler's queue or history."""
 
     id: str
-    #: Text that holds the submission's label if the job is ours: its name, its comment or both.
+    #: Text that holds the submission's label or its launcher's path if the job is ours.
     label: str
     sighting: Sighting
     #: The array elements that it stands for; None for a job that is no array.
@@ -80,6 +100,7 @@ class Row:
     cpu_seconds: float | None = None
     peak_memory_bytes: int | None = None
     cores: int | None = None
+    cluster: str = ""
 
 
 class _Commands(Settings):
@@ -128,9 +149,25 @@ class Dialect(ABC):
         """What ``airflow hpc check`` asks beyond the version and the queue: accounting, limits and the like."""
         return ()
 
+    def sample_command(self, script: str) -> str | None:
+        """Prints a queue listing that shows ``script``, held, and leaves no job behind. May exit with ``NOT_TAKEN``."""
+        return None
+
     def limits_command(self) -> str:
         """Run once a try for a stage of several jobs. What it prints goes to ``array_limit``."""
         return ":"
+
+    def cluster_command(self) -> str:
+        """Prints the clusters, with commas between, to which the login's environment sends jobs."""
+        return ":"
+
+    def clusters(self, job: FrozenJob, from_login: str) -> list[str]:
+        """Those on one of which a job will be; none for the login node's own."""
+        return []
+
+    def cluster_in_reply(self, text: str) -> str | None:
+        """The one that accepted a job, if the submit command says."""
+        return None
 
     @abstractmethod
     def array_limit(self, text: str) -> int:
@@ -138,7 +175,7 @@ class Dialect(ABC):
 
     def launcher_head(self, launch: Launch) -> list[str]:
         """The lines of the submitted script that come before the call of the wrapper."""
-        return ["#!/bin/bash", *((launch.job.header or ()) if launch.job else ())]
+        return ["#!/bin/bash", *launch.header]
 
     def notes(self, launch: Launch) -> dict[str, Any]:
         """What to keep in the submission's handle."""
@@ -152,17 +189,31 @@ class Dialect(ABC):
     def refusal(self, text: str) -> HpcError:
         """Read a failed submit command: ``InvalidStage``, ``QueueFull`` or ``OutcomeUnknown``."""
 
+    def parts(self, job: FrozenJob) -> int:
+        """How many jobs a script counts as under a cap."""
+        return 1
+
+    def caps_command(self, ticket: Ticket) -> str | None:
+        return None
+
+    def parse_caps(self, text: str, refusal: str) -> list[Cap]:
+        """The user's caps of the kind that ``refusal`` names."""
+        return []
+
     def queues_command(self) -> str | None:
         """Prints the name of each queue."""
         return None
 
     @abstractmethod
     def queue_command(self, tickets: Sequence[Ticket]) -> str:
-        """Lists at least these submissions' jobs, also those whose id is not known yet, in one query."""
+        """Lists at least these submissions' jobs, also those whose id is not known yet, in one query.
+
+        Here and in ``history_command``, all tickets are for the same cluster.
+        """
 
     @abstractmethod
     def parse_queue(self, reply: Reply) -> list[Row]:
-        """Raise ``ClusterUnreachable`` unless the reply is beyond doubt a whole listing."""
+        """Raise ``ClusterUnreachable``, or ``UnreadableReply``, unless it is beyond doubt a whole listing."""
 
     def history_command(self, tickets: Sequence[Ticket]) -> str | None:
         """Asks after jobs that have left the queue, and what they used."""

@@ -13,7 +13,7 @@ from airflow_hpc_provider.schedulers.base import Scheduler
 from airflow_hpc_provider.schedulers.batch.cluster import Cluster, root_of, stem_of, ticket_of
 from airflow_hpc_provider.schedulers.batch.diagnosis import diagnose, try_work_folder
 from airflow_hpc_provider.schedulers.batch.dialect import Row, Ticket
-from airflow_hpc_provider.schedulers.batch.polling import by_token
+from airflow_hpc_provider.schedulers.batch.queue import by_token, read_queue
 from airflow_hpc_provider.schedulers.inspection import Finding, Inspector, Presence
 from airflow_hpc_provider.transports.base import Transport
 from airflow_hpc_provider.transports.shell import quote
@@ -60,13 +60,12 @@ class BatchInspector(FolderInspector):
 
     async def census(self, stages: Sequence[tuple[Ledger, Collection[str]]]) -> list[list[Presence] | HpcError]:
         """One queue query. Unlike a poll, it reads no history and no records, and cancels no twin."""
-        dialect = self._cluster.dialect
         tickets = [_tickets(ledger, tokens) for ledger, tokens in stages]
         everything = [ticket for group in tickets for ticket in group]
         if not everything:
             return [[] for _ in stages]
         host, unclaimed = await self._unclaimed([ledger for ledger, _ in stages])
-        rows = by_token(dialect.parse_queue(await self._cluster.run(dialect.queue_command(everything))))
+        rows = by_token(await read_queue(self._cluster, everything))
         found: list[list[Presence] | HpcError] = []
         for (ledger, _), group in zip(stages, tickets, strict=True):
             presences = []

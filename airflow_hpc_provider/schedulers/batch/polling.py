@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import re
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
@@ -21,11 +19,11 @@ from airflow_hpc_provider.schedulers.base import Look
 from airflow_hpc_provider.schedulers.batch.cluster import Cluster, root_of, ticket_of
 from airflow_hpc_provider.schedulers.batch.dialect import Row, Ticket
 from airflow_hpc_provider.schedulers.batch.glancing import Glancer
-from airflow_hpc_provider.schedulers.batch.verdict import as_one, judge
+from airflow_hpc_provider.schedulers.batch.queue import by_cluster, by_element, by_token, on_cluster
+from airflow_hpc_provider.schedulers.batch.verdict import judge
 from airflow_hpc_provider.transports.base import Reply
 from airflow_hpc_provider.transports.shell import join
 
-_LABEL = re.compile(r"hpc-([0-9a-f]{16})")
 _LOG_TAIL = 1024
 _IDS_IN_ONE_QUERY = 2000
 # Asking for more at once would hold up the event loop, which is shared.
@@ -63,22 +61,6 @@ class _Ending:
     row: Row | None
 
 
-def by_token(rows: Iterable[Row]) -> dict[str, list[Row]]:
-    grouped = defaultdict(list)
-    for row in rows:
-        for token in set(_LABEL.findall(row.label)):
-            grouped[token].append(row)
-    return grouped
-
-
-def by_element(ticket: Ticket, rows: Iterable[Row]) -> dict[int, Row]:
-    """Ids wrap around and twins share a token, so a row is believed only if both are the owner's."""
-    owned = [row for row in rows if row.id == ticket.id]
-    if ticket.is_array:
-        return {element: row for row in owned for element in row.elements or ()}
-    return {1: as_one(owned)} if owned else {}
-
-
 def _recall(endings: list[_Ending], absent: dict[str, Ticket], history: dict[str, list[Row]]) -> None:
     past = {token: by_element(ticket, history.get(token, ())) for token, ticket in absent.items()}
     for each in endings:
@@ -101,12 +83,14 @@ class Poller:
         tickets = {at: [ticket_of(ledger, sub) for sub in ledger.watched()] for at, ledger in placed}
         everything = [ticket for group in tickets.values() for ticket in group]
         roots = join(root_of(ledger) for _, ledger in placed)
-        reply = await self._cluster.run(f"set -- {roots}{_CHECK_FOLDERS}{self._dialect.queue_command(everything)}")
+        clusters = by_cluster(everything) or {"": []}
+        query = self._dialect.queue_command(next(iter(clusters.values())))
+        reply = await self._cluster.run(f"set -- {roots}{_CHECK_FOLDERS}{query}")
         first, _, listing = reply.out.partition(b"\n")
         host, *places = first.decode(errors="replace").split(" ")
         if len(places) != len(placed):
             raise ClusterUnreachable(f"{self._cluster.title} could not be asked: {reply.complaint}")
-        self.rows = await self._aside(self._read_queue, Reply(reply.code, listing, reply.err))
+        unanswered = await self._read_queues(clusters, Reply(reply.code, listing, reply.err))
 
         looks: list[Look] = [{} for _ in ledgers]
         endings: list[_Ending] = []
@@ -117,6 +101,9 @@ class Poller:
                 # Jobs outlive their folder, and cancelling them needs looks to confirm it.
                 if trouble and not (place == "gone" and any(sub.cancelling for sub in ledger.watched())):
                     looks[at] = trouble
+                    continue
+                if silent := unanswered.keys() & (ticket.submission.token for ticket in tickets[at]):
+                    looks[at] = unanswered[min(silent)]
                     continue
                 sightings: dict[int, Sighting] = {}
                 looks[at] = sightings
@@ -133,8 +120,11 @@ class Poller:
     async def history(self, tickets: Sequence[Ticket]) -> dict[str, list[Row]]:
         """By token; empty where the site keeps none."""
         rows: list[Row] = []
-        for start in range(0, len(tickets), _IDS_IN_ONE_QUERY):
-            some = tickets[start : start + _IDS_IN_ONE_QUERY]
+        for some in (
+            group[start : start + _IDS_IN_ONE_QUERY]
+            for group in by_cluster(tickets).values()
+            for start in range(0, len(group), _IDS_IN_ONE_QUERY)
+        ):
             command = self._dialect.history_command(some) if time.time() >= self._no_history_until else None
             if command is None:
                 break
@@ -151,8 +141,20 @@ class Poller:
         """For what takes time in proportion to the number of jobs."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
-    def _read_queue(self, reply: Reply) -> dict[str, list[Row]]:
-        return by_token(self._dialect.parse_queue(reply))
+    async def _read_queues(self, clusters: dict[str, list[Ticket]], first: Reply) -> dict[str, HpcError]:
+        """One cluster's outage concerns only its own submissions. Returns their errors by token."""
+        rows: list[Row] = []
+        errors: dict[str, HpcError] = {}
+        for at, (name, tickets) in enumerate(clusters.items()):
+            try:
+                reply = await self._cluster.run(self._dialect.queue_command(tickets)) if at else first
+                rows += on_cluster(await self._aside(self._dialect.parse_queue, reply), name)
+            except ClusterUnreachable as error:
+                errors[name] = error
+        if len(errors) == len(clusters):
+            raise errors[min(errors)]
+        self.rows = await self._aside(by_token, rows)
+        return {ticket.submission.token: error for name, error in errors.items() for ticket in clusters[name]}
 
     def _trouble(self, ledger: Ledger, host: str, place: str) -> HpcError | None:
         if ledger.handle.get("host", host) != host:
@@ -171,6 +173,8 @@ class Poller:
     def _sort(self, stage: int, root: str, ticket: Ticket, sightings: dict[int, Sighting]) -> list[_Ending]:
         submission = ticket.submission
         rows = by_element(ticket, self.rows.get(submission.token, ()))
+        if rows and len(submission.handle.get("clusters", ())) > 1:
+            submission.handle["clusters"] = [rows[min(rows)].cluster]
         live, endings = submission.live, []
         for slot, element in submission.elements().items():
             if slot in live:
@@ -237,12 +241,12 @@ class Poller:
     async def _cancel_twins(self, tickets: Sequence[Ticket]) -> None:
         """A twin would exit as soon as it started, but until then it holds a place in the queue."""
         twins = {
-            row.id: ticket
+            (row.id, row.cluster): replace(ticket, cluster=row.cluster)
             for ticket in tickets
             for row in self.rows.get(ticket.submission.token, ())
             if row.id != ticket.id and row.sighting.state == "queued"
         }
         if twins:
             await self._cluster.run(
-                self._dialect.cancel_command([(ticket, id_, None) for id_, ticket in twins.items()])
+                self._dialect.cancel_command([(ticket, id_, None) for (id_, _), ticket in twins.items()])
             )

@@ -1,10 +1,12 @@
 """A scheduler made of a dialect, a transport and a stage folder."""
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
-from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.folder import contents, layout
 from airflow_hpc_provider.folder.files import RemoteFiles
 from airflow_hpc_provider.folder.harvest import harvest
@@ -12,14 +14,19 @@ from airflow_hpc_provider.folder.remote import RemoteFolder, read_logs, read_scr
 from airflow_hpc_provider.models.evidence import LIVE_STATES, Attempt, LogPiece, LogRequest, Remains
 from airflow_hpc_provider.models.ledger import Ledger, Submission
 from airflow_hpc_provider.models.manifest import FrozenJob
-from airflow_hpc_provider.models.site import Endpoint
+from airflow_hpc_provider.models.site import Endpoint, Settings
 from airflow_hpc_provider.schedulers.base import Batch, Look, Scheduler, Workspace
 from airflow_hpc_provider.schedulers.batch.cluster import Cluster, root_of, stem_of, ticket_of
 from airflow_hpc_provider.schedulers.batch.dialect import Dialect, Ticket
 from airflow_hpc_provider.schedulers.batch.inspection import BatchInspector
-from airflow_hpc_provider.schedulers.batch.polling import Poller, by_element
+from airflow_hpc_provider.schedulers.batch.polling import Poller
+from airflow_hpc_provider.schedulers.batch.queue import by_cluster, by_element
 from airflow_hpc_provider.schedulers.batch.submitting import Submitter
 from airflow_hpc_provider.transports.shell import join, quote
+
+
+class _Settings(Settings):
+    arrays: bool = True
 
 
 class BatchScheduler(Scheduler):
@@ -31,7 +38,8 @@ class BatchScheduler(Scheduler):
         self._dialect = self.dialect_class(endpoint)
         self._cluster = Cluster(endpoint, self._dialect)
         self._transport = self._cluster.transport
-        self._submitter = Submitter(self._cluster, self.site.grace_period)
+        self._submitter = Submitter(self._cluster, self.site)
+        self._arrays = endpoint.settings(_Settings).arrays
         self._poller = Poller(self._cluster)
 
     @property
@@ -51,8 +59,10 @@ class BatchScheduler(Scheduler):
     async def prepare(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> None:
         ledger = workspace.ledger
         # With one queue, the first submission is refused. With several, the others' jobs would run for nothing.
-        queues = {job.request.queue for job in jobs}
-        if len(queues) > 1 and (advice := await self._cluster.queue_advice(queues)):
+        queues = {job.request.queue for job in jobs if job.request.queue and not self._submitter.goes_elsewhere(job)}
+        if any(job.request.queue != jobs[0].request.queue for job in jobs) and (
+            advice := await self._cluster.queue_advice(queues)
+        ):
             raise InvalidStage(f"{self.title} cannot take the stage. {advice}")
         place = ledger.handle.get("folder") or f"{self._cluster.work_dir}/{stem_of(ledger)}-{ledger.stage_id[:12]}"
         here = layout.revision_dir(revision)
@@ -60,17 +70,22 @@ class BatchScheduler(Scheduler):
             *contents.revision_entries(revision, jobs),
             *(contents.Entry(f"{here}/{name}", contents.remote_file(name)) for name in self._dialect.tools),
         ]
-        limits = self._cluster.setup + self._dialect.limits_command() if len(jobs) > 1 else ":"
+        arrays = self._arrays and len(jobs) > 1
+        limits = f'echo "clusters=$({self._dialect.cluster_command()})"\n{self._dialect.limits_command() * arrays}'
+        limits = self._cluster.setup + limits
         root, host, said = await RemoteFolder(self._transport, place).fill(
             workspace.ledger, revision, entries, workspace.storage, then=limits
         )
         ledger.handle["folder"] = root
         if self._dialect.bound_to_host:
             ledger.handle["host"] = host
-        ledger.batch_limit = self._dialect.array_limit(said) if len(jobs) > 1 else 1
+        ledger.handle.pop("clusters", None)
+        if clusters := re.search(r"^clusters=(.+)", said, re.MULTILINE):
+            ledger.handle["clusters"] = clusters[1]
+        ledger.batch_limit = self._dialect.array_limit(said) if arrays else 1
 
     async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> Mapping[str, str | HpcError]:
-        return await self._submitter.submit(workspace.ledger, batches)
+        return await self._submitter.submit(workspace, batches)
 
     async def find(self, ledger: Ledger, submission: Submission, *, abandon: bool) -> str | None:
         return await self._submitter.find(ledger, submission, abandon=abandon)
@@ -92,18 +107,24 @@ class BatchScheduler(Scheduler):
                 asked = live & {at for slot, at in submission.elements().items() if slot in submission.cancelling}
                 if asked:
                     some = None if asked == live else sorted(asked)
-                    targets.append((ticket, ticket.id, some))
+                    targets.append((replace(ticket, cluster=rows[min(asked)].cluster), ticket.id, some))
                     # Slurm can drop a job from the queue and still finish launching it, so its wrapper is told too.
                     path = quote(f"{root_of(ledger)}/{layout.cancelled(submission.token)}")
                     marks += f"printf '%s\\n' {join(map(str, some)) if some else 'all'} 2>/dev/null >>{path}\n"
         if targets:
             await self._cluster.run(marks + self._dialect.cancel_command(targets))
 
-    async def throttle(self, changes: Sequence[tuple[Ledger, Submission, int | None]]) -> None:
-        commands = [self._dialect.throttle_command(ticket_of(ledger, sub), limit) for ledger, sub, limit in changes]
-        reply = await self._cluster.run("".join(f"{{ {command}; }} || exit\n" for command in commands))
-        if reply.code:
-            raise ClusterUnreachable(f"{self.title} did not release the next jobs: {reply.complaint}")
+    async def throttle(self, changes: Sequence[tuple[Ledger, Submission, int | None]]) -> Sequence[str | None]:
+        commands = [
+            self._dialect.throttle_command(ticket, limit)
+            for ledger, sub, limit in changes
+            for ticket in next(iter(by_cluster([ticket_of(ledger, sub)]).values()))
+        ]
+        reply = await self._cluster.run("".join(f"{{ {command}; }} >&2 && echo || exit\n" for command in commands))
+        refusal = f"{self.title} did not release the next jobs: {reply.complaint.rstrip('.')}."
+        if reply.code and isinstance(self._dialect.refusal(reply.err), OutcomeUnknown):
+            raise ClusterUnreachable(refusal)
+        return [*[None] * reply.text.count("\n"), *([refusal] if reply.code else [])]
 
     async def read_logs(self, requests: Sequence[tuple[Ledger, LogRequest]]) -> Sequence[LogPiece | None]:
         return await read_logs(self._transport, [(root_of(ledger), request) for ledger, request in requests])

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage, OutcomeUnknown
-from airflow_hpc_provider.models.faults import AccessDenied
+from airflow_hpc_provider.models.faults import AccessDenied, UnreadableReply
 from airflow_hpc_provider.models.site import Endpoint
 from airflow_hpc_provider.schedulers.bohrium.settings import OLDER_HOST, BohriumSettings, access_key_of, address_of
 from airflow_hpc_provider.schedulers.http import Answer, Http
@@ -46,7 +46,8 @@ def unwrap(http: Http, answer: Answer, title: str, action: str, *, once: bool = 
     reply = answer.json()
     if not isinstance(reply, dict) or "code" not in reply:
         if not 400 <= answer.status < 500:
-            raise unclear(f"{title} gave an unreadable reply when asked to {action}: {http.quoted(answer.body)}")
+            unreadable = OutcomeUnknown if once else UnreadableReply
+            raise unreadable(f"{title} gave an unreadable reply when asked to {action}: {http.quoted(answer.body)}")
         raise Refused(f"{title} refused to {action} (HTTP {answer.status}): {http.quoted(answer.body)}.")
     code = str(reply["code"])
     if code in ("0", "0000"):
@@ -151,7 +152,7 @@ class Api:
                 return None
             raise ClusterUnreachable(str(refusal)) from None
         if data and number(_mapping(data).get("status")) is None:
-            raise ClusterUnreachable(f"{self.title} described job {job_id} without its status.")
+            raise UnreadableReply(f"{self.title} described job {job_id} without its status: {self.http.quoted(data)}")
         return _mapping(data) or None
 
     async def log(self, job_id: object, file: str, page: int, size: int) -> object:

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 from airflow_hpc_provider.folder.contents import remote_file
+from airflow_hpc_provider.models.faults import UnreadableReply
 from airflow_hpc_provider.models.site import Endpoint
 from airflow_hpc_provider.models.specs import Line, Lines, Seconds
 from airflow_hpc_provider.schedulers.refusals import Refusals
@@ -66,12 +67,13 @@ class Bridge:
                 "connection's python to an interpreter that has clusterx."
             )
         try:
-            ((kind, value),) = json.loads(reply.text.strip().rpartition("\n")[2]).items()
+            ((word, value),) = json.loads(reply.text.strip().rpartition("\n")[2]).items()
         except (ValueError, AttributeError):
-            raise ClusterUnreachable(f"{self.title} gave no answer: {reply.complaint}") from None
-        if kind == "fatal":
+            kind = ClusterUnreachable if reply.code else UnreadableReply
+            raise kind(f"{self.title} gave no answer: {reply.complaint}") from None
+        if word == "fatal":
             raise InvalidStage(f"On {self.transport.where}: {value}")
-        if kind != "value":
+        if word != "value":
             raise CallFailed(f"{self.title} failed: {value}")
         return value
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from airflow_hpc_provider.exceptions import ClusterUnreachable
-from airflow_hpc_provider.models.faults import AccessDenied
+from airflow_hpc_provider.models.faults import AccessDenied, UnreadableReply
 from airflow_hpc_provider.schedulers.http import Http
 from airflow_hpc_provider.schedulers.panda.credentials import Credentials, read_credentials
 from airflow_hpc_provider.schedulers.panda.replies import JobRecord, Message, Work, Works, messages_by_work
@@ -31,7 +31,7 @@ _Value = TypeVar("_Value")
 
 
 class Server:
-    """A reply that does not have the expected shape is ``ClusterUnreachable``, and so changes nothing."""
+    """A reply that does not have the expected shape is ``UnreadableReply``, and so changes nothing."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -125,7 +125,7 @@ class Server:
             reply = await self._api("POST", "job/get_description_incl_archive", json={"job_ids": ids})
             return {each.task: each for each in _RECORDS.validate_python(reply.get("data")) if each}
         except ValueError:
-            raise self._garbled("a query of jobs") from None
+            raise self._garbled("a query of jobs", replies) from None
 
     async def close(self) -> None:
         await self._http.close()
@@ -138,8 +138,10 @@ class Server:
         token = self._credentials and self._credentials.token
         return text.replace(token, "***") if token else text
 
-    def _garbled(self, what: str) -> ClusterUnreachable:
-        return ClusterUnreachable(f"{self.title} answered {what} with something that is not the expected JSON.")
+    def _garbled(self, what: str, reply: object) -> UnreadableReply:
+        # These replies hold the broker's password, or a workflow's token.
+        shown = "" if what in ("get_metainfo", "get_requests") and not isinstance(reply, bytes) else self.quoted(reply)
+        return UnreadableReply(f"{self.title} answered {what} with something that is not the expected JSON. {shown}")
 
     async def _relay(self, command: str, read: Callable[[Any], _Value], **arguments: Any) -> _Value:
         idds = self.connection.extras.idds_url
@@ -150,22 +152,24 @@ class Server:
             yield packed
 
         headers = {"Content-Type": "application/json", "Content-Length": str(len(packed))}
-        match await self._send("POST", f"{self.connection.url}/relay_idds_command", command, headers, body=body):
+        match reply := await self._send(
+            "POST", f"{self.connection.url}/relay_idds_command", command, headers, body=body
+        ):
             case [True, value]:
                 try:
                     return await asyncio.to_thread(read, value)
                 except (AttributeError, LookupError, TypeError, ValueError):
-                    raise self._garbled(command) from None
+                    raise self._garbled(command, value) from None
             case [False, said] if _DENIAL.search(str(said)):
                 raise AccessDenied(f"{self.title} denied {command}: {self.quoted(said)} {_REMEDY}")
             case [False, said]:
                 raise ClusterUnreachable(f"{self.title} could not relay {command} to iDDS: {self.quoted(said)}")
-        raise self._garbled(command)
+        raise self._garbled(command, reply)
 
     async def _api(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         reply = await self._send(method, f"https://{self.connection.host}/api/v1/{path}", path, {}, **options)
         if not isinstance(reply, dict) or "success" not in reply:
-            raise self._garbled(path)
+            raise self._garbled(path, reply)
         return reply
 
     async def _send(self, method: str, url: str, what: str, headers: dict[str, str], **options: Any) -> Any:
@@ -193,4 +197,5 @@ class Server:
         try:
             return await asyncio.to_thread(json.loads, received)
         except (ValueError, RecursionError):
-            raise self._garbled(what) from None
+            # What begins like the relay's JSON may be one of those that must not be quoted.
+            raise self._garbled(what, "" if received[:1] == b"[" else bytes(received)) from None

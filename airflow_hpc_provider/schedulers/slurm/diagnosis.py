@@ -5,17 +5,16 @@ from collections.abc import Callable, Iterator
 
 from airflow_hpc_provider.schedulers.batch.probe import Probe
 from airflow_hpc_provider.schedulers.inspection import Finding
-from airflow_hpc_provider.schedulers.slurm.replies import OUT_OF_REACH
+from airflow_hpc_provider.schedulers.slurm.replies import OUT_OF_REACH, limits
 from airflow_hpc_provider.transports.base import Reply
 
-_NEEDED_FOR = {"scancel": "cancel jobs", "scontrol": "read the limit on arrays or keep to max_concurrent"}
+_NEEDED_FOR = {"scancel": "cancel jobs", "scontrol": "read the site's limits or move throttles"}
 _SETTINGS = re.compile(r"^(MaxArraySize|MaxJobCount)\s*=\s*(\d+)|\b(max_array_tasks)=(\d+)", re.MULTILINE)
-_RECORD = re.compile(r"^(?=ClusterName=|QOS=)", re.MULTILINE)
 _CAP = re.compile(r"\b((?:Max|Grp)(?:Submit)?Jobs(?:PU)?|MaxWallPJ)=(\d+)")
 
 
-def probes(program: Callable[[str], str]) -> list[Probe]:
-    scontrol = program("scontrol")
+def probes(program: Callable[[str], str], where: str) -> list[Probe]:
+    scontrol = f"{program('scontrol')} {where}"
     lacking = (f"command -v {program(name)} >/dev/null || echo {name}" for name in _NEEDED_FOR)
     history = f"{program('sacct')} --allocations --parsable2 --starttime=now --format=JobID,State"
     caps = f'{scontrol} show assoc_mgr users="$(id -un)" flags=assoc,qos'
@@ -23,7 +22,7 @@ def probes(program: Callable[[str], str]) -> list[Probe]:
         Probe("\n".join(lacking), _commands),
         Probe(f'unset "${{!SACCT_@}}"; {history}', _accounting),
         Probe(f"id -un; {scontrol} show config || exit; {caps}; exit 0", _limits),
-        Probe(f"unset \"${{!SINFO_@}}\"; {program('sinfo')} --noheader --format='%P|%a|%l'", _partitions),
+        Probe(f"unset \"${{!SINFO_@}}\"; {program('sinfo')} {where} --noheader --format='%P|%a|%l'", _partitions),
     ]
 
 
@@ -57,26 +56,20 @@ def _limits(reply: Reply) -> Finding:
     if reply.code:
         detail = f"scontrol does not show them, so arrays are split at Slurm's default: {reply.complaint}"
         return Finding("limits", "warning", detail, "Ask the site to allow `scontrol show config`.")
-    user, _, text = reply.text.partition("\n")
+    text = reply.text
     settings = {match[1] or match[3]: match[2] or match[4] for match in _SETTINGS.finditer(text)}
-    detail = "; ".join([", ".join(f"{key}={value}" for key, value in settings.items()), *_caps(text, user)])
+    detail = "; ".join([", ".join(f"{key}={value}" for key, value in settings.items()), *_caps(text)])
     if settings.get("MaxArraySize") in ("0", "1"):
         remedy = "Every job needs its own sbatch. For large stages, ask the site to raise MaxArraySize."
         return Finding("limits", "warning", detail, remedy)
     return Finding("limits", "ok", detail)
 
 
-def _caps(text: str, user: str) -> Iterator[str]:
-    """Those of the user's associations, and of each QOS. A limit that is not set has no number."""
-    for record in _RECORD.split(text)[1:]:
-        if qos := re.match(r"QOS=([^(\s]+)", record):
-            name = f"QOS {qos[1]}"
-        elif account := re.search(rf"Account=(\S+) UserName={re.escape(user)}\(", record):
-            name = f"account {account[1]}"
-        else:
-            continue
+def _caps(text: str) -> Iterator[str]:
+    """A limit that is not set has no number."""
+    for kind, name, record in limits(text):
         if caps := dict(_CAP.findall(record)):
-            yield f"{name}: {', '.join(f'{key}={value}' for key, value in caps.items())}"
+            yield f"{kind} {name}: {', '.join(f'{key}={value}' for key, value in caps.items())}"
 
 
 def _partitions(reply: Reply) -> Finding:

@@ -2,20 +2,22 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.models.evidence import Sighting
-from airflow_hpc_provider.models.faults import QueueFull
+from airflow_hpc_provider.models.faults import QueueFull, UnreadableReply
 from airflow_hpc_provider.models.slots import parse_ranges
 from airflow_hpc_provider.models.units import parse_memory
-from airflow_hpc_provider.schedulers.batch.dialect import OwnQueueFull, Row, Ticket
+from airflow_hpc_provider.schedulers.batch.dialect import ArrayTooLarge, Cap, OwnQueueFull, Row, Ticket
 from airflow_hpc_provider.schedulers.slurm.options import seconds
 from airflow_hpc_provider.transports.base import Reply
 
 # The free text comes last, because it may hold the delimiter.
-QUEUE_FIELDS = "ArrayJobID HetJobID ArrayTaskID State exit_code RestartCnt StartTime EndTime Reason Comment Name"
+QUEUE_FIELDS = (
+    "ArrayJobID HetJobID ArrayTaskID State exit_code RestartCnt StartTime EndTime Reason Command Name Comment"
+)
 HISTORY_FIELDS = "JobID,State,ExitCode,Start,End,TotalCPU,MaxRSS,AllocCPUS,JobName"
 
 _STATES = {
@@ -25,7 +27,7 @@ _STATES = {
     **dict.fromkeys(["SUSPENDED", "STOPPED"], "running"),
     **dict.fromkeys(["NODE_FAIL", "BOOT_FAIL", "LAUNCH_FAILED", "RECONFIG_FAIL"], "node_failure"),
     **dict.fromkeys(["TIMEOUT", "DEADLINE"], "timeout"),
-    **dict.fromkeys(["CANCELLED", "REVOKED"], "cancelled"),
+    "CANCELLED": "cancelled",
     "COMPLETED": "completed",
     "FAILED": "exit_code",
     "OUT_OF_MEMORY": "out_of_memory",
@@ -66,10 +68,25 @@ OUT_OF_REACH = re.compile(
     r"unexpected message|dns srv",
     re.IGNORECASE,
 )
-_SHARED_CAP = re.compile(r"GrpSubmitJob|MaxSubmitJobsPerAccount|temporarily unable|temporarily unavailable")
-_OWN_CAP = re.compile(r"MaxSubmitJob|Invalid job array specification")
-_OTHER_LIMIT = re.compile(r"\b(?:QOS|Assoc)(?:Max|Min|Grp)\w+")
-_ROW = re.compile(r"(\d+)\|([^|]*)\|([^|]*)\|([A-Z_]+)\|(\d+)\|(\d+)\|([^|]*)\|([^|]*)\|([^|]*)\|(.*)")
+_OTHER_LIMIT = r"\b(?:QOS|Assoc)(?:Max|Min|Grp)\w+"
+# The first that fits.
+_REFUSALS: dict[str, type[HpcError]] = {
+    r"GrpSubmitJob|MaxSubmitJobsPerAccount|MaxJobCount|temporarily un(?:able|available)": QueueFull,
+    rf"MaxSubmitJob|^(?!.*{_OTHER_LIMIT}).*job submit limit": OwnQueueFull,
+    r"Invalid job array specification": ArrayTooLarge,
+    rf"(?i){OUT_OF_REACH.pattern}|^$": OutcomeUnknown,
+    r"": InvalidStage,
+}
+# What a refusal calls a cap, and where scontrol shows it.
+_CAPS = {
+    "AssocMaxSubmitJobLimit": ("account", "MaxSubmitJobs"),
+    "AssocGrpSubmitJobsLimit": ("account", "GrpSubmitJobs"),
+    "QOSMaxSubmitJobPerUserLimit": ("QOS", "MaxSubmitJobsPU"),
+    "QOSGrpSubmitJobsLimit": ("QOS", "GrpSubmitJobs"),
+    "MaxSubmitJobsPerAccount": ("QOS", "MaxSubmitJobsPA"),
+}
+_ON_A_SIBLING = Sighting("running", note="is on another cluster of the federation, which does not answer")
+_ROW = re.compile(r"(\d+)\|([^|]*)\|([^|]*)\|([A-Z_]+)\|(\d*)(:\d+)?\|(\d+)\|([^|]*)\|([^|]*)\|([^|]*)\|(.*)")
 _PAST = re.compile(
     r"(\d+)(?:\+\d+)?(?:_\[?([\d,:-]+)(?:%\d+)?\]?)?(\.[^|]+)?\|([A-Z_]+)[^|]*\|(\d+):(\d+)"
     + r"\|([^|]*)" * 5
@@ -79,27 +96,34 @@ _PAST = re.compile(
 
 def queue_rows(reply: Reply) -> list[Row]:
     lines = reply.text.splitlines()
-    # Without the header, garbage would look like an empty queue.
-    if reply.code or not any(line.startswith("ARRAY_JOB_ID|") for line in lines):
+    if reply.code and not re.search(r"(?:unrecognized|invalid) option", reply.err):
         raise ClusterUnreachable(f"squeue failed: {reply.complaint}")
-    rows = []
+    # Without the header, garbage would look like an empty queue.
+    if not any(line.startswith("ARRAY_JOB_ID|") for line in lines) or "Invalid job format" in reply.err:
+        raise UnreadableReply(f"squeue printed no table that can be read: {reply.complaint!r}")
+    rows, revoked = [], []
     for line in lines:
         if match := _ROW.match(line):
-            job, leader, tasks, state, status, restarts, start, end, reason, label = match.groups()
-            wait = int(status)
-            rows.append(
-                Row(
-                    id=leader if leader.isdigit() and int(leader) else job,
-                    label=label,
-                    sighting=_sighting(state, reason, start, end),
-                    elements=_elements(tasks),
-                    code=128 + (wait & 127) if wait & 127 else wait >> 8,
-                    restarts=int(restarts),
-                )
+            job, leader, tasks, state, status, signal, restarts, start, end, reason, label = match.groups()
+            # Before 23.02 it is a wait status, and since then "code:signal".
+            wait = int(status or 0) << 8 | int(signal[1:]) & 127 if signal else int(status or 0)
+            row = Row(
+                id=leader if leader.isdigit() and int(leader) else job,
+                label=label,
+                sighting=_sighting(state, reason, start, end),
+                elements=_elements(tasks),
+                code=128 + (wait & 127) if wait & 127 else wait >> 8,
+                restarts=int(restarts),
             )
-        elif re.match(r"\d+\|.*hpc-[0-9a-f]{16}", line):
-            raise ClusterUnreachable(f"squeue printed a row that cannot be read: {line[:200]!r}")
-    return rows
+            if state != "REVOKED":
+                rows.append(row)
+            elif start != end or not end.isdigit():
+                # A federation's home cluster keeps this copy. Its times become equal when the job has ended.
+                revoked.append(replace(row, sighting=_ON_A_SIBLING))
+        elif re.search(r"hpc-[0-9a-f]{16}|/launch\.sh", line):
+            raise UnreadableReply(f"squeue printed a row that cannot be read: {line[:300]!r}")
+    shown = {row.id for row in rows} if revoked else ()
+    return rows + [row for row in revoked if row.id not in shown]
 
 
 def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
@@ -107,13 +131,13 @@ def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
     if reply.code and not OUT_OF_REACH.search(reply.err):
         return None
     if reply.code or not any(line.startswith("JobID|") for line in lines):
-        raise ClusterUnreachable(f"sacct failed: {reply.complaint}")
-    # sacct has no comments, where a script's token is, so a script is known by its id and its own name.
+        raise (ClusterUnreachable if reply.code else UnreadableReply)(f"sacct failed: {reply.complaint}")
+    # Before 21.08 sacct does not show what was submitted, so a script is known by its id and its own name.
     labels = {(ticket.id, ticket.submission.handle.get("name")): ticket.submission.label for ticket in tickets}
     rows: list[Row] = []
     for match in filter(None, map(_PAST.match, lines)):
         job, tasks, step, state, code, signal, start, end, cpu, memory, cores, name = match.groups()
-        if not step:
+        if not step and state != "REVOKED":
             whole, _, fraction = cpu.partition(".")
             rows.append(
                 Row(
@@ -135,11 +159,32 @@ def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
 
 def refusal(text: str) -> HpcError:
     said = " ".join(text.replace("sbatch: error: ", "").split())[-600:]
-    if _SHARED_CAP.search(text):
-        return QueueFull(said)
-    if _OWN_CAP.search(text) or ("job submit limit" in text and not _OTHER_LIMIT.search(text)):
-        return OwnQueueFull(said)
-    return OutcomeUnknown(said) if OUT_OF_REACH.search(text) or not said else InvalidStage(said)
+    return next(kind for pattern, kind in _REFUSALS.items() if re.search(pattern, said))(said)
+
+
+def limits(text: str) -> Iterator[tuple[str, str, str]]:
+    """From the user's name and ``scontrol show assoc_mgr``: the kind, name and text of each record that may apply."""
+    user, _, text = text.partition("\n")
+    records = re.split(r"^(?=ClusterName=|QOS=)", text, flags=re.MULTILINE)[1:]
+    groups = {found[1]: record for record in records if (found := re.search(r" Account=(\S+) UserName= ", record))}
+    for record in records:
+        if qos := re.match(r"QOS=([^(\s]+)", record):
+            yield "QOS", qos[1], record
+        elif own := re.search(rf"Account=(\S+) UserName={re.escape(user)}\(", record):
+            yield "account", (name := own[1]), record
+            while name in groups:
+                yield "account", name, (group := groups.pop(name))
+                name = "".join(re.findall(r"ParentAccount=([^(\s]+)", group))
+
+
+def caps(text: str, refusal: str) -> list[Cap]:
+    kind, key = next((place for word, place in _CAPS.items() if word in refusal), (None, None))
+    return [
+        Cap(f"{key} of {kind} {name}", int(limit), int(used))
+        for each, name, record in limits(text)
+        if each == kind
+        for limit, used in re.findall(rf"\b{key}=(\d+)\((\d+)\)", record)
+    ]
 
 
 def reason_in_log(text: str) -> str | None:
@@ -151,7 +196,7 @@ def _elements(text: str) -> list[int] | None:
     if not ranges[:1].isdigit():
         return None
     if not re.fullmatch(r"\d+(?:[,:-]\d+)*", ranges):
-        raise ClusterUnreachable(f"Slurm cut a list of array elements short: {text[:100]!r}")
+        raise UnreadableReply(f"Slurm cut a list of array elements short: {text[:100]!r}")
     return parse_ranges(ranges)
 
 

@@ -4,6 +4,7 @@ import re
 
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 from airflow_hpc_provider.models.evidence import Sighting
+from airflow_hpc_provider.models.faults import UnreadableReply
 from airflow_hpc_provider.models.slots import parse_ranges
 from airflow_hpc_provider.schedulers.batch.dialect import Row
 from airflow_hpc_provider.transports.base import Reply
@@ -44,7 +45,8 @@ def queue_rows(reply: Reply, largest_array: int) -> list[Row]:
     listed = any(line.startswith("JOBID") for line in lines) and (not reply.code or absent)
     if not listed and not (asked and asked <= absent):
         said = " ".join(line for line in lines if not line.startswith(ASKED))
-        raise ClusterUnreachable(f"jjobs failed: {Reply(reply.code, f'{reply.err} {said}'.encode(), '').complaint}")
+        kind = ClusterUnreachable if reply.code else UnreadableReply
+        raise kind(f"jjobs failed: {Reply(reply.code, f'{reply.err} {said}'.encode(), '').complaint}")
     rows = []
     for line in lines:
         ours = _OURS.search(line)
@@ -55,7 +57,7 @@ def queue_rows(reply: Reply, largest_array: int) -> list[Row]:
             unlisted = range(1, largest_array + 1) if state in ("PEND", "PSUSP") else None
             rows.append(Row(job, label, _sighting(state), parse_ranges(indexes) if indexes else unlisted))
         elif ours and line[:1].isdigit():
-            raise ClusterUnreachable(f"jjobs printed a row that cannot be read: {line[:200]!r}")
+            raise UnreadableReply(f"jjobs printed a row that cannot be read: {line[:200]!r}")
     return sorted(rows, key=lambda row: -len(row.elements or ()))
 
 

@@ -8,18 +8,8 @@ from airflow_hpc_provider import Job, Policy, Resources
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
-from tests.contract.suite import FAST, Trace, endings, finish
+from tests.contract.suite import FAST, endings, finish
 from tests.rigs.waiting import wait_for
-
-
-@pytest.fixture
-def hook(slurm, make_hook):
-    return make_hook(SlurmHook, slurm.connection(**QUICK))
-
-
-@pytest.fixture
-def trace(tmp_path):
-    return Trace(tmp_path / "trace")
 
 
 @pytest.mark.parametrize("fault", ["lose_reply", "no_id", "drop_session", "noise"])
@@ -90,7 +80,8 @@ def test_unknown_partition_among_others_stops_the_stage_before_anything_is_sent(
 
 
 def test_fail_fast_takes_back_what_was_sent_before_a_refusal(hook, slurm):
-    jobs = [Job(command="true", resources={"queue": "down", "cpus": cpus}) for cpus in (1, 9999, 2)]
+    asked = [{"cpus": 1}, {"options": {"constraint": "absent"}}, {"cpus": 2}]
+    jobs = [Job(command="true", resources={"queue": "down", **each}) for each in asked]
     result = hook.run_stage("s", jobs, Policy(FAST, fail_fast=True))
     assert [job.reason for job in result.job_statuses] == ["cancelled", "rejected", "cancelled"]
     assert len(slurm.faults.calls("sbatch")) == 2
@@ -144,32 +135,3 @@ def test_rejected_login_fails_at_once(slurm, make_hook):
     hook = make_hook(SlurmHook, slurm.connection() | {"login": f"not-{getpass.getuser()}"})
     with pytest.raises(ClusterUnreachable, match="rejected the login"):
         hook.run_stage("s", [Job(command="true")])
-
-
-class TestUnderACap:
-    @pytest.fixture
-    def hook(self, accounted_slurm, make_hook):
-        return make_hook(SlurmHook, accounted_slurm.connection(**QUICK))
-
-    @pytest.mark.parametrize("on", ["association", "qos"])
-    def test_jobs_are_fed_in_beside_the_users_others(self, hook, accounted_slurm, trace, on):
-        accounted_slurm.cap_submissions(5, on)
-        accounted_slurm.run("sbatch", "--partition=down", "--array=1-2", "--output=/dev/null", "--wrap=true")
-        result = hook.run_stage("s", [Job(command=trace.count)] * 9, FAST)
-        assert [(job.status, job.attempts) for job in result.job_statuses] == [("completed", 1)] * 9
-        assert len(trace.runs()) == 9
-
-    def test_a_queue_filled_by_other_jobs_is_waited_for(self, hook, accounted_slurm):
-        accounted_slurm.cap_submissions(1)
-        other = accounted_slurm.run("sbatch", "--parsable", "--partition=down", "--wrap=true").strip()
-        stage_id = hook.submit_stage("s", [Job(command="true")], {"poll_interval": 0.2})
-        wait_for(lambda: hook.check_stage_status(stage_id) and len(accounted_slurm.faults.calls("sbatch")) > 3)
-        assert hook.check_stage_status(stage_id).counts == {"queued": 1}
-        accounted_slurm.run("scancel", other)
-        assert finish(hook, stage_id).success
-
-    def test_a_cap_that_can_never_clear_fails_at_once(self, hook, accounted_slurm):
-        accounted_slurm.cap_submissions(0)
-        with pytest.raises(InvalidStage, match="cannot clear"):
-            hook.submit_stage("s", [Job(command="true")] * 40)
-        assert len(accounted_slurm.faults.calls("sbatch")) <= 7

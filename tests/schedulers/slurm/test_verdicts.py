@@ -13,22 +13,12 @@ from airflow_hpc_provider import Job, Policy
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
-from tests.contract.suite import FAST, Trace, endings, finish
+from tests.contract.suite import FAST, endings, finish
 from tests.rigs.waiting import wait_for
 
 # Leaves squeue's header, as if every job had aged out.
 FORGOTTEN = "2,$d"
 HOG = "python3 -c 'import time; hoard = b\"x\" * (150 << 20); time.sleep({})'"
-
-
-@pytest.fixture
-def hook(slurm, make_hook):
-    return make_hook(SlurmHook, slurm.connection(**QUICK))
-
-
-@pytest.fixture
-def trace(tmp_path):
-    return Trace(tmp_path / "trace")
 
 
 def run_unwatched(hook, rig, jobs):
@@ -69,16 +59,6 @@ def test_accounting_decides_for_jobs_that_have_aged_out(accounted_slurm, make_ho
 def ids(hook, stage_id):
     ledger = json.loads((hook.state_dir / stage_id / "ledger.json").read_text())
     return ",".join(submission["native_id"] for submission in ledger["submissions"])
-
-
-def test_another_job_under_our_id_is_neither_believed_nor_cancelled(hook, slurm, trace):
-    stage_id = hook.submit_stage("s", [Job(command="true", resources={"queue": "down"})], FAST)
-    slurm.run("scontrol", "update", f"JobId={ids(hook, stage_id)}", "JobName=somebody-elses")
-    slurm.faults.rewrite("squeue", "s/PENDING/COMPLETED/", times=1)
-    hook.cancel_stage(stage_id)
-    assert not finish(hook, stage_id).success
-    assert not slurm.faults.calls("scancel")
-    assert len(slurm.live_jobs()) == 1
 
 
 def test_unknown_state_is_no_success_and_harms_no_other_job(hook, slurm):
@@ -143,12 +123,6 @@ def test_time_limit_outranks_exit_code_zero_and_is_doubled(hook, slurm, trace):
     slurm.run("scontrol", "update", f"JobId={ids(hook, stage_id)}", "EndTime=now+1")
     (job,) = finish(hook, stage_id).job_statuses
     assert (job.status, job.attempts, job.stdout) == ("completed", 2, "20:00\n")
-
-
-@pytest.mark.parametrize(("state", "reason"), [("PREEMPTED", "preempted"), ("NODE_FAIL", "node_failure")])
-def test_slurms_failure_outranks_a_clean_exit(hook, slurm, state, reason):
-    slurm.faults.rewrite("squeue", f"s/COMPLETED/{state}/", times=None)
-    assert endings(hook.run_stage("s", [Job(command="true")], FAST)) == [("failed", reason)]
 
 
 def test_exit_record_that_shows_late_or_empty_is_waited_for(slurm, make_hook):

@@ -1,0 +1,64 @@
+"""The parsers, on what each real release has said."""
+
+import json
+
+import pytest
+
+from airflow_hpc_provider.exceptions import InvalidStage
+from airflow_hpc_provider.models.faults import QueueFull, UnreadableReply
+from airflow_hpc_provider.schedulers.batch.dialect import ArrayTooLarge, OwnQueueFull
+from airflow_hpc_provider.schedulers.batch.queue import by_token
+from airflow_hpc_provider.transports.base import Reply
+from tests.schedulers.slurm.record import DIALECT, FOLDER, ticket
+
+
+@pytest.fixture(params=["20.11", "22.05", "24.11", "26.05"])
+def said(request):
+    return json.loads((FOLDER / f"{request.param}.json").read_text())
+
+
+def reply(saved):
+    return Reply(saved["code"], saved["out"].encode(), saved["err"])
+
+
+def test_queue_gives_each_jobs_state_and_code_by_its_token(said):
+    rows = by_token(DIALECT.parse_queue(reply(said["squeue"])))
+    assert {token: {row.id for row in group} for token, group in rows.items()} == {
+        token: {id_} for token, id_ in said["ids"].items()
+    }
+    ok, failed, crashed, waiting, array, doomed = (rows[token] for token in said["ids"])
+    assert [(row.sighting.state, row.code) for row in ok + failed + crashed] == [
+        ("completed", 0),
+        ("exit_code", 3),
+        ("exit_code", 139),
+    ]
+    assert sorted((row.elements, row.sighting.state) for row in array) == [([1], "running"), ([2, 3, 4], "queued")]
+    assert (waiting[0].sighting.note, doomed[0].sighting.state) == (
+        "the partition is down (PartitionDown)",
+        "cancelled",
+    )
+
+
+def test_history_gives_the_same_endings(said):
+    rows = DIALECT.parse_history(reply(said["sacct"]), [ticket(*each) for each in said["ids"].items()])
+    endings = {row.id: (row.sighting.state, row.code) for row in rows}
+    ok, failed, crashed, *_, doomed = said["ids"].values()
+    assert [endings[ok], endings[failed], endings[crashed]] == [("completed", 0), ("exit_code", 3), ("exit_code", 139)]
+    assert endings[doomed][0] == "cancelled"
+
+
+def test_refusals_are_told_by_what_they_mean(said):
+    kinds = {"partition": InvalidStage, "time": InvalidStage, "array": ArrayTooLarge}
+    kinds |= {"association": OwnQueueFull, "qos": OwnQueueFull, "group": QueueFull}
+    assert {name: type(DIALECT.refusal(said[name]["err"])) for name in kinds} == kinds
+
+
+@pytest.mark.parametrize("on", ["association", "qos", "group"])
+def test_the_cap_behind_a_refusal_is_found(said, on):
+    assert (7, 5) in [cap[1:] for cap in DIALECT.parse_caps(said[f"caps of {on}"]["out"], said[on]["err"])]
+
+
+def test_row_of_ours_in_a_new_shape_is_quoted(said):
+    changed = {**said["squeue"], "out": said["squeue"]["out"].replace("|FAILED|", "|FAILED|exit=")}
+    with pytest.raises(UnreadableReply, match=r"FAILED\|exit="):
+        DIALECT.parse_queue(reply(changed))
