@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 from tests.rigs.airflow import AirflowRig
 from tests.rigs.slurm import SlurmRig
@@ -13,11 +14,15 @@ from airflow.sdk import DAG
 from airflow_hpc_provider.operators.slurm import SlurmOperator
 
 with DAG("mapped", max_active_tasks={_TASKS}):
-    SlurmOperator.partial(task_id="job", conn_id="cluster").expand(command=[f"echo {{n}}" for n in range({_TASKS})])
+    SlurmOperator.partial(task_id="job", conn_id="cluster", retries=0).expand(
+        command=[f"echo {{n}}" for n in range({_TASKS})]
+    )
 """
 # Airflow's own defaults of 32 workers and a heartbeat every 5 s; and patience, since they all share this machine.
 _CONFIG = {
     "core.parallelism": 32,
+    # Its plugin imports the provider once, and not in each worker.
+    "core.plugins_folder": Path(__file__).parents[1] / "tests/rigs/plugins",
     "scheduler.task_instance_heartbeat_timeout": 600,
     "triggerer.triggerer_health_check_threshold": 300,
     "workers.min_heartbeat_interval": 5,

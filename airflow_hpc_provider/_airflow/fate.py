@@ -4,7 +4,7 @@ import contextlib
 import enum
 from typing import Any
 
-from airflow_hpc_provider._airflow import internals
+from airflow_hpc_provider._airflow.compat import supervisor, task_history
 
 ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
 
@@ -27,12 +27,12 @@ class Fate(enum.Enum):
 def fate_of(task: dict[str, Any]) -> Fate:
     """As a worker finds it. Blocks, and leaves word of a clear for the next try."""
     try:
-        state = internals.task_state(task)
+        state = supervisor.task_state(task)
     except Exception:
         return Fate.RUNNING
     if state == "restarting":
         with contextlib.suppress(Exception):
-            internals.push_xcom(task, _CLEARED, True)
+            supervisor.push_xcom(task, _CLEARED, True)
     if state in (None, "restarting"):
         return Fate.CLEARED
     if state in ENDED_STATES:
@@ -42,7 +42,7 @@ def fate_of(task: dict[str, Any]) -> Fate:
 
 def take_word_of_clear(ti: object, task: dict[str, Any]) -> bool:
     """Whether the last try was cleared while it ran. Only the first try to ask is told."""
-    if internals.is_resumed(ti):
+    if task_history.is_resumed(ti):
         # Airflow wipes nothing for such a try.
-        return bool(internals.pop_xcom(task, _CLEARED))
-    return _CLEARED in internals.wiped_xcom_keys(ti)
+        return bool(supervisor.pop_xcom(task, _CLEARED))
+    return _CLEARED in task_history.wiped_xcom_keys(ti)

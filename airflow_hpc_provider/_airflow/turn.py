@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk.configuration import conf
+from airflow.sdk import conf
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 
-from airflow_hpc_provider._airflow import heir, leaving, portal
+from airflow_hpc_provider._airflow import defer_race, heir, portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
 from airflow_hpc_provider._airflow.fate import Fate, fate_of, take_word_of_clear
+from airflow_hpc_provider._airflow.ledger_backup import BackedUpStore
 from airflow_hpc_provider._airflow.observer import TaskObserver
-from airflow_hpc_provider._airflow.state import TaskStore
 from airflow_hpc_provider.engine import handover
 from airflow_hpc_provider.engine.opening import Declaration, begin_try
 from airflow_hpc_provider.engine.stage import Stage
@@ -58,7 +58,7 @@ class Turn:
         cancel_on_kill: bool,
     ) -> None:
         self._ti = context["ti"]
-        self._store = TaskStore(context["task_state_store"])
+        self._store = BackedUpStore(context["task_state_store"])
         self._log = log
         self._storage = storage_at(folder)
         self._on_abort = on_abort
@@ -68,7 +68,7 @@ class Turn:
         self._watchers: list[Watcher] = []
         #: The jobs have ended, or what becomes of them has been decided.
         self._settled = False
-        self._interrupted = False
+        self._first = self._interrupted = False
         self._interrupt: Callable[[], object] | None = None
 
     @property
@@ -98,11 +98,11 @@ class Turn:
 
     def begin(self, hook: BaseHpcHook, stage_name: str, timeout: float | None) -> None:
         """Take up what earlier tries left, if anything, as a new try."""
-        ti = self._ti
+        ti, self._first = self._ti, True
         current = Try(number=ti.try_number, max_tries=ti.max_tries, deadline=timeout and time.time() + timeout)
-        current.startup = leaving.startup_seconds(ti)
+        current.startup = defer_race.startup_seconds(ti)
         _put_alarm_behind(current.deadline)
-        ledger = load_ledger(self._store)
+        ledger = self._store.earlier_ledger(self._origin({}), ti.try_number)
         if ledger is not None:
             # The last try could not begin and said why, and the user has answered with a clear.
             insisted = ledger.current.opening and ledger.current.max_tries != ti.max_tries
@@ -143,7 +143,7 @@ class Turn:
 
     def hold_leftovers(self, hook: BaseHpcHook) -> None:
         """For a try that cannot begin, so that the guard can cancel what an earlier one left running."""
-        ledger = load_ledger(self._store)
+        ledger = self._store.earlier_ledger(self._origin({}), self._ti.try_number)
         if ledger is not None and live_slots(ledger):
             self._hold(ledger, hook)
 
@@ -206,7 +206,7 @@ class Turn:
             said = f"{error}" if isinstance(error, InvalidStage) else f"The connection cannot be read: {error}."
             raise ClusterUnreachable(f"{said} These jobs were not cancelled: {live_ids(ledger)}.") from error
         self._watchers.append(watcher)
-        self._observer = TaskObserver(ledger, self._log)
+        self._observer = TaskObserver(ledger, self._log, first_turn=self._first)
         self._stage = Stage(Tracker(watcher, ledger, self._log, self._observer), self._store, self._storage)
 
     def _leave(self, ledger: Ledger, hook: BaseHpcHook, insisted: bool) -> None:

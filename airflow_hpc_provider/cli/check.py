@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from airflow_hpc_provider._airflow import portal
+from airflow_hpc_provider._airflow import defer_race, portal
 from airflow_hpc_provider._airflow.connections import storage_at
 from airflow_hpc_provider.engine.opening import Declaration
 from airflow_hpc_provider.engine.stage import Stage
@@ -55,6 +55,18 @@ def diagnose(hook: BaseHpcHook) -> list[Finding]:
         return [finding async for finding in scheduler.inspector().diagnose()]
 
     return [settings, *portal.run(ask())]
+
+
+def check_executor() -> Finding:
+    unsafe = defer_race.unsafe_executors()
+    if not unsafe:
+        return Finding("executor", "ok", "it does not fail a deferred task for waking early")
+    if unsafe[0] in defer_race.LOCAL_EXECUTOR:
+        verb, remedy = "can", f"In [core] executor, replace {unsafe[0]} with {defer_race.OUR_EXECUTOR}."
+    else:
+        verb, remedy = "may", "Give HPC tasks a retry, which attaches to their jobs."
+    detail = f'{unsafe[0]} {verb} fail a deferred task that wakes early, as "state changed externally".'
+    return Finding("executor", "warning", detail, remedy)
 
 
 def run_test_job(hook: BaseHpcHook, job_defaults: object, timeout: float, log: Log) -> Finding:

@@ -12,8 +12,9 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
+from airflow_hpc_provider._airflow.compat import cli_process
 from airflow_hpc_provider.cli import check as checking
-from airflow_hpc_provider.cli import display, internals
+from airflow_hpc_provider.cli import display
 from airflow_hpc_provider.cli import sweep as sweeping
 from airflow_hpc_provider.cli.display import Report
 from airflow_hpc_provider.cli.survey import OwnStage, take_survey
@@ -37,7 +38,7 @@ def sweep(args: Namespace) -> None:
     def hpc_sweep(args: Namespace) -> None:
         _run(args, _sweep, display.sweep_lines)
 
-    (internals.audited(hpc_sweep) if args.yes else hpc_sweep)(args)
+    (cli_process.audited(hpc_sweep) if args.yes else hpc_sweep)(args)
 
 
 def _check(hook: BaseHpcHook, args: Namespace) -> Report:
@@ -47,7 +48,7 @@ def _check(hook: BaseHpcHook, args: Namespace) -> Report:
         job_defaults = json.loads(args.job_defaults or "null")
     except ValueError as error:
         raise WrongArgument(f"--job-defaults is not JSON: {error}.") from None
-    findings = checking.diagnose(hook)
+    findings = [*checking.diagnose(hook), checking.check_executor()]
     if args.submit and any(finding.status == "failed" for finding in findings):
         findings.append(Finding("test job", "skipped", "not submitted, since another check failed"))
     elif args.submit:
@@ -110,7 +111,7 @@ def _run(
     report: Report = {"conn_id": args.conn_id, "scheduler": args.scheduler, "ok": False, "errors": []}
     text: list[str] = []
     try:
-        with _output_aside(), _interruptible(), internals.as_server():
+        with _output_aside(), _interruptible(), cli_process.as_server():
             hook = hook_for(args.conn_id, args.scheduler)
             report.update(conn_id=hook.conn_id, scheduler=hook.conn_type)
             try:

@@ -3,8 +3,7 @@
 import argparse
 from typing import Any
 
-from airflow.cli.cli_config import ActionCommand, Arg, GroupCommand, lazy_load_command
-
+from airflow_hpc_provider._airflow.compat.cli_arguments import ActionCommand, Arg, GroupCommand, lazy_load_command
 from airflow_hpc_provider.models.units import parse_duration
 
 _COMMANDS = "airflow_hpc_provider.cli.commands"

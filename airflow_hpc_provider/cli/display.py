@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from airflow_hpc_provider.cli.internals import TaskKey
+from airflow_hpc_provider._airflow.compat.database import TaskKey
 from airflow_hpc_provider.cli.survey import title_of
 
 Report = dict[str, Any]

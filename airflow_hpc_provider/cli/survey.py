@@ -11,9 +11,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from airflow_hpc_provider._airflow import portal
+from airflow_hpc_provider._airflow.compat import cli_process, database
+from airflow_hpc_provider._airflow.compat.database import TaskKey, TaskRow
 from airflow_hpc_provider._airflow.fate import ENDED_STATES
-from airflow_hpc_provider.cli import internals
-from airflow_hpc_provider.cli.internals import TaskKey, TaskRow
 from airflow_hpc_provider.engine.store import LEDGER
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.folder.listing import StageFolder
@@ -61,7 +61,7 @@ def take_survey(hook: BaseHpcHook, dag_id: str | None) -> Survey:
     stages, unreadable = _stages_with_ledgers(hook, dag_id, survey)
     folders = portal.run(inspector.folders([stage.ledger for stage in stages.values()]))
     folders = [folder for folder in folders if dag_id in (None, folder.origin.get("dag_id"))]
-    versions = internals.dag_versions({str(folder.origin.get("dag_version")) for folder in folders})
+    versions = database.dag_versions({str(folder.origin.get("dag_version")) for folder in folders})
     for folder in folders:
         stage_id = str(folder.origin.get("stage_id"))
         known = stages.get(stage_id)
@@ -86,7 +86,7 @@ def take_survey(hook: BaseHpcHook, dag_id: str | None) -> Survey:
     ours = sorted((stage for stage in stages.values() if stage.task not in unreadable), key=lambda stage: stage.task)
     found = portal.run(inspector.census([(each.ledger, each.folder.tokens if each.folder else ()) for each in ours]))
     # Read last, so that a task which has begun meanwhile does not pass for a deleted one.
-    rows = internals.task_rows({stage.task for stage in ours})
+    rows = database.task_rows({stage.task for stage in ours})
     for stage, live in zip(ours, found, strict=True):
         if isinstance(live, HpcError):
             survey.errors.append(f"{title_of(stage.task)} of run {stage.task.run_id}: {live}")
@@ -101,7 +101,7 @@ def _stages_with_ledgers(
 ) -> tuple[dict[str, OwnStage], set[TaskKey]]:
     """This connection's stages by id, and the tasks whose ledger cannot be read."""
     stages, unreadable, other_schedulers = {}, set(), set()
-    for task, store in internals.stores().items():
+    for task, store in database.stores():
         if dag_id not in (None, task.dag_id):
             continue
         stored: Any = None
@@ -133,7 +133,10 @@ def _claim(folder: StageFolder, hook: BaseHpcHook, inspector: Inspector, version
     except ValidationError:
         return "no task made it"
     # A copy of the database has the same versions, but is served at another address.
-    if versions.get(str(origin.get("dag_version"))) != task.dag_id or origin.get("airflow_url") != internals.base_url():
+    if (
+        versions.get(str(origin.get("dag_version"))) != task.dag_id
+        or origin.get("airflow_url") != cli_process.base_url()
+    ):
         return "nothing shows that this Airflow made it"
     # Its jobs may be in a queue that this connection does not see.
     if (origin.get("scheduler"), origin.get("conn_id")) != (hook.conn_type, hook.conn_id):

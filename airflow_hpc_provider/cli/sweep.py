@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from airflow_hpc_provider._airflow import portal
+from airflow_hpc_provider._airflow.compat import database
+from airflow_hpc_provider._airflow.compat.database import TaskRow
 from airflow_hpc_provider._airflow.fate import ENDED_STATES
-from airflow_hpc_provider.cli import internals
-from airflow_hpc_provider.cli.internals import TaskRow
 from airflow_hpc_provider.cli.survey import OwnStage
 from airflow_hpc_provider.engine.tracker import Tracker
 from airflow_hpc_provider.engine.watcher import Watcher
@@ -62,7 +62,7 @@ def with_old_folders(stages: Sequence[OwnStage], age: float) -> list[OwnStage]:
 
 def cancel(watcher: Watcher, stages: Sequence[OwnStage]) -> dict[str, Outcome]:
     """By stage id. All at once, so that they share their queries and one cancel command."""
-    rows = internals.task_rows({stage.task for stage in stages})
+    rows = database.task_rows({stage.task for stage in stages})
     due = [stage for stage in stages if _is_unchanged(stage, rows.get(stage.task))]
 
     async def cancel_all() -> list[Outcome]:
@@ -93,7 +93,7 @@ def remove(watcher: Watcher, stages: Sequence[OwnStage], cancelled: dict[str, Ou
 
 
 def _remove(watcher: Watcher, stage: OwnStage) -> Outcome:
-    row = internals.task_rows([stage.task]).get(stage.task)
+    row = database.task_rows([stage.task]).get(stage.task)
     if not _is_unchanged(stage, row) or not _is_done_with(row):
         return _REVIVED
     portal.run(watcher.scheduler.remove(stage.ledger))
@@ -126,4 +126,4 @@ def _is_unchanged(stage: OwnStage, row: TaskRow | None) -> bool:
     """A task that has run again and ended again has other jobs than those that were seen."""
     if row is None or stage.row is None:
         return row is None
-    return row.state in ENDED_STATES and row.try_number == stage.row.try_number
+    return row.state in ENDED_STATES and (row.try_number, row.ended_at) == (stage.row.try_number, stage.row.ended_at)

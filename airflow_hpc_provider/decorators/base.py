@@ -4,8 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
-from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_decorator_factory
-
+from airflow_hpc_provider._airflow.compat.decorators import DecoratedOperator, TaskDecorator, task_decorator_factory
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.models.results import StageExecutionResult
 from airflow_hpc_provider.operators.base import BaseHpcOperator

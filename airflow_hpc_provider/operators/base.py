@@ -1,6 +1,7 @@
 """Runs a stage as a task."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -8,9 +9,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import jinja2
-from airflow.sdk import BaseOperator, Context
+from airflow.sdk import BaseOperator, Context, conf
 
-from airflow_hpc_provider._airflow import internals, leaving, portal, rendering, xcom
+from airflow_hpc_provider._airflow import defer_race, portal, rendering, xcom
+from airflow_hpc_provider._airflow.compat import supervisor, task_history
 from airflow_hpc_provider._airflow.errors import for_airflow
 from airflow_hpc_provider._airflow.turn import Turn
 from airflow_hpc_provider.engine.opening import Declaration
@@ -26,6 +28,10 @@ from airflow_hpc_provider.ui.link import JobPageLink
 # The trigger keeps the deadline itself. Airflow's limit on it is for when no triggerer is running.
 _TRIGGER_SLACK = 10
 _JOB_ARGUMENTS = ("command", "job", "jobs")
+# Airflow writes its own default, False, into every airflow.cfg that it makes. Only the variable shows a choice.
+_DEFERRABLE = "AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE" not in os.environ or conf.getboolean(
+    "operators", "default_deferrable"
+)
 
 
 class BaseHpcOperator(BaseOperator):
@@ -38,7 +44,8 @@ class BaseHpcOperator(BaseOperator):
     :param job_defaults: a ``Job`` whose fields every job starts from.
     :param policy: a ``Policy``, or a dict.
     :param stage_name: the stage's name in results and on the cluster; by default the task's id.
-    :param deferrable: wait in the triggerer, and hold no worker.
+    :param deferrable: wait in the triggerer, and hold no worker. By default true, or as
+        ``AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE`` says.
     :param cancel_on_kill: cancel the jobs when the task is marked failed or successful, or its run times out.
     :param reuse_completed: after a clear, keep the completed jobs that have not changed.
     """
@@ -77,7 +84,7 @@ class BaseHpcOperator(BaseOperator):
         job_defaults: Any = None,
         policy: Any = None,
         stage_name: str | None = None,
-        deferrable: bool = True,
+        deferrable: bool = _DEFERRABLE,
         cancel_on_kill: bool = True,
         reuse_completed: bool = False,
         **kwargs: Any,
@@ -123,7 +130,7 @@ class BaseHpcOperator(BaseOperator):
         except Exception as error:
             # Failing here would leave jobs running, and a stage that has begun needs no definition.
             ti = context.get("ti")
-            if not internals.may_have_jobs(ti):
+            if not task_history.may_have_jobs(ti):
                 raise
             self._render_error = self._render_error or error
             return content
@@ -191,8 +198,8 @@ class BaseHpcOperator(BaseOperator):
         ledger = turn.stage.ledger
         if result is None:
             deadline = ledger.current.deadline
-            if internals.is_supervised():
-                leaving.make_exit_seen()
+            if supervisor.is_supervised():
+                defer_race.make_exit_seen()
             self.defer(
                 trigger=self.trigger_class(ledger=ledger.dump(), cancel_on_kill=self.cancel_on_kill),
                 method_name="execute_complete",

@@ -20,7 +20,7 @@ from airflow_hpc_provider.testing._daemon import LOOPBACK, Daemon, is_listening,
 _AIRFLOW = (sys.executable, "-P", "-m", "airflow")
 
 _SETTINGS = {
-    "core.executor": "LocalExecutor",
+    "core.executor": "airflow_hpc_provider.executors.local.LocalExecutor",
     "core.parallelism": 8,
     "core.load_examples": False,
     "core.dags_are_paused_at_creation": False,

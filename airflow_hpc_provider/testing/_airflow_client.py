@@ -155,7 +155,7 @@ class AirflowClient(abc.ABC):
         """Each failed task's log, and the scheduler's errors about the run, which no task's log shows."""
         failed = [(task["task_id"], task["map_index"]) for task in self.tasks(run) if task["state"] == "failed"]
         lines = (self.home / "scheduler.log").read_text(errors="replace").splitlines()
-        errors = [line for line in lines if run.run_id in line and "[error" in line and "XCom not found" not in line]
+        errors = [line for line in lines if run.run_id in line and "[error" in line]
         return "\n".join([*(f"Task {task[0]} failed:\n{self.log(run, *task)}" for task in failed), *errors])
 
     def _find(self, path: str, **query: Any) -> Any:

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import structlog
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_hpc_provider._airflow import internals, leaving
+from airflow_hpc_provider._airflow import defer_race, ledger_backup
+from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.connections import async_endpoint_of
 from airflow_hpc_provider._airflow.fate import ENDED_STATES
 from airflow_hpc_provider._airflow.observer import TaskObserver
@@ -54,9 +55,9 @@ class BaseHpcTrigger(BaseTrigger):
             event = await self._await_event(ledger)
         except Exception:
             # A crash wakes the task as an event does.
-            await asyncio.sleep(leaving.seconds_to_hold(ledger.current))
+            await asyncio.sleep(defer_race.seconds_to_hold(ledger.current))
             raise
-        await asyncio.sleep(leaving.seconds_to_hold(ledger.current))
+        await asyncio.sleep(defer_race.seconds_to_hold(ledger.current))
         yield event
 
     async def _await_event(self, ledger: Ledger) -> TriggerEvent:
@@ -153,16 +154,21 @@ class BaseHpcTrigger(BaseTrigger):
         try:
             ledger = self._ledger = self._ledger or Ledger.load(self._arguments.get("ledger"))
             ids = live_ids(ledger)
-            state = await asyncio.to_thread(internals.task_state, ledger.origin)
+            state = await asyncio.to_thread(supervisor.task_state, ledger.origin)
             if live_slots(ledger) and (state is None or state in ENDED_STATES):
                 self.log.info("The task has been %s, so %s must go.", "ended" if state else "cleared", ids)
                 await self._cancel(ledger)
+                # After a clear, the copy may be the new try's by now.
+                with contextlib.suppress(Exception):
+                    if await asyncio.to_thread(supervisor.task_state, ledger.origin) in ENDED_STATES:
+                        await asyncio.to_thread(ledger_backup.discard, ledger.origin)
         except Exception as error:
             self.log.warning("Could not cancel %s: %s. Run `airflow hpc sweep` to end them.", ids, error)
 
     async def _cancel(self, ledger: Ledger) -> None:
         """Nothing else of ours may ever run for this task, so an outage is waited out here too."""
         began, observer = time.time(), self._observer or TaskObserver(ledger, self.log)
+        observer.outlive_task()
         while True:
             await self._reread_connection(ledger)
             async with self._watcher(ledger) as watcher:

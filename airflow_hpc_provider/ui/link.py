@@ -1,13 +1,10 @@
 """The button that leads from a task instance to its job's own page."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 from airflow.sdk import BaseOperator, BaseOperatorLink
 
 from airflow_hpc_provider._airflow.observer.publishing import read_head
-
-if TYPE_CHECKING:
-    from airflow.sdk.types import TaskInstanceKey
 
 
 class JobPageLink(BaseOperatorLink):
@@ -17,7 +14,7 @@ class JobPageLink(BaseOperatorLink):
     def name(self) -> str:
         return "Job page"
 
-    def get_link(self, operator: BaseOperator, *, ti_key: "TaskInstanceKey") -> str:
+    def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
         task = {"dag_id": ti_key.dag_id, "run_id": ti_key.run_id, "task_id": ti_key.task_id}
         head = read_head({**task, "map_index": -1 if ti_key.map_index is None else ti_key.map_index})
         return (head or {}).get("link") or ""

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
+from airflow_hpc_provider._airflow.defer_race import OUR_EXECUTOR
 from tests.conftest import QUICK
 from tests.rigs.waiting import wait_for
 
@@ -15,6 +17,8 @@ from tests.rigs.waiting import wait_for
 def hpc(monkeypatch, capfd):
     """`hpc(connection, *arguments)` gives the exit code and standard output. The connection's id is `site`."""
     from airflow.cli.cli_parser import get_parser
+
+    monkeypatch.setenv("AIRFLOW__CORE__EXECUTOR", OUR_EXECUTOR)
 
     def run(connection, *arguments):
         monkeypatch.setenv("AIRFLOW_CONN_SITE", json.dumps(connection))
@@ -111,6 +115,18 @@ def test_each_failure_has_its_remedy_and_holds_the_test_job_back(check, slurm, e
     assert (code, checks[name]["status"], checks["test job"]["status"]) == (1, "failed", "skipped")
     assert remedy in checks[name]["remedy"]
     assert all({"--version", "--hold"} & set(call.args) for call in slurm.faults.calls("sbatch"))
+
+
+@pytest.mark.parametrize(
+    ("executor", "remedy"), [("LocalExecutor", None if SINCE_3_4 else OUR_EXECUTOR), ("site.OwnExecutor", "a retry")]
+)
+def test_executor_that_can_fail_a_task_for_waking_early_is_a_warning(check, monkeypatch, tmp_path, executor, remedy):
+    monkeypatch.setenv("AIRFLOW__CORE__EXECUTOR", executor)
+
+    code, checks = check({"conn_type": "local", "extra": {"work_dir": str(tmp_path)}})
+
+    assert (code, not_ok(checks)) == (0, {"executor": "warning"} if remedy else {})
+    assert not remedy or remedy in checks["executor"]["remedy"]
 
 
 def test_login_node_that_is_down(check, slurm):

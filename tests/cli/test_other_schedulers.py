@@ -5,8 +5,8 @@ import logging
 import pytest
 
 from airflow_hpc_provider._airflow import portal
+from airflow_hpc_provider._airflow.compat.database import TaskKey
 from airflow_hpc_provider.cli import check, sweep
-from airflow_hpc_provider.cli.internals import TaskKey
 from airflow_hpc_provider.cli.survey import OwnStage
 from airflow_hpc_provider.engine.store import FolderStore, load_ledger
 from airflow_hpc_provider.testing._sshd import Sshd

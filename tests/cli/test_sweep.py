@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from airflow_hpc_provider._airflow.state import TaskStore
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
@@ -212,3 +213,67 @@ def test_sweep_removes_old_folders_and_a_swept_task_can_run_again(airflow, slurm
     assert runs.read_text().split() == ["reused", "reused"]
     wait_for(lambda: stages_in_queue(slurm) == ["orphan"], message=lambda: slurm.live_jobs())
     airflow.mark(run, "orphan", "failed")
+
+
+def test_jobs_and_sweep_know_a_mapped_task_by_its_index(airflow, slurm, no_triggerer):
+    airflow.add_connection("indexed", slurm.connection(**QUICK))
+    airflow.write_dag(
+        "indexed.py",
+        f"""{IMPORTS}
+        with DAG("indexed"):
+            SlurmOperator.partial(task_id="each", conn_id="indexed").expand(command=["sleep 600", "sleep 601"])
+        """,
+    )
+    run = airflow.trigger("indexed")
+    for index in (0, 1):
+        airflow.wait_for_task(run, "each", "deferred", map_index=index)
+    airflow.mark(run, "each", "failed", map_index=1)
+
+    assert [(job["map_index"], job["action"]) for job in hpc(airflow, "sweep", "indexed", "--yes")["jobs"]] == [
+        (1, "cancelled")
+    ]
+    assert [(job["map_index"], job["task_state"]) for job in hpc(airflow, "jobs", "indexed")["jobs"]] == [
+        (0, "deferred")
+    ]
+    airflow.mark_run(run, "failed")
+
+
+@pytest.mark.skipif(not SINCE_3_4, reason="Loops came with Airflow 3.4")
+def test_each_pass_of_a_loop_runs_its_own_job_and_sweep_spares_the_live_one(airflow, slurm, tmp_path):
+    airflow.add_connection("looped", slurm.connection(work_dir=str(tmp_path / "work"), **QUICK))
+    command = f"cd {tmp_path}; echo >>runs; until [ $(wc -l <runs) != 2 -o -e go ]; do sleep 0.2; done"
+    airflow.write_dag(
+        "looped.py",
+        f"""{IMPORTS}
+        from airflow.sdk import task_group
+
+        @task_group
+        def body():
+            SlurmOperator(task_id="step", conn_id="looped", command={command!r})
+
+        with DAG("looped"):
+            body.loop(max_iterations=3)
+        """,
+    )
+    run = airflow.trigger("looped")
+
+    def trigger_shows_second_pass():
+        path = f"{run.path}/taskInstances/body.step/xcomEntries"
+        for entry in airflow.api("GET", path, xcom_key="stage_status")["xcom_entries"]:
+            if entry["region_index"] == 2:
+                place = {key: entry[key] for key in ("region_id", "region_index")}
+                return (
+                    airflow.api("GET", f"{path}/stage_status", stringify=False, **place)["value"]["status"] == "running"
+                )
+        return False
+
+    wait_for(trigger_shows_second_pass, 240, lambda: airflow.failures(run), interval=1)
+
+    assert hpc(airflow, "sweep", "looped", "--older-than", "0", "--yes")["jobs"] == []
+    [job] = hpc(airflow, "jobs", "looped")["jobs"]
+    assert (job["task_id"], job["map_index"], job["orphaned"]) == ("body.step", -1, False)
+
+    (tmp_path / "go").touch()
+    assert airflow.wait_for_run(run) == "success"
+    assert (tmp_path / "runs").read_text() == "\n\n\n"
+    assert len(hpc(airflow, "sweep", "looped", "--older-than", "0")["folders"]) == 3

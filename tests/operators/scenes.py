@@ -212,3 +212,4 @@ class Scene:
         self.release()
         self.ends("success", tries=tries, **runs)
         assert set(self.statuses().values()) == {"completed"}
+        assert not any(self.name in each["value"] for each in self.airflow.api("GET", "/variables")["variables"])

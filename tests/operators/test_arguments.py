@@ -1,7 +1,10 @@
 """What the operator makes of its arguments, with no Airflow running."""
 
 import json
+import os
 import pickle
+import subprocess
+import sys
 import traceback
 from datetime import UTC, datetime
 from types import SimpleNamespace
@@ -67,6 +70,16 @@ def test_wrong_combination_that_only_expanding_shows_is_not_retried():
         mapped = SlurmOperator.partial(task_id="t", command="x").expand(job=[{}])
     with pytest.raises(AirflowFailException, match="found command and job"):
         mapped.unmap({"job": {}})
+
+
+@pytest.mark.parametrize(("variable", "expected"), [(None, "True"), ("false", "False"), ("true", "True")])
+def test_default_deferrable_is_followed_only_where_it_was_chosen(tmp_path, variable, expected):
+    (tmp_path / "airflow.cfg").write_text("[operators]\ndefault_deferrable = False\n")  # as Airflow generates it
+    env = {**os.environ, "AIRFLOW_HOME": str(tmp_path)}
+    env |= {"AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE": variable} if variable else {}
+    script = f"from {SlurmOperator.__module__} import *; print(SlurmOperator(task_id='t', command='x').deferrable)"
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True)
+    assert done.stdout.split()[-1] == expected
 
 
 def test_subclass_may_work_its_jobs_out_later():

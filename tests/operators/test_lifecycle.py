@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from tests.operators.scenes import MARKS, TASK, side_by_side
 
 pytestmark = MARKS
@@ -211,7 +212,7 @@ def test_clear_with_reuse_completed_keeps_the_completed_jobs_that_have_not_chang
     scene.wait(lambda: len(scene.live_jobs()) == 1)
     jobs[0]["resources"], jobs[1]["env"] = {"cpus": 2}, {"NEW": "1"}
     scene.define(jobs=jobs, reuse_completed=True)
-    scene.clear(run_on_latest_version=True)
+    scene.clear(run_on_latest_version=True, **({"keep_task_state": True} if SINCE_3_4 else {}))
     scene.wait_for_runs(kept=1, changed=2, live=2)
     scene.succeeds(tries=2, kept=1, changed=2, live=2)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -180,6 +181,7 @@ def test_dag_test_runs_the_trigger_inline_through_a_retry(scene):
     for arguments in (["-m", "airflow", "db", "migrate"], add, [file]):
         done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    assert [line for line in (done.stdout + done.stderr).splitlines() if re.search("error.* not found", line)] == []
     assert scene.runs() == {"a": 1, "b": 2}
 
 

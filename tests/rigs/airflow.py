@@ -47,6 +47,7 @@ SETTINGS = {
     "scheduler.task_instance_heartbeat_timeout": 45,
     "scheduler.task_instance_heartbeat_timeout_detection_interval": 2,
     "core.default_task_retry_delay": 1,
+    "core.task_success_overtime": 240,
 }
 
 

@@ -13,6 +13,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from airflow_hpc_provider.models.evidence import Remains, Sighting
 from tests.conftest import QUICK
 from tests.rigs.airflow import AirflowRig
@@ -235,3 +236,29 @@ def test_ten_thousand_jobs_in_both_themes_and_a_task_without_any(airflow, page, 
     page.evaluate("localStorage.setItem('theme', 'dark')")
     page.reload()
     expect(tab.locator("html")).to_have_css("color-scheme", "dark")
+
+
+@pytest.mark.skipif(not SINCE_3_4, reason="Loops came with Airflow 3.4")
+def test_each_pass_of_a_loop_shows_its_own_job(airflow, page, tmp_path):
+    airflow.add_connection("here", {"conn_type": "local", "extra": {"work_dir": str(tmp_path), **QUICK}})
+    airflow.write_dag(
+        "passes.py",
+        """
+        from airflow.sdk import DAG, task_group
+        from airflow_hpc_provider.operators.local import LocalOperator
+
+        @task_group
+        def body():
+            LocalOperator(task_id="step", conn_id="here", command="echo pass {{ ti.region_index }}")
+
+        with DAG("passes"):
+            body.loop(max_iterations=2)
+        """,
+    )
+    run = airflow.trigger("passes")
+    assert airflow.wait_for_run(run) == "success"
+    region = next(task["region_id"] for task in airflow.tasks(run) if task["task_id"] == "body.step")
+
+    for number in (1, 2):
+        tab = open_tab(page, airflow, run, f"body.step?region_id={region}&region_index={number}")
+        expect(tab.locator("#job pre")).to_have_text(f"pass {number}", timeout=60_000)

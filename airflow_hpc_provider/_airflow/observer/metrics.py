@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from weakref import WeakKeyDictionary
 
-from airflow.sdk.observability import stats
-
+from airflow_hpc_provider._airflow.compat.metrics import stats
 from airflow_hpc_provider._airflow.observer.board import Change
 from airflow_hpc_provider.engine.watcher import Watcher
 from airflow_hpc_provider.models.ledger import Ledger

@@ -17,9 +17,9 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from airflow.sdk.bases.xcom import BaseXCom
+from airflow.sdk import BaseXCom
 
-from airflow_hpc_provider._airflow import internals
+from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.xcom import STAGE_STATUS
 
 FORMAT = 1
@@ -48,7 +48,7 @@ class _AtOnce(Executor):
 def lane() -> Executor:
     """The one thread for all of this: writes keep their order, and a thousand tasks cannot swamp the triggerer."""
     # Under dag.test(), two calls that overlap break every later one.
-    return _AtOnce() if internals.runs_in_process() else _lane(os.getpid())
+    return _AtOnce() if supervisor.runs_in_process() else _lane(os.getpid())
 
 
 @functools.cache
@@ -73,9 +73,9 @@ def write_as_worker(edition: Edition, link: str | None, *, last: bool) -> None:
     else:
         _write(task, live, {"view": _packed(edition.view)})
         _write(task, HEAD, {**head, "live": live})
-    internals.push_xcom(task, STAGE_STATUS, edition.status)
+    supervisor.push_xcom(task, STAGE_STATUS, edition.status)
     if last:
-        BaseXCom.delete(key=live, **internals.coordinates(task))
+        supervisor.delete_plain_xcom(task, live)
 
 
 def write_as_watcher(edition: Edition, *, with_status: bool) -> int:
@@ -86,11 +86,11 @@ def write_as_watcher(edition: Edition, *, with_status: bool) -> int:
     packed = _packed(edition.view)
     _write(task, _live_key(edition.try_number), {"view": packed})
     if with_status:
-        internals.push_xcom(task, STAGE_STATUS, edition.status)
+        supervisor.push_xcom(task, STAGE_STATUS, edition.status)
         # This key is shared with the worker, which may have come between the check and the write.
         head = read_head(task)
         if head and not _is_current(head, edition):
-            internals.push_xcom(task, STAGE_STATUS, head["status"])
+            supervisor.push_xcom(task, STAGE_STATUS, head["status"])
     return len(packed)
 
 
@@ -108,9 +108,9 @@ def _packed(view: dict[str, Any]) -> str:
 
 
 def _read(task: dict[str, Any], key: str) -> dict[str, Any] | None:
-    value = BaseXCom.get_one(key=key, **internals.coordinates(task))
+    value = BaseXCom.get_one(key=key, **supervisor.coordinates(task))
     return value if isinstance(value, dict) and value.get("version") == FORMAT else None
 
 
 def _write(task: dict[str, Any], key: str, value: dict[str, Any]) -> None:
-    BaseXCom.set(key=key, value={"version": FORMAT, **value}, **internals.coordinates(task))
+    BaseXCom.set(key=key, value={"version": FORMAT, **value}, **supervisor.coordinates(task))

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 from urllib.parse import quote
 
@@ -35,7 +37,7 @@ _logger = logging.getLogger(__name__)
 class TaskObserver(Observer):
     """None of its methods raises: a stage does not fail for want of being shown."""
 
-    def __init__(self, ledger: Ledger, log: Log) -> None:
+    def __init__(self, ledger: Ledger, log: Log, *, first_turn: bool = False) -> None:
         self._ledger = ledger
         self._log = log
         self._board = Board("")
@@ -45,6 +47,10 @@ class TaskObserver(Observer):
         self._place: dict[str, str | None] = {}
         self._published_status: dict[str, Any] | None = None
         self._on_worker = self._complained = self._write_failed = False
+        # Airflow logs an error for each read of an XCom that is not there.
+        self._in_xcom = not first_turn
+        # From Airflow 3.4 it says which task a trigger speaks for, and so which pass of a loop.
+        self._context = contextvars.copy_context()
 
     def submitted(self, ledger: Ledger, jobs: int) -> None:
         metrics.count_up("jobs_submitted", ledger, jobs)
@@ -68,6 +74,10 @@ class TaskObserver(Observer):
             self._pacer.behind = False
         await self.flush()
 
+    def outlive_task(self) -> None:
+        """In a trigger whose task has ended, and which so speaks for no task any more."""
+        self._context = contextvars.Context()
+
     async def flush(self) -> None:
         """Write now what is waiting to be written."""
         if self._pacer.behind:
@@ -84,8 +94,8 @@ class TaskObserver(Observer):
                 changes = self._note(ledger, {}, scheduler)
                 self._retell_failures()
                 self._tell(ledger, changes)
-            publishing.lane().submit(publishing.write_as_worker, self._edition(), self._link(), last=False).result()
-            self._pacer.behind = False
+            self._in_lane(publishing.write_as_worker, self._edition(), self._link(), last=False).result()
+            self._in_xcom, self._pacer.behind = True, False
             self._take_tally().send(ledger)
 
     def ended(self, stage: Stage, result: StageExecutionResult) -> None:
@@ -104,7 +114,7 @@ class TaskObserver(Observer):
             edition.view["details"] = summary.details_of(result.job_statuses)
             if edition.status["status"] in ("queued", "running"):
                 edition.status["status"] = "failed"
-            publishing.lane().submit(publishing.write_as_worker, edition, self._link(), last=True).result()
+            self._in_lane(publishing.write_as_worker, edition, self._link(), last=True).result()
 
     async def _see(self, ledger: Ledger, sightings: Mapping[int, Sighting], watcher: Watcher) -> None:
         await self._load()
@@ -170,21 +180,21 @@ class TaskObserver(Observer):
         self._on_worker = True
         self._locate(stage.tracker.watcher.scheduler)
         if self._board.stage_id != ledger.stage_id:
-            self._adopt(publishing.lane().submit(self._read_view).result())
+            self._adopt(self._in_lane(self._read_view).result())
         if not ledger.current.opening and self._board.revision != ledger.revision:
             self._board.set_roster(ledger.revision, _roster(list(stage.jobs.values())))
         return ledger
 
     async def _load(self) -> None:
         if self._board.stage_id != self._ledger.stage_id:
-            view = await asyncio.wrap_future(publishing.lane().submit(self._read_view))
+            view = await asyncio.wrap_future(self._in_lane(self._read_view))
             if self._board.stage_id != self._ledger.stage_id:
                 self._adopt(view)
 
     def _read_view(self) -> tuple[Board, dict[str, Any]]:
         ledger = self._ledger
         with contextlib.suppress(Exception):
-            view = publishing.read_view(ledger.origin, ledger.current.number)
+            view = self._in_xcom and publishing.read_view(ledger.origin, ledger.current.number)
             if view and view["board"]["stage_id"] == ledger.stage_id:
                 return Board.load(view["board"]), view
         return Board(ledger.stage_id), {}
@@ -227,15 +237,17 @@ class TaskObserver(Observer):
         return publishing.Edition(ledger.origin, ledger.current.number, ledger.current.worked_at, status, view)
 
     async def _publish(self) -> int:
+        if not self._in_xcom:
+            return 0
         size, tally = 0, self._take_tally()
         try:
             await self._load()
             if not self._board.roster:
                 # XCom could not be read at first, and a board without names must not replace the worker's.
-                stored, _ = await asyncio.wrap_future(publishing.lane().submit(self._read_view))
+                stored, _ = await asyncio.wrap_future(self._in_lane(self._read_view))
                 self._board.set_roster(stored.revision, stored.roster)
             if self._board.roster or self._ledger.current.opening:
-                size = await asyncio.wrap_future(publishing.lane().submit(self._write, self._edition(), tally))
+                size = await asyncio.wrap_future(self._in_lane(self._write, self._edition(), tally))
             else:
                 self._write_failed = True
         except Exception:
@@ -251,6 +263,9 @@ class TaskObserver(Observer):
             self._published_status = edition.status
             tally.send(self._ledger)
         return size
+
+    def _in_lane(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
+        return publishing.lane().submit(self._context.copy().run, call, *args, **kwargs)
 
     def _take_tally(self) -> metrics.Tally:
         tally, self._tally = self._tally, metrics.Tally()

@@ -8,6 +8,7 @@ export class Refusal extends Error {}
 export class Source {
   #task;
   #index;
+  #region;
   #stamps = null;
   #stage = null;
 
@@ -16,6 +17,8 @@ export class Source {
     this.#task = `../api/v2/dags/${dag}/dagRuns/${run}/taskInstances/${task}`;
     // Airflow leaves the placeholder as it is on a task that is not mapped.
     this.#index = /^\d+$/.test(query.get("map")) ? Number(query.get("map")) : -1;
+    // From Airflow 3.4 these tell the passes of a loop apart.
+    this.#region = /^\d+$/.test(query.get("region_index")) ? ["region_id", "region_index"].map((key) => [key, query.get(key)]) : [];
   }
 
   /** `{task, stage}`, either of which may be null. `stage` is the same object for as long as it has not changed. */
@@ -47,7 +50,9 @@ export class Source {
   }
 
   async #get(path) {
-    const reply = await fetch(this.#task + path, { cache: "no-store", signal: AbortSignal.timeout(60000) });
+    const url = new URL(this.#task + path, location.href);
+    for (const pair of this.#region) url.searchParams.set(...pair);
+    const reply = await fetch(url, { cache: "no-store", signal: AbortSignal.timeout(60000) });
     if (reply.status === 401) throw new Refusal("Log in to Airflow to see this task's jobs.");
     if (reply.status === 403) throw new Refusal("You may not read this task's XCom, which holds its jobs.");
     if (reply.status === 404) return null;

@@ -1,0 +1,1 @@
+"""Executors, for Airflow's ``[core] executor`` setting."""
