@@ -2,14 +2,19 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -n 4 --dist loadgroup
 BIN := .venv/bin
+# What most depends on the versions of Airflow and of the libraries that it pins.
+SHORT_SUITE := tests/operators/test_compat.py tests/operators/test_defer_race.py tests/compatibility/test_surface.py \
+	tests/docs/test_examples.py::test_whole_dags_run_under_airflow tests/transports/test_logins.py \
+	tests/cli/test_sweep.py::test_jobs_and_sweep_know_a_mapped_task_by_its_index \
+	tests/cli/test_check.py::test_flag_names_the_scheduler_behind_an_ssh_connection
 # The tests start hundreds of interpreters, each of which would compile the same files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help venv venv-dev system-packages setup lint test demo ui chaos bench
+.PHONY: help venv venv-dev system-packages setup lint test test-airflow-3.3.1 test-airflow-3.4 demo ui chaos bench
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 venv: ## Install Airflow and the provider in .venv; needs only Python
 	@PYTHON="$(PYTHON)" scripts/setup-python.sh
@@ -38,8 +43,17 @@ lint: system-packages venv-dev ## Check style, types, imports and shell scripts
 	$(BIN)/lint-imports
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
 
-test: setup lint ## Set up, lint and run the tests
+test: setup lint ## Set up, lint and run the tests; then, unless PYTEST_ARGS is given, test-airflow-3.3.1
 	$(BIN)/pytest $(PYTEST_ARGS)
+	$(if $(filter file,$(origin PYTEST_ARGS)),$(MAKE) test-airflow-3.3.1)
+
+test-airflow-3.3.1: system-packages ## Run a short suite under the constraints of Airflow 3.3.1
+	@PYTHON="$(PYTHON)" scripts/setup-python.sh dev 3.3.1
+	.venv-3.3.1/bin/pytest -n 2 --dist loadgroup $(SHORT_SUITE)
+
+test-airflow-3.4: system-packages ## Test the operators, the command line and the tab on Airflow 3.4
+	@PYTHON="$(PYTHON)" scripts/setup-python.sh dev 3.4.0
+	.venv-3.4.0/bin/pytest $(PYTEST_ARGS) tests/operators tests/cli tests/ui tests/decorators tests/docs
 
 chaos: system-packages venv-dev ## Run 1,000 jobs through random faults, and count what went wrong
 	$(BIN)/python -m tests.chaos
