@@ -91,6 +91,8 @@ def _spec(job: FrozenJob, containers: bool) -> str:
     words = [f"hpc_name={quote(job.name)} hpc_index={job.index} hpc_text={quote(payload.text)}"]
     if payload.kind != "command":
         words.append(f"hpc_kind={payload.kind}")
+    if payload.args:
+        words.append(f"hpc_args=({' '.join(map(quote, payload.args))})")
     if payload.function:
         words.append(f"hpc_function={quote(payload.function)} hpc_python={quote_path(payload.python)}")
     if payload.params != "{}":
@@ -108,6 +110,8 @@ def _spec(job: FrozenJob, containers: bool) -> str:
         words.append(f"hpc_outputs=({' '.join(patterns)})")
     if job.working_dir:
         words.append(f"hpc_dir={quote_path(job.working_dir)}")
+    if job.request.cpus:
+        words.append("hpc_sized=1")
     if containers and job.request.image:
         words.append(f"hpc_image={quote_path(job.request.image)} hpc_gpus={job.request.gpus or ''}")
     return " ".join(words)

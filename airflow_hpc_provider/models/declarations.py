@@ -14,6 +14,7 @@ class _JobFields(TypedDict, total=False):
     command: Any
     script: Any
     remote_script: Any
+    args: Any
     function: Any
     params: Any
     env: Any

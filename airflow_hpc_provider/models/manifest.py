@@ -65,6 +65,7 @@ class Payload:
     setup: tuple[str, ...] = ()
     inputs: tuple[Bundle, ...] = ()
     source_dir: Bundle | None = None
+    args: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)

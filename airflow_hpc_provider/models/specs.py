@@ -20,6 +20,17 @@ XCOM_RESERVED_KEYS = frozenset({"__classname__", "__type", "__var"})
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _OUR_VARIABLES = ("HPC_JOB_NAME", "HPC_JOB_INDEX", "HPC_ATTEMPT", "HPC_PARAMS", "HPC_OBJECTIVES")
+_WRAPPER_VARIABLE = re.compile(
+    r"hpc_(arg(s|v|ument)|at|conda|env|file|function|gpus|image|inputs|interpreter|job|kind|python|revision"
+    r"|runtime|self|setup|text)"
+)
+# Every bash sets these afresh, or hides them from the programs that it starts.
+BASH_VARIABLES = frozenset(
+    """_ BASH BASHOPTS BASHPID BASH_ALIASES BASH_ARGC BASH_ARGV BASH_ARGV0 BASH_CMDS BASH_COMMAND
+    BASH_EXECUTION_STRING BASH_LINENO BASH_MONOSECONDS BASH_REMATCH BASH_SOURCE BASH_SUBSHELL BASH_VERSINFO BASH_VERSION
+    COMP_WORDBREAKS DIRSTACK EPOCHREALTIME EPOCHSECONDS EUID FUNCNAME GROUPS HISTCMD IFS LINENO OLDPWD OPTERR OPTIND
+    PIPESTATUS PPID PS1 PS2 PS4 PWD RANDOM SECONDS SHELLOPTS SHLVL SRANDOM UID""".split()  # noqa: SIM905
+)
 
 
 def _text(value: str) -> str:
@@ -57,6 +68,9 @@ def _variable(value: str) -> str:
         raise ValueError("is not a variable name; use letters, digits and underscores")
     if value in _OUR_VARIABLES:
         raise ValueError("is set for every job by the provider; choose another name")
+    if value in BASH_VARIABLES or _WRAPPER_VARIABLE.fullmatch(value):
+        keeper = "bash" if value in BASH_VARIABLES else "the job's wrapper"
+        raise ValueError(f"is a name that {keeper} keeps for itself; choose another, such as MY_{value.upper()}")
     return value
 
 
@@ -88,6 +102,12 @@ def _seconds(value: object) -> object:
 def as_list(value: object) -> object:
     """Let one item stand for a list of one."""
     return [value] if isinstance(_path_text(value), str | Mapping) else value
+
+
+def _words(value: object) -> object:
+    if not isinstance(value, list | tuple):
+        raise ValueError('must be a list with an item for each argument, such as ["--steps", 10]')
+    return value
 
 
 def _short_for(field: str) -> Callable[[object], object]:
@@ -148,6 +168,7 @@ class JobSpec(Strict):
     command: Text | None = None
     script: Location | None = None
     remote_script: Location | None = None
+    args: Annotated[tuple[_Value, ...], BeforeValidator(_words)] = ()
     function: Any = None
     params: dict[str, Any] = Field(default_factory=dict)
     env: dict[Annotated[str, AfterValidator(_variable)], _Value | None] = Field(default_factory=dict)
@@ -166,6 +187,9 @@ class JobSpec(Strict):
             raise ValueError(f"give exactly one of {', '.join(PAYLOAD_FIELDS)} (found {' and '.join(given) or 'none'})")
         if self.command is not None and not self.command.strip():
             raise ValueError("command is empty; write the shell text to run")
+        if self.args and given[0] in ("command", "function"):
+            remedy = "write them in the command" if self.command else "give a function its arguments in params"
+            raise ValueError(f"args are for a script or remote_script; {remedy}")
         return self
 
 

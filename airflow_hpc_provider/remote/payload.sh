@@ -4,7 +4,7 @@
 
 hpc_revision=$1 hpc_job=$2
 hpc_name='' hpc_index='' hpc_kind=command hpc_text='' hpc_params='{}' hpc_function='' hpc_python=python3
-hpc_source='' hpc_image='' hpc_gpus='' hpc_env=() hpc_setup=() hpc_inputs=()
+hpc_source='' hpc_image='' hpc_gpus='' hpc_sized='' hpc_args=() hpc_env=() hpc_setup=() hpc_inputs=()
 IFS= read -r hpc_spec <&9 || exit 1
 exec 9<&-
 eval "$hpc_spec"
@@ -13,6 +13,13 @@ set --
 export HPC_JOB_NAME=$hpc_name HPC_JOB_INDEX=$hpc_index
 # shellcheck disable=SC2153
 printf '%s' "$hpc_text" >"$0" && printf '%s\n' "$hpc_params" >"$HPC_PARAMS" || exit 1
+
+# Slurm runs a script from the job's private copy, which so far holds our launcher. A container cannot see it.
+hpc_self=$0
+if [[ ${hpc_spooled:-} = */slurm_script && -z $hpc_image ]]; then
+    { chmod u+w "$hpc_spooled" && cat "$0" >"$hpc_spooled" && hpc_self=$hpc_spooled; } 2>/dev/null
+fi
+unset hpc_spooled
 
 # Each file appears by rename, because jobs can share a working folder. Large files are read-only hard
 # links where that is possible, so that a thousand jobs do not make a thousand copies.
@@ -36,25 +43,45 @@ if [ ! -e "$hpc_job/staged" ] && [ -n "${hpc_inputs[*]}$hpc_source" ]; then
     : >"$hpc_job/staged"
 fi
 
-# A login defines module and conda, but a batch job has had none. These load the real thing on first use.
-# shellcheck disable=SC1090,SC2317
-if ! declare -F module >/dev/null && [[ "$hpc_text ${hpc_setup[*]}" == *module* ]]; then
+# Where a site exports nothing to a job, srun would export nothing of env and setup to its steps.
+if [ -n "${SLURM_EXPORT_ENV:-}" ] && { [ "$hpc_kind" != script ] || [ -n "${hpc_env[*]}${hpc_setup[*]}" ]; }; then
+    export SLURM_EXPORT_ENV=ALL
+fi
+# From 22.05 to 23.02, srun does not inherit a job's CPUs. Later releases set SLURM_TRES_PER_TASK for that.
+if [ -n "$hpc_sized" ] && [ -n "${SLURM_CPUS_PER_TASK:-}" ] && [ -z "${SLURM_TRES_PER_TASK:-}" ]; then
+    export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+fi
+[ "${#hpc_env[@]}" = 0 ] || export "${hpc_env[@]}"
+
+# A login does not hand conda's function to a job, nor module's if its shell is not bash or nothing is exported.
+# These load the real thing on first use.
+hpc_has_modules() {
+    local hpc_file
+    for hpc_file in "${MODULESHOME:-}" /usr/share/modules /etc/profile.d/*[Mm]od*.sh; do
+        [ ! -e "$hpc_file" ] || return 0
+    done
+    return 1
+}
+# shellcheck disable=SC1090,SC1091,SC2317
+if ! declare -F module >/dev/null && hpc_has_modules; then
     module() {
         local hpc_file hpc_options=$-
         unset -f module
         set +eu
-        for hpc_file in /etc/profile.d/*.sh "${MODULESHOME:-/usr/share/modules}/init/bash"; do
-            case $hpc_file in */init/bash) declare -F module >/dev/null && break ;; esac
-            [ ! -r "$hpc_file" ] || . "$hpc_file" >/dev/null 2>&1 </dev/null
-        done
+        {
+            [ -z "$MODULESHOME" ] || . "$MODULESHOME/init/bash"
+            declare -F module || for hpc_file in /etc/profile.d/*.sh; do . "$hpc_file"; done
+            declare -F module || . /usr/share/modules/init/bash
+        } >/dev/null 2>&1 </dev/null
         case $hpc_options in *e*) set -e ;; esac
         case $hpc_options in *u*) set -u ;; esac
         module "$@"
     }
     export -f module
 fi
+hpc_conda=''
 # shellcheck disable=SC2317
-if ! declare -F conda >/dev/null && [[ "$hpc_text ${hpc_setup[*]}" == *conda* ]]; then
+if ! declare -F conda >/dev/null; then
     conda() {
         local hpc_file
         unset -f conda
@@ -66,10 +93,8 @@ if ! declare -F conda >/dev/null && [[ "$hpc_text ${hpc_setup[*]}" == *conda* ]]
         done
         conda "$@"
     }
-    export -f conda
+    hpc_conda=$(declare -f conda)
 fi
-
-[ "${#hpc_env[@]}" = 0 ] || export "${hpc_env[@]}"
 
 # Unlike set -e, this leaves alone the files and functions that a line calls, which often fail on purpose.
 # shellcheck disable=SC2317
@@ -84,15 +109,25 @@ for hpc_at in "${!hpc_setup[@]}"; do eval "${hpc_setup[hpc_at]}"; done
 trap - ERR
 set +u
 
+# A script may test whether there is a conda, so ours stays only if there is. A command may yet load its module.
+if [ -n "$hpc_conda" ] && [ "$(declare -f conda)" = "$hpc_conda" ]; then
+    for hpc_file in "$CONDA_EXE" ~/{miniforge3,miniconda3,anaconda3}/bin/conda; do [ -x "$hpc_file" ] && break; done
+    if [ -x "$hpc_file" ] || type -P conda || { [ "$hpc_kind" = command ] && declare -F module; }; then
+        export -f conda
+    else
+        unset -f conda
+    fi >/dev/null
+fi
+
 if [ "$hpc_kind" = function ]; then
     hpc_argv=("$hpc_python" -u "$hpc_revision/call_function.py" "$hpc_function" "$0" "$hpc_job/source")
 elif [ "${hpc_text:0:2}" = '#!' ]; then
     # Read as the kernel reads it, since the folder may be mounted noexec.
     IFS=$' \t' read -r hpc_interpreter hpc_argument <"$0"
     [ "$hpc_interpreter" != '#!' ] || IFS=$' \t' read -r _ hpc_interpreter hpc_argument <"$0"
-    hpc_argv=("${hpc_interpreter#'#!'}" ${hpc_argument:+"$hpc_argument"} "$0")
+    hpc_argv=("${hpc_interpreter#'#!'}" ${hpc_argument:+"$hpc_argument"} "$hpc_self")
 elif [ "$hpc_kind" = script ]; then
-    hpc_argv=(bash "$0")
+    hpc_argv=(bash "$hpc_self")
 elif [ -n "$hpc_image" ]; then
     hpc_argv=(bash -e -o pipefail "$0")
 else
@@ -111,4 +146,4 @@ if [ -n "$hpc_image" ]; then
     hpc_argv=("$hpc_runtime" exec ${hpc_gpus:+--nv} --bind "${hpc_job%/*/*}" --bind "$PWD" --pwd "$PWD"
         "$hpc_image" "${hpc_argv[@]}")
 fi
-exec "${hpc_argv[@]}"
+exec "${hpc_argv[@]}" "${hpc_args[@]}"

@@ -13,7 +13,7 @@ from airflow_hpc_provider.models.defaults import require_stage_size
 from airflow_hpc_provider.models.manifest import Bundle, FrozenJob, Payload, Request
 from airflow_hpc_provider.models.specs import JobSpec
 from airflow_hpc_provider.sources import functions
-from airflow_hpc_provider.sources.inputs import Inputs, digest_of
+from airflow_hpc_provider.sources.inputs import INDEX, Inputs, digest_of
 from airflow_hpc_provider.sources.scripts import mended
 
 
@@ -118,7 +118,13 @@ class _Freezer:
             setup=tuple(line.replace("\r\n", "\n") for line in spec.setup),
             inputs=inputs,
             source_dir=self._inputs.source_dir(spec.source_dir) if spec.source_dir and function else None,
+            args=spec.args,
         )
+
+    def _knows_its_index(self, payload: Payload) -> bool:
+        words = " ".join([*payload.setup, *payload.args, *(value for _, value in payload.env)])
+        bundles = (bundle.digest for bundle in (*payload.inputs, payload.source_dir) if bundle)
+        return INDEX in payload.text or INDEX.decode() in words or not self._inputs.indexed.isdisjoint(bundles)
 
     def _job(
         self,
@@ -134,7 +140,7 @@ class _Freezer:
         digest = digest_of(
             name,
             # A job that moves within its stage is the same job, unless it can tell.
-            index if b"HPC_JOB_INDEX" in payload.text or "HPC_JOB_INDEX" in "".join(payload.setup) else None,
+            index if self._knows_its_index(payload) else None,
             (
                 payload.kind,
                 payload.text,
@@ -147,6 +153,8 @@ class _Freezer:
             [bundle and bundle.digest for bundle in (*payload.inputs, payload.source_dir)],
             [(output.path, output.required) for output in spec.outputs],
             folder,
+            # A changed digest cancels live jobs, so a newer field counts only when it is set.
+            *([payload.args] if payload.args else []),
         )
         request = self._requests[id(spec.resources)]
         script_name = script_name if payload.kind == "script" or b"\n#" in b"\n" + payload.text else None

@@ -13,6 +13,8 @@ from airflow_hpc_provider.folder.storage import Storage, is_url
 from airflow_hpc_provider.models.manifest import Bundle, InputFile
 from airflow_hpc_provider.models.specs import InputSpec
 
+INDEX = b"HPC_JOB_INDEX"
+_CHUNK = 1024**2
 _MAGIC = re.compile(r"[*?\[]")
 # Left out of a source_dir, together with whatever begins with a dot.
 _NOT_SOURCE = frozenset({"__pycache__", "node_modules", "venv"})
@@ -31,11 +33,13 @@ class Inputs:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._bundles: dict[InputSpec | str, Bundle] = {}
-        self._facts: dict[str, tuple[str, int, bool]] = {}
+        self._facts: dict[str, tuple[str, int, bool, bool]] = {}
+        #: The digests of the files and bundles that mention ``INDEX``.
+        self.indexed: set[str] = set()
 
     def bundle(self, spec: InputSpec) -> Bundle:
         if spec not in self._bundles:
-            self._bundles[spec] = bundle_of(self._files(spec))
+            self._bundles[spec] = self._bundle_of(self._files(spec))
         return self._bundles[spec]
 
     def source_dir(self, location: str) -> Bundle:
@@ -44,7 +48,7 @@ class Inputs:
             files = [self._file(path, name) for path, name in _walk(folder, source=True)] if folder.is_dir() else []
             if not files:
                 raise InvalidStage(f"source_dir {folder} is not a folder with files in it. Check the path.")
-            self._bundles[location] = bundle_of(files)
+            self._bundles[location] = self._bundle_of(files)
         return self._bundles[location]
 
     def matches(self, location: str, what: str) -> tuple[list[Any], bool]:
@@ -65,6 +69,12 @@ class Inputs:
             start = "" if is_url(location) else f" A relative path starts from {self._storage.base}."
             raise InvalidStage(f"No file matches the {what} {location!r}.{start}")
         return sorted(found, key=str), True
+
+    def _bundle_of(self, files: Iterable[InputFile]) -> Bundle:
+        bundle = bundle_of(files)
+        if any(file.digest in self.indexed or INDEX in (file.content or b"") for file in bundle.files):
+            self.indexed.add(bundle.digest)
+        return bundle
 
     def _files(self, spec: InputSpec) -> Iterator[InputFile]:
         if spec.source is None:
@@ -98,20 +108,28 @@ class Inputs:
                 self._facts[source] = _facts(path)
             except OSError as error:
                 raise InvalidStage(f"The input {source} cannot be read: {error}. Check that it is a file.") from None
-        return InputFile(name, *self._facts[source], source=source)
+        digest, size, executable, indexed = self._facts[source]
+        if indexed:
+            self.indexed.add(digest)
+        return InputFile(name, digest, size, executable, source)
 
 
-def _facts(path: Any) -> tuple[str, int, bool]:
-    """A file's digest and size, and whether it is executable."""
+def _facts(path: Any) -> tuple[str, int, bool, bool]:
+    """A file's digest and size, whether it is executable, and whether it mentions ``INDEX``."""
     status = path.stat()
     if not isinstance(path, Path):
-        # An object store knows when an object has changed, which spares downloading it twice.
-        return digest_of(str(path), path.fs.ukey(path.path)), int(status.st_size), False
+        # An object store knows when an object has changed, which spares downloading twice what is too big for code.
+        indexed = status.st_size <= _CHUNK and INDEX in path.read_bytes()
+        return digest_of(str(path), path.fs.ukey(path.path)), int(status.st_size), False, indexed
     if not path.is_file():
         raise OSError("it is not a regular file")
     executable = bool(status.st_mode & 0o100)
+    content, indexed, edge = hashlib.sha256(), False, b""
     with path.open("rb") as file:
-        return digest_of(hashlib.file_digest(file, "sha256").digest(), executable), status.st_size, executable
+        while chunk := file.read(_CHUNK):
+            content.update(chunk)
+            indexed, edge = indexed or INDEX in edge + chunk, chunk[-len(INDEX) :]
+    return digest_of(content.digest(), executable), status.st_size, executable, indexed
 
 
 def _walk(folder: Any, *, source: bool = False, above: tuple[Path, ...] = ()) -> Iterator[tuple[Any, str]]:

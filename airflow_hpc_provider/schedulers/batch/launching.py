@@ -5,6 +5,7 @@ from airflow_hpc_provider.models.ledger import Ledger
 from airflow_hpc_provider.schedulers.base import Batch
 from airflow_hpc_provider.schedulers.batch.cluster import root_of, stem_of, ticket_of
 from airflow_hpc_provider.schedulers.batch.dialect import Dialect, Launch
+from airflow_hpc_provider.schedulers.batch.log_folders import make_log_folders
 from airflow_hpc_provider.transports.shell import quote, quote_path
 
 UNWRITABLE = "unwritable"
@@ -38,12 +39,15 @@ def send(dialect: Dialect, ledger: Ledger, batch: Batch, grace: float) -> str:
     submission.handle.update(dialect.notes(launch))
     identity = dialect.array_identity if ticket.is_array else dialect.lone_identity
     call = f"exec bash {quote(f'{root}/{layout.wrapper(str(ledger.revision))}')} {submission.token} {identity}"
+    if script:
+        # In a variable, which the wrapper of an older stage folder ignores.
+        call = f"hpc_spooled=$0 {call}"
     start = (script.working_dir or f"{root}/{layout.work_dir(script.slot)}") if script else root
     words = [
         quote(ticket.folder),
         quote(contents.plan(ledger, submission, grace, as_script=script is not None)),
         quote("\n".join([*dialect.launcher_head(launch), call, ""])),
         quote_path(start),
-        quote(dialect.submit_command(launch)),
+        quote(make_log_folders(launch) + dialect.submit_command(launch)),
     ]
     return f"hpc_send {' '.join(words)}"
