@@ -123,6 +123,8 @@ class Sshd:
         # sshd starts a session in the account's real home, whatever HOME says.
         for name in (".bashrc", ".zshenv"):
             (self.home / name).write_text('[ "$PWD" != "$ACCOUNT_HOME" ] || cd\n')
+        # Debian's /etc/profile resets the PATH, which a site would then set again.
+        (self.home / ".profile").write_text("PATH=$SITE_PATH\n")
 
     def _make_keys(self) -> None:
         self.key_file = self.folder / "user_key"
@@ -141,8 +143,10 @@ class Sshd:
             "HOME": str(self.home),
             "ACCOUNT_HOME": pwd.getpwuid(os.getuid()).pw_dir,
             "PATH": ":".join(dict.fromkeys(map(str, path))),
+            "SHELL": find_programs({self._shell: self._shell})[self._shell] if self._shell else "/bin/bash",
             **self._env,
         }
+        env["SITE_PATH"] = env["PATH"]
         lines = [
             *self._config,  # the first value of a keyword wins
             f"ListenAddress {self.host}:{self.port}",
@@ -159,8 +163,7 @@ class Sshd:
         if self._sftp:
             lines.append(f"Subsystem sftp internal-sftp -d {self.home}")
         if self._shell:
-            shell = find_programs({self._shell: self._shell})[self._shell]
-            lines.append(f'ForceCommand exec {shell} -c "$SSH_ORIGINAL_COMMAND"')
+            lines.append(f'ForceCommand exec {env["SHELL"]} -c "$SSH_ORIGINAL_COMMAND"')
         return lines
 
 

@@ -8,8 +8,9 @@ from airflow_hpc_provider.folder import layout
 from airflow_hpc_provider.models.faults import StageGone
 from airflow_hpc_provider.models.ledger import Ledger, Submission
 from airflow_hpc_provider.models.site import Endpoint, Settings
-from airflow_hpc_provider.models.specs import Line, Lines
+from airflow_hpc_provider.models.specs import Line
 from airflow_hpc_provider.schedulers.batch.dialect import Dialect, Ticket
+from airflow_hpc_provider.schedulers.batch.login import Login
 from airflow_hpc_provider.transports.base import Reply
 from airflow_hpc_provider.transports.choice import transport_for
 from airflow_hpc_provider.transports.shell import quote
@@ -18,9 +19,8 @@ _GONE = 96
 _ELSEWHERE = 97
 
 
-class _LoginSettings(Settings):
+class _Settings(Settings):
     work_dir: Line = "~/.airflow-hpc"
-    login_setup: Lines = ()
 
 
 def root_of(ledger: Ledger) -> str:
@@ -40,18 +40,15 @@ def ticket_of(ledger: Ledger, submission: Submission) -> Ticket:
 
 class Cluster:
     def __init__(self, endpoint: Endpoint, dialect: Dialect) -> None:
-        settings = endpoint.settings(_LoginSettings)
         self.dialect = dialect
         self.transport = transport_for(endpoint)
         self.title = f"{dialect.title} on {self.transport.where}"
-        self.work_dir = settings.work_dir
-        # Whatever these lines print is kept out of the reply, and they cannot eat the script's input.
-        lines = quote("\n".join(settings.login_setup))
-        self.setup = f"eval {lines} </dev/null >&2\n" if settings.login_setup else ""
+        self.work_dir = endpoint.settings(_Settings).work_dir
+        self.login = Login(endpoint, self.transport, dialect.programs)
 
     async def run(self, script: str) -> Reply:
         """Run scheduler commands."""
-        return await self.transport.run(self.setup + script)
+        return await self.transport.run(await self.login.script() + script)
 
     async def run_in(self, ledger: Ledger, script: str) -> Reply:
         """Run scheduler commands in a stage's folder."""

@@ -57,7 +57,7 @@ async def _login(cluster: Cluster) -> Finding:
         "login",
         "warning" if who else "failed",
         f"Logged in, but the connection's login_setup failed: {reply.complaint}",
-        "Correct login_setup. Its lines run in a bash that has not read your profile.",
+        "Correct login_setup. Its lines run in bash, with the variables of your login.",
     )
 
 

@@ -72,7 +72,7 @@ class BatchScheduler(Scheduler):
         ]
         arrays = self._arrays and len(jobs) > 1
         limits = f'echo "clusters=$({self._dialect.cluster_command()})"\n{self._dialect.limits_command() * arrays}'
-        limits = self._cluster.setup + limits
+        limits = await self._cluster.login.script() + limits
         root, host, said = await RemoteFolder(self._transport, place).fill(
             workspace.ledger, revision, entries, workspace.storage, then=limits
         )
