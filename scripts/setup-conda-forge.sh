@@ -1,11 +1,11 @@
 #!/bin/sh
-# setup-conda-forge.sh PROGRAM: provides .venv-PROGRAM/bin/PROGRAM, for what the tests need and Debian 12 lacks.
+# setup-conda-forge.sh PROGRAM: installs PROGRAM in .venv-PROGRAM, for what the tests need and Debian 12 lacks.
 set -eu
 cd "$(dirname "$0")/.."
 program=$1
 prefix=$PWD/.venv-$program
 
-if [ -e "$prefix/installed" ] && [ -x "$prefix/bin/$program" ]; then
+if [ -e "$prefix/installed" ] && { [ -x "$prefix/bin/$program" ] || [ -d "$prefix/$program" ]; }; then
     exit 0
 fi
 

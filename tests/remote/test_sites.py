@@ -1,15 +1,11 @@
 """Containers, modules and conda, all real."""
 
-import sys
-from pathlib import Path
-
 import pytest
 
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
 from tests.rigs import apptainer
-
-CONDA = Path(__file__).parents[2] / ".venv-conda" / "bin" / "conda"
+from tests.rigs.logins import CONDA, conda_environment
 
 
 def flavour():
@@ -67,11 +63,7 @@ def test_setup_and_scripts_can_use_module(hook, tmp_path):
 
 def test_setup_can_activate_a_conda_environment(hook, tmp_path):
     env = tmp_path / "env"
-    for folder in ("conda-meta", "bin", "etc/conda/activate.d"):
-        (env / folder).mkdir(parents=True)
-    (env / "conda-meta/history").touch()
-    (env / "bin/python-of-env").symlink_to(sys.executable)
-    (env / "etc/conda/activate.d/flavour.sh").write_text("false\nexport FLAVOUR=activated\n")
+    conda_environment(env)
     job = {"function": flavour, "python": "python-of-env"}
     found = {"CONDA_EXE": CONDA}
     jobs = [

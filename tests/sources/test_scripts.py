@@ -1,4 +1,4 @@
-"""Existing scripts, on real Slurm, beside a plain sbatch of the same file."""
+"""Existing scripts, on real Slurm."""
 
 import codecs
 
@@ -7,31 +7,10 @@ import pytest
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
-from tests.rigs.waiting import wait_for
 
 REPORT = """
 scontrol show job "$SLURM_JOB_ID" | grep -oE '\\b(JobName|TimeLimit|Partition|NumCPUs|NumTasks|MinMemory\\w+)=\\S*'
 """
-# Each leaves what it saw in files of its submit directory.
-SCRIPTS = {
-    "directives": "#!/bin/bash\n# a remark\n#SBATCH --job=mine -p gpu\n\n#SBATCH -t 1:30:00 --mem=2g  # why\n"
-    "#SBATCH -c 3\n#SBATCH --gres=gpu:2\n#SBATCH -o seen.txt\necho ${#CUDA_VISIBLE_DEVICES}\n#SBATCH -c 5" + REPORT,
-    "unnamed": "#!/bin/sh\n#SBATCH --output=%x.txt\n#SBATCH --export=NONE,WHO=me\necho $WHO $#" + REPORT,
-    "pbs": "#!/bin/bash\n#PBS -l walltime=02:00:00\n#SBATCH -o seen.txt" + REPORT,
-    "python": "#!/usr/bin/env python3\n#SBATCH -o seen.txt\nimport sys\nprint(sys.argv[1:], '{{ ds }} {% x %}')\n",
-    "tcsh": "#!/usr/bin/tcsh -f\n#SBATCH -o seen.txt\nset words = (a b)\necho $#words\n",
-    "steps": "#!/bin/bash\n#SBATCH -n 3\n#SBATCH -o seen.txt\nsrun printenv SLURM_PROCID | sort\n",
-    "array": "#!/bin/bash\n#SBATCH --array=2-8:3%2\n#SBATCH -o part-%a.txt\necho $SLURM_ARRAY_TASK_ID\n",
-    "streams": "#!/bin/bash\n#SBATCH -i /etc/passwd -o out.txt -e err.txt\nhead -1\nfalse\necho on >&2\n"
-    '[ "$SLURM_SUBMIT_DIR" = "$PWD" ] && echo here\n',
-    "chdir": "#!/bin/bash\n#SBATCH --chdir=sub -o seen.txt\necho ${PWD#$SLURM_SUBMIT_DIR}\n",
-    "traps": '#!/bin/bash\n#SBATCH -o seen.txt\nfor s in USR1 USR2 INT; do trap "echo $s; got=1" $s; done\n'
-    "trap 'echo EXIT' EXIT\n"
-    "nap() { read -rt $1 <>fifo; }\n"
-    # scancel may itself die of the signal, and bash would say so.
-    "send() { got=; { scancel $1 -s $2 $SLURM_JOB_ID; } 2>/dev/null; until [ $got ]; do nap 0.1; done; nap 1; }\n"
-    "mkfifo fifo\nsend --batch USR1\nsend --full USR2\nsend --batch INT\ntrue\n",
-}
 
 
 @pytest.fixture
@@ -40,28 +19,44 @@ def hook(slurm, make_hook, tmp_path, monkeypatch):
     return make_hook(SlurmHook, slurm.connection(**QUICK))
 
 
-def written(folder):
-    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*.txt")}
+def test_the_folders_of_a_scripts_logs_are_made(slurm, hook):
+    cases = {
+        "--output=logs/%j.out": ({}, "logs/*.out"),
+        "-o 'my logs/é/o' -eerr/%x/%u/%j -J run": ({}, f"err/run/{slurm.sshd.login}/*"),
+        "-o unused/o": ({"output": "given/o"}, "given/o"),
+    }
+    jobs = [
+        {"command": f"#SBATCH {line}\necho out; echo err >&2", "resources": {"options": options}, "outputs": log}
+        for line, (options, log) in cases.items()
+    ]
+    jobs.append({"command": "#SBATCH --chdir=sub --output logs/o\necho out", "outputs": "logs/o"})
 
-
-def test_a_script_behaves_as_under_a_plain_sbatch(slurm, hook, tmp_path):
-    for name, text in SCRIPTS.items():
-        (tmp_path / f"{name}.sbatch").write_text(text)
-        for side in ("plain", "ours"):
-            (tmp_path / side / name / "sub").mkdir(parents=True)
-        slurm.run("sh", "-c", 'cd "$0" && sbatch "$1"', tmp_path / "plain" / name, tmp_path / f"{name}.sbatch")
-
-    jobs = [{"name": n, "script": f"{n}.sbatch", "working_dir": tmp_path / "ours" / n} for n in SCRIPTS]
-    result = hook.run_stage("as_is", jobs)
-    wait_for(lambda: not slurm.live_jobs())
+    result = hook.run_stage("logs", jobs)
 
     assert result.success, result.error_message
-    plain = written(tmp_path / "plain")
-    assert written(tmp_path / "ours") == plain
-    assert len(plain) == len(SCRIPTS) + 3
-    assert plain["traps/seen.txt"] == "USR1\nUSR2\nINT\nEXIT\n"
-    streams = next(job for job in result.job_statuses if job.name == "streams")
-    assert (streams.stdout, streams.stderr) == (plain["streams/out.txt"], "on\n")
+    assert list(result.artifacts.values()) == ["out\nerr\n", "err\n", "out\nerr\n", "out\n"]
+
+
+def test_env_setup_and_cpus_reach_a_step_where_the_site_exports_nothing(home, hook, tmp_path):
+    (home / ".bash_profile").write_text(". ~/.profile; export SBATCH_EXPORT=NONE LOGIN=leaked")
+    step = "srun sh -c 'echo $V $W $SLURM_CPUS_PER_TASK $LOGIN'"
+    (tmp_path / "step.sh").write_text(f"#!/bin/bash\n{step}")
+    given = {"env": {"V": "seen"}, "setup": "export W=too", "resources": {"cpus": 2, "tasks_per_node": 1}}
+    # A step that was given its CPUs takes only those, and not both tasks' share.
+    shape = "srun -n 1 sh -c 'scontrol show step $SLURM_JOB_ID.$SLURM_STEP_ID' | grep -oP ' CPUs=\\K\\d+'"
+    wide = {"cpus": 2, "tasks_per_node": 2}
+
+    result = hook.run_stage(
+        "steps", [{**given, "command": step}, {**given, "script": "step.sh"}, {"command": shape, "resources": wide}]
+    )
+
+    assert [job.stdout for job in result.job_statuses] == ["seen too 2\n"] * 2 + ["2\n"], result.error_message
+
+
+def test_a_remote_script_takes_arguments(home, hook):
+    (home / "run.sh").write_text('printf "[%s]" "$@"')
+    result = hook.run_stage("args", [{"remote_script": "run.sh", "args": [1, "", "a\nb", home]}])
+    assert result.job_statuses[0].stdout == f"[1][][a\nb][{home}]"
 
 
 def test_resources_override_directives_however_those_ask(hook):
