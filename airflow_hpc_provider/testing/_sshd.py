@@ -124,7 +124,7 @@ class Sshd:
         for name in (".bashrc", ".zshenv"):
             (self.home / name).write_text('[ "$PWD" != "$ACCOUNT_HOME" ] || cd\n')
         # Debian's /etc/profile resets the PATH, which a site would then set again.
-        (self.home / ".profile").write_text("PATH=$SITE_PATH\n")
+        (self.home / ".profile").write_text("PATH=${SITE_PATH:-$PATH}\n")
 
     def _make_keys(self) -> None:
         self.key_file = self.folder / "user_key"
