@@ -37,13 +37,14 @@ def test_the_folders_of_a_scripts_logs_are_made(slurm, hook):
     assert list(result.artifacts.values()) == ["out\nerr\n", "err\n", "out\nerr\n", "out\n"]
 
 
-def test_env_setup_and_cpus_reach_a_step_where_the_site_exports_nothing(home, hook, tmp_path):
+def test_env_setup_and_cpus_reach_a_step_where_the_site_exports_nothing(slurm, home, hook, tmp_path):
     (home / ".bash_profile").write_text(". ~/.profile; export SBATCH_EXPORT=NONE LOGIN=leaked")
-    step = "srun sh -c 'echo $V $W $SLURM_CPUS_PER_TASK $LOGIN'"
+    srun = f"PATH={slurm.env['PATH']} srun"
+    step = srun + " sh -c 'echo $V $W $SLURM_CPUS_PER_TASK $LOGIN'"
     (tmp_path / "step.sh").write_text(f"#!/bin/bash\n{step}")
     given = {"env": {"V": "seen"}, "setup": "export W=too", "resources": {"cpus": 2, "tasks_per_node": 1}}
     # A step that was given its CPUs takes only those, and not both tasks' share.
-    shape = "srun -n 1 sh -c 'scontrol show step $SLURM_JOB_ID.$SLURM_STEP_ID' | grep -oP ' CPUs=\\K\\d+'"
+    shape = srun + " -n 1 sh -c 'scontrol show step $SLURM_JOB_ID.$SLURM_STEP_ID' | grep -oP ' CPUs=\\K\\d+'"
     wide = {"cpus": 2, "tasks_per_node": 2}
 
     result = hook.run_stage(
