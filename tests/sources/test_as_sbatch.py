@@ -35,7 +35,8 @@ module load compiler
 
 
 def written(folder):
-    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*.txt")}
+    """A job may run on either node."""
+    return {str(path.relative_to(folder)): path.read_text().replace("node2", "node1") for path in folder.rglob("*.txt")}
 
 
 @pytest.mark.parametrize(("system", "names"), [("Lmod", list(SCRIPTS)), ("Environment Modules", WITH_MODULES)])
