@@ -11,7 +11,6 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
 _MOUNT = "hpc-tab"
-_QUERY = "dag={DAG_ID}&run={RUN_ID}&task={TASK_ID}&map={MAP_INDEX}&region_id={REGION_ID}&region_index={REGION_INDEX}"
 _HEADERS = {
     # Or a browser would mix the modules of two releases after an upgrade.
     "Cache-Control": "no-cache",
@@ -38,6 +37,6 @@ class HpcPlugin(AirflowPlugin):
             "destination": "task_instance",
             "url_route": "hpc",
             # Relative, so that it follows Airflow's own base URL under any prefix.
-            "href": f"{_MOUNT}/index.html?{_QUERY}",
+            "href": _MOUNT + "/index.html?dag={DAG_ID}&run={RUN_ID}&task={TASK_ID}&map={MAP_INDEX}",
         }
     ]

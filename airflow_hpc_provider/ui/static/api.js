@@ -17,8 +17,9 @@ export class Source {
     this.#task = `../api/v2/dags/${dag}/dagRuns/${run}/taskInstances/${task}`;
     // Airflow leaves the placeholder as it is on a task that is not mapped.
     this.#index = /^\d+$/.test(query.get("map")) ? Number(query.get("map")) : -1;
-    // From Airflow 3.4 these tell the passes of a loop apart.
-    this.#region = /^\d+$/.test(query.get("region_index")) ? ["region_id", "region_index"].map((key) => [key, query.get(key)]) : [];
+    // From Airflow 3.4 the region tells the passes of a loop apart. Only the page around this frame has it.
+    const around = new URLSearchParams(frameElement ? parent.location.search : "");
+    this.#region = [...around].filter(([key]) => key === "region_id" || key === "region_index");
   }
 
   /** `{task, stage}`, either of which may be null. `stage` is the same object for as long as it has not changed. */
