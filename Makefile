@@ -7,10 +7,13 @@ SHORT_SUITE := tests/operators/test_compat.py tests/operators/test_defer_race.py
 	tests/docs/test_examples.py::test_whole_dags_run_under_airflow tests/transports/test_logins.py \
 	tests/cli/test_sweep.py::test_jobs_and_sweep_know_a_mapped_task_by_its_index \
 	tests/cli/test_check.py::test_flag_names_the_scheduler_behind_an_ssh_connection
+SLURM_RELEASES ?= 20.11 22.05 24.11 26.05
+SLURM_SUITE := tests/contract/test_slurm.py tests/schedulers/slurm tests/cli/test_check.py tests/sources/test_scripts.py \
+	tests/sources/test_as_sbatch.py
 # The tests start hundreds of interpreters, each of which would compile the same files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help venv venv-dev system-packages setup lint test test-airflow-3.3.1 test-airflow-3.4 demo ui chaos bench
+.PHONY: help venv venv-dev system-packages setup lint test test-slurm test-airflow-3.3.1 test-airflow-3.4 demo ui chaos bench
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -34,6 +37,8 @@ system-packages:
 setup: system-packages venv-dev ## Install everything that the tests need
 	@scripts/setup-conda-forge.sh apptainer
 	@scripts/setup-conda-forge.sh conda
+	@scripts/setup-conda-forge.sh lmod
+	@scripts/setup-slurm.sh 20.11 24.11
 	@tests/standins/panda/setup.sh
 
 lint: system-packages venv-dev ## Check style, types, imports and shell scripts
@@ -47,16 +52,20 @@ test: setup lint ## Set up, lint and run the tests; then, unless PYTEST_ARGS is 
 	$(BIN)/pytest $(PYTEST_ARGS)
 	$(if $(filter file,$(origin PYTEST_ARGS)),$(MAKE) test-airflow-3.3.1)
 
-test-airflow-3.3.1: system-packages ## Run a short suite under the constraints of Airflow 3.3.1
+test-slurm: setup ## Run the Slurm suite on each release
+	@scripts/setup-slurm.sh 26.05
+	for release in $(SLURM_RELEASES); do HPC_SLURM=$$release $(BIN)/pytest $(PYTEST_ARGS) $(SLURM_SUITE) || exit; done
+
+test-airflow-3.3.1: setup ## Run a short suite under the constraints of Airflow 3.3.1
 	@PYTHON="$(PYTHON)" scripts/setup-python.sh dev 3.3.1
 	.venv-3.3.1/bin/pytest -n 2 --dist loadgroup $(SHORT_SUITE)
 
-test-airflow-3.4: system-packages ## Test the operators, the command line and the tab on Airflow 3.4
+test-airflow-3.4: setup ## Test the operators, the command line and the tab on Airflow 3.4
 	@PYTHON="$(PYTHON)" scripts/setup-python.sh dev 3.4.0
 	.venv-3.4.0/bin/pytest $(PYTEST_ARGS) tests/operators tests/cli tests/ui tests/decorators tests/docs
 
-chaos: system-packages venv-dev ## Run 1,000 jobs through random faults, and count what went wrong
+chaos: setup ## Run 1,000 jobs through random faults, and count what went wrong
 	$(BIN)/python -m tests.chaos
 
-bench: system-packages venv-dev ## Measure against the peers
+bench: setup ## Measure against the peers
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)

@@ -7,7 +7,7 @@ from typing import Any
 from airflow.sdk import BaseHook, ObjectStoragePath
 from airflow.sdk.exceptions import AirflowNotFoundException
 
-from airflow_hpc_provider._airflow import internals
+from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.folder.storage import Storage
 from airflow_hpc_provider.models.site import Endpoint
@@ -29,7 +29,7 @@ def endpoint_of(hook: type[BaseHook] | BaseHook, conn_id: str | None) -> Endpoin
 
 async def async_endpoint_of(conn_id: str | None) -> Endpoint:
     # Under dag.test(), the way to Airflow cannot be shared with a thread.
-    if conn_id is None or internals.runs_in_process():
+    if conn_id is None or supervisor.runs_in_process():
         return endpoint_of(BaseHook, conn_id)
     # Before Airflow 3.3.2, its asynchronous look-up masks secrets with a blocking call that can deadlock.
     return await asyncio.to_thread(endpoint_of, BaseHook, conn_id)

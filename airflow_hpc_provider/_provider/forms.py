@@ -43,6 +43,7 @@ BATCH_FIELDS = {
     **TRANSPORT_FIELDS,
     "work_dir": field("Work folder", "Where stage folders go; the nodes must see it. Default ~/.airflow-hpc"),
     "commands": field("Commands", 'Other paths for the scheduler\'s commands: {"name": "/path"}', "object"),
+    "login_shell": field("Login shell", "true or false: use your login's environment. Default true"),
     "arrays": field("Arrays", "true or false: send like jobs as one array. Default true"),
     **SITE_FIELDS,
 }

@@ -8,7 +8,6 @@ _FIELDS = {
     "max_array_size": field("Largest array", "1 for no arrays. Default: 5000 from version 6.2, else 1", "integer"),
     # Text, since a checkbox that is left alone would be saved as false.
     "gpus_per_host": field("GPUs count for each host", "false if -gpgpu counts for the whole job. Default true"),
-    "login_shell": field("Login shell", "Whether jobs start under bash -l. Default true"),
     **REFUSAL_FIELDS,
 }
 

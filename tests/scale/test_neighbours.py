@@ -81,7 +81,8 @@ def test_a_throttle_that_fails_for_one_stage_is_moved_for_the_others(slurm, hook
 
     looks = look_together(hook, ledgers)
 
-    assert [type(look) for look in looks] == [ClusterUnreachable, dict, dict, dict]
+    assert [type(look) for look in looks] == [dict] * 4
+    assert [bool(ledger.throttle_refusal) for ledger in ledgers] == [True, False, False, False]
     assert [ledger.submissions[0].throttle for ledger in ledgers] == [1, 3, 3, 3]
     assert ["ArrayTaskThrottle=3" in slurm.run("scontrol", "show", "job", id_) for id_ in ids] == [False, *[True] * 3]
 

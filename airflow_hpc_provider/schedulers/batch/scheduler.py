@@ -120,11 +120,14 @@ class BatchScheduler(Scheduler):
             for ledger, sub, limit in changes
             for ticket in next(iter(by_cluster([ticket_of(ledger, sub)]).values()))
         ]
-        reply = await self._cluster.run("".join(f"{{ {command}; }} >&2 && echo || exit\n" for command in commands))
-        refusal = f"{self.title} did not release the next jobs: {reply.complaint.rstrip('.')}."
-        if reply.code and isinstance(self._dialect.refusal(reply.err), OutcomeUnknown):
-            raise ClusterUnreachable(refusal)
-        return [*[None] * reply.text.count("\n"), *([refusal] if reply.code else [])]
+        reply = await self._cluster.run("".join(f"{{ {each}; }} 2>&1; printf '\\0%s\\0' $?\n" for each in commands))
+        fields, refusals = reply.text.split("\0"), []
+        for said, code in zip(fields[::2], fields[1::2], strict=False):
+            refusal = f"{self.title} did not release the next jobs: {' '.join(said.split())[-300:].rstrip('.')}."
+            if code != "0" and isinstance(self._dialect.refusal(said), OutcomeUnknown):
+                raise ClusterUnreachable(refusal)
+            refusals.append(None if code == "0" else refusal)
+        return refusals
 
     async def read_logs(self, requests: Sequence[tuple[Ledger, LogRequest]]) -> Sequence[LogPiece | None]:
         return await read_logs(self._transport, [(root_of(ledger), request) for ledger, request in requests])
