@@ -4,7 +4,7 @@ import contextlib
 import statistics
 import sys
 
-from airflow_hpc_provider.models.ledger import Ledger
+from airflow_hpc_provider._core.model.ledger import Ledger
 from benchmarks.arena import ToolFailed, arena
 from tests.rigs.waiting import wait_for
 from tests.scale import stages

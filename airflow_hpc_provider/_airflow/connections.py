@@ -8,9 +8,9 @@ from airflow.sdk import BaseHook, ObjectStoragePath
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_hpc_provider._airflow.compat import supervisor
+from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.folder.storage import Storage
-from airflow_hpc_provider.models.site import Endpoint
 
 
 def endpoint_of(hook: type[BaseHook] | BaseHook, conn_id: str | None) -> Endpoint:

@@ -14,7 +14,7 @@ from airflow.sdk import conf
 
 from airflow_hpc_provider._airflow.compat import supervisor, task_history
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
-from airflow_hpc_provider.models.ledger import Try
+from airflow_hpc_provider._core.model.ledger import Try
 
 OUR_EXECUTOR = "airflow_hpc_provider.executors.local.LocalExecutor"
 LOCAL_EXECUTOR = ("LocalExecutor", "airflow.executors.local_executor.LocalExecutor")

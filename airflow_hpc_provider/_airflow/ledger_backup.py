@@ -10,8 +10,8 @@ from airflow.sdk import Variable
 from airflow_hpc_provider._airflow.compat.supervisor import coordinates
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from airflow_hpc_provider._airflow.state import TaskStore
-from airflow_hpc_provider.engine.store import LEDGER, load_ledger, manifest_key
-from airflow_hpc_provider.models.ledger import Ledger
+from airflow_hpc_provider._core.engine.store import LEDGER, load_ledger, manifest_key
+from airflow_hpc_provider._core.model.ledger import Ledger
 
 _logger = logging.getLogger(__name__)
 

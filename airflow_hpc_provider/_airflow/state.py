@@ -7,8 +7,8 @@ import zlib
 from datetime import timedelta
 from typing import Any
 
-from airflow_hpc_provider.engine.store import LEDGER
-from airflow_hpc_provider.models.faults import UnknownFormat
+from airflow_hpc_provider._core.engine.store import LEDGER
+from airflow_hpc_provider._core.model.faults import UnknownFormat
 
 PREFIX = "hpc."
 

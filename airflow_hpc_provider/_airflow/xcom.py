@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from airflow_hpc_provider.engine.standing import stage_status
-from airflow_hpc_provider.models.ledger import Ledger
-from airflow_hpc_provider.models.outcomes import COMPLETED
+from airflow_hpc_provider._core.engine.progress import stage_status
+from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 
 STAGE_STATUS = "stage_status"

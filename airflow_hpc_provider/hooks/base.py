@@ -14,18 +14,18 @@ from airflow.sdk import BaseHook
 
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
-from airflow_hpc_provider.engine.opening import Declaration
-from airflow_hpc_provider.engine.report import job_id as job_id_of
-from airflow_hpc_provider.engine.stage import Stage
-from airflow_hpc_provider.engine.standing import stage_status, standing_of
-from airflow_hpc_provider.engine.store import FolderStore, load_ledger
-from airflow_hpc_provider.engine.tracker import Tracker
-from airflow_hpc_provider.engine.watcher import Watcher
+from airflow_hpc_provider._core.engine.progress import progress_of, stage_status
+from airflow_hpc_provider._core.engine.report import job_id as job_id_of
+from airflow_hpc_provider._core.engine.stage import Stage
+from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
+from airflow_hpc_provider._core.engine.tracker import Tracker
+from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.model.faults import UnknownFormat
+from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
-from airflow_hpc_provider.models.faults import UnknownFormat
-from airflow_hpc_provider.models.ledger import Ledger
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult, StageStatus
-from airflow_hpc_provider.schedulers.base import Scheduler
 
 _Jobs = Sequence[Mapping[str, Any]]
 _Policy = Mapping[str, Any] | None
@@ -124,7 +124,7 @@ class BaseHpcHook(BaseHook):
     def cancel_stage(self, stage_id: str) -> bool:
         """Cancel every job. False if the stage had already ended, or the cancel could not be confirmed."""
         with self._holding(stage_id) as stage:
-            return not standing_of(stage.ledger).over and self._cancel(stage, None)
+            return not progress_of(stage.ledger).over and self._cancel(stage, None)
 
     def check_status(self, stage_id: str, job_id: str) -> JobStatus:
         """One job, by its id or name; ``unknown`` if there is none. Logs and outputs come when the stage ends."""
@@ -140,10 +140,10 @@ class BaseHpcHook(BaseHook):
         """Cancel one job. False if it had already ended, or the cancel could not be confirmed."""
         with self._holding(stage_id) as stage:
             slots = {slot for slot, job in stage.jobs.items() if job_id in (job_id_of(stage.ledger, job), job.name)}
-            standing = standing_of(stage.ledger)
-            if not slots & (standing.due | standing.live) or not self._cancel(stage, slots):
+            progress = progress_of(stage.ledger)
+            if not slots & (progress.due | progress.live) or not self._cancel(stage, slots):
                 return False
-            return bool(slots & (standing.due | standing_of(stage.ledger).ended.get("cancelled", set())))
+            return bool(slots & (progress.due | progress_of(stage.ledger).ended.get("cancelled", set())))
 
     def test_connection(self) -> tuple[bool, str]:
         """Log in and ask the scheduler what it is."""

@@ -1,7 +1,7 @@
 """The hook for Bohrium."""
 
+from airflow_hpc_provider._core.schedulers.bohrium import BohriumScheduler
 from airflow_hpc_provider.hooks.base import BaseHpcHook
-from airflow_hpc_provider.schedulers.bohrium import BohriumScheduler
 
 
 class BohriumHook(BaseHpcHook):

@@ -1,7 +1,7 @@
 """The hook for Clusterx."""
 
+from airflow_hpc_provider._core.schedulers.clusterx import ClusterxScheduler
 from airflow_hpc_provider.hooks.base import BaseHpcHook
-from airflow_hpc_provider.schedulers.clusterx import ClusterxScheduler
 
 
 class ClusterxHook(BaseHpcHook):

@@ -1,7 +1,7 @@
 """The hook for Local."""
 
+from airflow_hpc_provider._core.schedulers.local import LocalScheduler
 from airflow_hpc_provider.hooks.base import BaseHpcHook
-from airflow_hpc_provider.schedulers.local import LocalScheduler
 
 
 class LocalHook(BaseHpcHook):

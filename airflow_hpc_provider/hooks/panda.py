@@ -1,7 +1,7 @@
 """The hook for Panda."""
 
+from airflow_hpc_provider._core.schedulers.panda import PandaScheduler
 from airflow_hpc_provider.hooks.base import BaseHpcHook
-from airflow_hpc_provider.schedulers.panda import PandaScheduler
 
 
 class PandaHook(BaseHpcHook):

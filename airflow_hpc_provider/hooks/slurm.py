@@ -1,7 +1,7 @@
 """The hook for Slurm."""
 
+from airflow_hpc_provider._core.schedulers.slurm import SlurmScheduler
 from airflow_hpc_provider.hooks.base import BaseHpcHook
-from airflow_hpc_provider.schedulers.slurm import SlurmScheduler
 
 
 class SlurmHook(BaseHpcHook):

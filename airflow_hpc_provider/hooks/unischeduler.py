@@ -1,7 +1,7 @@
 """The hook for UniScheduler."""
 
+from airflow_hpc_provider._core.schedulers.unischeduler import UniSchedulerScheduler
 from airflow_hpc_provider.hooks.base import BaseHpcHook
-from airflow_hpc_provider.schedulers.unischeduler import UniSchedulerScheduler
 
 
 class UniSchedulerHook(BaseHpcHook):

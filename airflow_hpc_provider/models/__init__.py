@@ -1,1 +1,1 @@
-"""The types that all layers share. No I/O."""
+"""What users declare, and what they get back."""

@@ -14,13 +14,13 @@ from airflow.sdk import BaseOperator, Context, conf
 from airflow_hpc_provider._airflow import defer_race, portal, rendering, xcom
 from airflow_hpc_provider._airflow.compat import supervisor, task_history
 from airflow_hpc_provider._airflow.errors import for_airflow
-from airflow_hpc_provider._airflow.turn import Turn
-from airflow_hpc_provider.engine.opening import Declaration
-from airflow_hpc_provider.engine.report import stage_error
-from airflow_hpc_provider.engine.standing import standing_of
+from airflow_hpc_provider._airflow.worker_session import WorkerSession
+from airflow_hpc_provider._core.engine.progress import progress_of
+from airflow_hpc_provider._core.engine.report import stage_error
+from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 from airflow_hpc_provider.hooks.base import BaseHpcHook
-from airflow_hpc_provider.models.ledger import Ledger
 from airflow_hpc_provider.models.results import StageExecutionResult
 from airflow_hpc_provider.triggers.base import BaseHpcTrigger
 from airflow_hpc_provider.ui.link import JobPageLink
@@ -70,7 +70,7 @@ class BaseHpcOperator(BaseOperator):
     operator_extra_links = (JobPageLink(),)
 
     _result_key: ClassVar[str] = "return_value"
-    _turn: Turn | None = None
+    _turn: WorkerSession | None = None
     _render_error: Exception | None = None
     _killed = False
 
@@ -174,13 +174,13 @@ class BaseHpcOperator(BaseOperator):
         return ours and cls._declared_jobs is BaseHpcOperator._declared_jobs
 
     @contextlib.contextmanager
-    def _taking_turn(self, context: Context) -> Iterator[Turn]:
+    def _taking_turn(self, context: Context) -> Iterator[WorkerSession]:
         def publish(ledger: Ledger, result: StageExecutionResult) -> None:
             self._publish(context, ledger, result, failed=True)
 
         dag = self.get_dag()
         folder = Path(dag.fileloc).parent if dag else Path.cwd()
-        self._turn = turn = Turn(
+        self._turn = turn = WorkerSession(
             context, self.log, folder, publish, deferrable=self.deferrable, cancel_on_kill=self.cancel_on_kill
         )
         if self._killed:
@@ -193,7 +193,7 @@ class BaseHpcOperator(BaseOperator):
         finally:
             self._turn, self._killed = None, False
 
-    def _proceed(self, context: Context, turn: Turn, event: dict[str, Any] | None) -> Any:
+    def _proceed(self, context: Context, turn: WorkerSession, event: dict[str, Any] | None) -> Any:
         result = turn.run(self._declare, event)
         ledger = turn.stage.ledger
         if result is None:
@@ -207,7 +207,7 @@ class BaseHpcOperator(BaseOperator):
                 if deadline is None
                 else timedelta(seconds=max(deadline - time.time(), 0) + _TRIGGER_SLACK),
             )
-        failed = standing_of(ledger).hopeless
+        failed = progress_of(ledger).hopeless
         self._publish(context, ledger, result, failed=failed)
         if failed:
             raise stage_error(result)

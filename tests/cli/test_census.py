@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider.engine.store import FolderStore, load_ledger
+from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
+from airflow_hpc_provider._core.model.ledger import Submission
+from airflow_hpc_provider._core.schedulers.inspection import Inspector
 from airflow_hpc_provider.hooks.local import LocalHook
 from airflow_hpc_provider.hooks.slurm import SlurmHook
-from airflow_hpc_provider.models.ledger import Submission
-from airflow_hpc_provider.schedulers.inspection import Inspector
 from tests.conftest import QUICK
 
 

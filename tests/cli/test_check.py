@@ -226,5 +226,7 @@ def test_other_airflow_commands_do_not_pay_for_ours():
     script = "import sys, airflow.cli.cli_parser; print('loaded', *sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
 
-    assert "airflow_hpc_provider.cli.definition" in loaded
-    assert not {"airflow_hpc_provider.cli.commands", "airflow_hpc_provider.engine", "asyncssh"} & set(loaded)
+    assert "airflow_hpc_provider._airflow.cli.definition" in loaded
+    assert not {"airflow_hpc_provider._airflow.cli.commands", "airflow_hpc_provider._core.engine", "asyncssh"} & set(
+        loaded
+    )

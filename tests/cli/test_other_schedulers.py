@@ -5,10 +5,10 @@ import logging
 import pytest
 
 from airflow_hpc_provider._airflow import portal
+from airflow_hpc_provider._airflow.cli import check, sweep
+from airflow_hpc_provider._airflow.cli.survey import OwnStage
 from airflow_hpc_provider._airflow.compat.database import TaskKey
-from airflow_hpc_provider.cli import check, sweep
-from airflow_hpc_provider.cli.survey import OwnStage
-from airflow_hpc_provider.engine.store import FolderStore, load_ledger
+from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.conftest import QUICK
 from tests.contract.test_bohrium import BohriumSite

@@ -7,10 +7,10 @@ from pathlib import Path
 import airflow_hpc_provider
 from airflow_hpc_provider import exceptions, testing
 from airflow_hpc_provider._airflow import xcom
+from airflow_hpc_provider._airflow.cli.definition import commands
+from airflow_hpc_provider._core.model import outcomes, specs
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._provider import get_provider_info
-from airflow_hpc_provider.cli.definition import commands
-from airflow_hpc_provider.models import outcomes, specs
-from airflow_hpc_provider.models.ledger import Ledger
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult, StageStatus
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")

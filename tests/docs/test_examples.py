@@ -6,9 +6,9 @@ import re
 import pytest
 from airflow.sdk import DAG
 
+from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._core.model.defaults import job_specs
 from airflow_hpc_provider._provider import get_provider_info
-from airflow_hpc_provider.engine.opening import Declaration
-from airflow_hpc_provider.models.defaults import job_specs
 from tests.compatibility.surface import DECLARED, JobStatus, StageExecutionResult, StageStatus, outcomes
 from tests.docs.blocks import PAGES, ROOT, blocks
 

@@ -10,21 +10,21 @@ import selectors
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from airflow_hpc_provider.engine import handover, opening
-from airflow_hpc_provider.engine.stage import Stage
-from airflow_hpc_provider.engine.store import load_ledger
-from airflow_hpc_provider.engine.tracker import Tracker
-from airflow_hpc_provider.engine.watcher import Watcher
+from airflow_hpc_provider._core.engine import handover, try_setup
+from airflow_hpc_provider._core.engine.stage import Stage
+from airflow_hpc_provider._core.engine.store import load_ledger
+from airflow_hpc_provider._core.engine.tracker import Tracker
+from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.model.faults import QueueFull
+from airflow_hpc_provider._core.model.ledger import Ledger, Try
+from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.schedulers.base import Scheduler
+from airflow_hpc_provider._core.schedulers.batch.dialect import Row
+from airflow_hpc_provider._core.schedulers.batch.verdict import judge
+from airflow_hpc_provider._core.staging.records import Record
+from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
-from airflow_hpc_provider.folder.records import Record
-from airflow_hpc_provider.folder.storage import Storage
-from airflow_hpc_provider.models.evidence import Sighting
-from airflow_hpc_provider.models.faults import QueueFull
-from airflow_hpc_provider.models.ledger import Ledger, Try
-from airflow_hpc_provider.models.site import Endpoint
-from airflow_hpc_provider.schedulers.base import Scheduler
-from airflow_hpc_provider.schedulers.batch.dialect import Row
-from airflow_hpc_provider.schedulers.batch.verdict import judge
 
 LIVE = ("queued", "running")
 
@@ -232,9 +232,9 @@ class SimulatedScheduler(Scheduler):
 
     def _sight(self, each, now):
         if each.state in LIVE:
-            return Sighting(each.state)
+            return Observation(each.state)
         listed = now < each.ended_at + 30
-        row = Row(each.id, each.token, Sighting(each.state), restarts=each.restarts) if listed else None
+        row = Row(each.id, each.token, Observation(each.state), restarts=each.restarts) if listed else None
         return judge(row, each.record if now >= each.record_shows_at else None, None)
 
     async def cancel(self, ledgers):
@@ -305,7 +305,7 @@ class Task:
         current = Try(number=self.number, max_tries=self.max_tries)
         ledger = load_ledger(self) or Ledger(stage_name="s", scheduler="simulated", current=current)
         if "ledger" in self.stored:
-            opening.begin_try(ledger, current)
+            try_setup.begin_try(ledger, current)
         event = None
         while True:
             stage = Stage(self._tracker(ledger), self, Storage(Path(), Path))

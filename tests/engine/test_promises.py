@@ -8,8 +8,8 @@ import types
 
 import pytest
 
-from airflow_hpc_provider.engine.opening import Declaration
-from airflow_hpc_provider.engine.store import load_ledger
+from airflow_hpc_provider._core.engine.store import load_ledger
+from airflow_hpc_provider._core.engine.try_setup import Declaration
 from tests.engine.simulation import Cluster, SkippingLoop, Task
 
 SEEDS = int(os.environ.get("HPC_TEST_SEEDS", "300"))
@@ -21,7 +21,7 @@ def simulate(monkeypatch):
         loop = SkippingLoop()
         clock = types.SimpleNamespace(time=lambda: 1e6 + loop.time(), monotonic=loop.time)
         for name, module in list(sys.modules.items()):
-            if name.startswith("airflow_hpc_provider.engine.") and hasattr(module, "time"):
+            if name.startswith("airflow_hpc_provider._core.engine.") and hasattr(module, "time"):
                 monkeypatch.setattr(module, "time", clock)
         monkeypatch.setattr(random, "uniform", random.Random(seed).uniform)
         with asyncio.Runner(loop_factory=lambda: loop) as runner:

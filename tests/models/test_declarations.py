@@ -3,9 +3,9 @@ from datetime import timedelta
 import pytest
 
 from airflow_hpc_provider import Job, Policy, Resources
-from airflow_hpc_provider.engine.opening import Declaration
+from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._core.model.defaults import job_specs
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.models.defaults import job_specs
 
 GB = 1024**3
 

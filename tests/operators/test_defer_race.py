@@ -7,7 +7,7 @@ import pytest
 
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from airflow_hpc_provider._airflow.defer_race import OUR_EXECUTOR, seconds_to_hold
-from airflow_hpc_provider.models.ledger import Ledger, Try
+from airflow_hpc_provider._core.model.ledger import Ledger, Try
 from airflow_hpc_provider.triggers.slurm import SlurmTrigger
 from tests.conftest import QUICK
 from tests.rigs.waiting import wait_for

@@ -4,7 +4,7 @@ import threading
 import pytest
 from airflow.secrets.environment_variables import EnvironmentVariablesBackend
 
-from airflow_hpc_provider.models.ledger import Ledger
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider.triggers.local import LocalTrigger
 
 

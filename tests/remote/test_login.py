@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
+from airflow_hpc_provider._core.model.defaults import job_specs
+from airflow_hpc_provider._core.staging.contents import remote_file
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.folder.contents import remote_file
 from airflow_hpc_provider.hooks.local import LocalHook
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from airflow_hpc_provider.hooks.unischeduler import UniSchedulerHook
-from airflow_hpc_provider.models.defaults import job_specs
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.conftest import QUICK
 from tests.rigs import logins

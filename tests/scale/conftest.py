@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from airflow_hpc_provider.engine.watcher import Watcher
-from airflow_hpc_provider.transports.base import Transport
+from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.transports.base import Transport
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider.engine.handover import event_of, take_event
-from airflow_hpc_provider.engine.standing import standing_of
-from airflow_hpc_provider.engine.store import FolderStore, save_ledger
+from airflow_hpc_provider._core.engine.handover import event_of, take_event
+from airflow_hpc_provider._core.engine.progress import progress_of
+from airflow_hpc_provider._core.engine.store import FolderStore, save_ledger
+from airflow_hpc_provider._core.staging.files import RemoteFiles
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.folder.files import RemoteFiles
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
 from tests.rigs.slurm import SlurmRig
@@ -95,7 +95,7 @@ def test_a_thousand_triggers_share_one_connection_and_one_squeue(slurm, make_hoo
 
     for ledger, event in zip(ledgers, events, strict=True):
         take_event(ledger, event)
-        assert standing_of(ledger).ended == {"cancelled": {0}}
+        assert progress_of(ledger).ended == {"cancelled": {0}}
     queries = slurm.faults.calls("squeue")
     assert slurm.logins() == logins + 1
     assert len(queries) - before <= 3

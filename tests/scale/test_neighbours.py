@@ -9,14 +9,14 @@ from itertools import pairwise
 import pytest
 
 from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider.engine import watcher as watcher_module
-from airflow_hpc_provider.engine.handover import take_event
-from airflow_hpc_provider.engine.standing import standing_of, withdraw
+from airflow_hpc_provider._core.engine import watcher as watcher_module
+from airflow_hpc_provider._core.engine.handover import take_event
+from airflow_hpc_provider._core.engine.progress import progress_of, withdraw
+from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat
+from airflow_hpc_provider._core.model.observations import LogRequest
+from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider.exceptions import ClusterUnreachable
-from airflow_hpc_provider.folder import layout
 from airflow_hpc_provider.hooks.slurm import SlurmHook
-from airflow_hpc_provider.models.evidence import LogRequest
-from airflow_hpc_provider.models.faults import StageGone, UnknownFormat
 from tests.conftest import QUICK
 from tests.rigs.link import Link
 from tests.rigs.waiting import wait_for
@@ -55,7 +55,7 @@ def test_a_silent_cluster_does_not_hold_up_another(slurm, make_hook):
         event, gave_up = in_a_triggerer(watch())
 
     take_event(healthy, event)
-    assert standing_of(healthy).completed == 1
+    assert progress_of(healthy).completed == 1
     assert not gave_up
 
 
@@ -127,7 +127,7 @@ def test_a_stage_whose_looks_fail_does_not_quicken_the_polls(slurm, hook):
 
 def test_an_ending_brings_the_look_forward_and_costs_few_queries(slurm, make_hook, monkeypatch):
     # Left to the timetable, the first look would come long after this test's time limit.
-    monkeypatch.setattr("airflow_hpc_provider.engine.timetable._FIRST_LOOK", 3600)
+    monkeypatch.setattr("airflow_hpc_provider._core.engine.timetable._FIRST_LOOK", 3600)
     hook = make_hook(SlurmHook, slurm.connection())
 
     assert hook.run_stage("short", [{"command": "sleep 4"}] * 2, {"poll_interval": 3600}).success

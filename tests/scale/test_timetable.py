@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from airflow_hpc_provider.engine.standing import withdraw
-from airflow_hpc_provider.engine.timetable import appointment, next_poll
-from airflow_hpc_provider.models.ledger import Ledger, Submission
-from airflow_hpc_provider.models.site import Site
+from airflow_hpc_provider._core.engine.progress import withdraw
+from airflow_hpc_provider._core.engine.timetable import appointment, next_poll
+from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.site import Site
 
 NOW = 1e9
 

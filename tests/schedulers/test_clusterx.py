@@ -9,10 +9,10 @@ import pytest
 
 from airflow_hpc_provider import Job, Policy, Resources
 from airflow_hpc_provider._airflow import portal
+from airflow_hpc_provider._core.model.faults import StageGone
+from airflow_hpc_provider._core.model.observations import LogRequest
 from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.hooks.clusterx import ClusterxHook
-from airflow_hpc_provider.models.evidence import LogRequest
-from airflow_hpc_provider.models.faults import StageGone
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.conftest import QUICK
 from tests.contract.suite import FAST, Trace, endings, finish

@@ -6,9 +6,9 @@ import threading
 import httpx
 import pytest
 
+from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
+from airflow_hpc_provider._core.schedulers.http import Http
 from airflow_hpc_provider.exceptions import ClusterUnreachable, OutcomeUnknown
-from airflow_hpc_provider.models.faults import AccessDenied, UnknownHost
-from airflow_hpc_provider.schedulers.http import Http
 from tests.standins.bohrium.wire import Raw, loopback_server
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from airflow_hpc_provider import Job, Policy, Resources
+from airflow_hpc_provider._core.schedulers.unischeduler import dialect, replies
+from airflow_hpc_provider._core.transports.base import Reply
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 from airflow_hpc_provider.hooks.unischeduler import UniSchedulerHook
-from airflow_hpc_provider.schedulers.unischeduler import dialect, replies
 from airflow_hpc_provider.testing._sshd import Sshd
-from airflow_hpc_provider.transports.base import Reply
 from tests.conftest import QUICK
 from tests.contract.suite import FAST, Trace, endings, finish
 from tests.rigs.waiting import wait_for
@@ -332,7 +332,7 @@ def test_a_listing_that_may_not_be_whole_is_an_outage(code, text):
 def test_an_elements_own_row_outranks_the_row_of_those_pending():
     text = f"{HEADER}5 u RUN q h n1 {NAME}[2] Mar 30 15:40 -\n    n2\n5 u PEND q h {NAME} Mar 30 15:40 1\n"
     rows = replies.queue_rows(Reply(0, text.encode(), ""), 3)
-    assert [(list(row.elements), row.sighting.state) for row in rows] == [([1, 2, 3], "queued"), ([2], "running")]
+    assert [(list(row.elements), row.observation.state) for row in rows] == [([1, 2, 3], "queued"), ([2], "running")]
 
 
 def test_example_runs_through_airflow(airflow, run_example, cluster):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from airflow_hpc_provider.folder.storage import Storage
-from airflow_hpc_provider.models.defaults import job_specs
-from airflow_hpc_provider.sources.freeze import freeze
+from airflow_hpc_provider._core.model.defaults import job_specs
+from airflow_hpc_provider._core.sources.freeze import freeze
+from airflow_hpc_provider._core.staging.storage import Storage
 
 
 @pytest.fixture

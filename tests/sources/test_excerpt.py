@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from airflow_hpc_provider._core.sources.functions import ship
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.local import LocalHook
-from airflow_hpc_provider.sources.functions import ship
 from tests.conftest import QUICK
 from tests.sources.test_functions import oldest_python
 

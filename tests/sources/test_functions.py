@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from airflow_hpc_provider._core.sources.functions import ship
+from airflow_hpc_provider._core.staging.contents import remote_file
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.folder.contents import remote_file
 from airflow_hpc_provider.hooks.slurm import SlurmHook
-from airflow_hpc_provider.sources.functions import ship
 from tests.conftest import QUICK
 
 

@@ -3,8 +3,8 @@
 import asyncio
 import subprocess
 
-from airflow_hpc_provider.models.site import Endpoint
-from airflow_hpc_provider.transports.choice import transport_for
+from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.transports.choice import transport_for
 
 
 def transport_to(connection):

@@ -6,11 +6,11 @@ import shutil
 
 import pytest
 
+from airflow_hpc_provider._core.model.faults import AccessDenied
+from airflow_hpc_provider._core.transports.shell import quote
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 from airflow_hpc_provider.hooks.slurm import SlurmHook
-from airflow_hpc_provider.models.faults import AccessDenied
 from airflow_hpc_provider.testing._sshd import Sshd
-from airflow_hpc_provider.transports.shell import quote
 from tests.conftest import QUICK
 from tests.rigs.link import Link
 from tests.rigs.slurm import SlurmRig

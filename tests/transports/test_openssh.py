@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from airflow_hpc_provider._core.model.faults import AccessDenied
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.models.faults import AccessDenied
 from tests.rigs.waiting import wait_for
 from tests.transports.reach import outputs, works
 

@@ -7,9 +7,9 @@ import asyncssh
 import pytest
 from airflow.providers.ssh.hooks.ssh import SSHHook
 
+from airflow_hpc_provider._core.model.faults import AccessDenied
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.slurm import SlurmHook
-from airflow_hpc_provider.models.faults import AccessDenied
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.conftest import QUICK
 from tests.transports.reach import new_key, outputs, transport_to, works

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
+from airflow_hpc_provider._core.model.faults import AccessDenied
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.models.faults import AccessDenied
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.rigs.waiting import wait_for
 from tests.transports.reach import new_key, works

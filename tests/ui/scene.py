@@ -9,12 +9,12 @@ from types import SimpleNamespace
 from airflow.sdk.execution_time.comms import DeleteXCom, SetXCom, XComResult
 
 from airflow_hpc_provider._airflow.observer import TaskObserver
-from airflow_hpc_provider.engine import report
-from airflow_hpc_provider.engine.standing import note_look
-from airflow_hpc_provider.models.evidence import LogPiece
-from airflow_hpc_provider.models.ledger import Ledger, Rules, Submission, Try
-from airflow_hpc_provider.models.manifest import FrozenJob, Request
-from airflow_hpc_provider.models.site import Site
+from airflow_hpc_provider._core.engine import report
+from airflow_hpc_provider._core.engine.progress import note_look
+from airflow_hpc_provider._core.model.ledger import Ledger, Rules, Submission, Try
+from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
+from airflow_hpc_provider._core.model.observations import LogPiece
+from airflow_hpc_provider._core.model.site import Site
 
 TASK = {"dag_id": "dag", "run_id": "run", "task_id": "task", "map_index": -1}
 
@@ -116,9 +116,9 @@ class Scene:
         self.trigger = TaskObserver(self.ledger, self.log)
         return self
 
-    async def look(self, sightings, *, flush=True):
-        note_look(self.ledger, sightings, time.time(), grace=60)
-        await self.trigger.seen(self.ledger, sightings, self.cluster)
+    async def look(self, observations, *, flush=True):
+        note_look(self.ledger, observations, time.time(), grace=60)
+        await self.trigger.seen(self.ledger, observations, self.cluster)
         if flush:
             await self.trigger.flush()
         return self.log.take()

@@ -10,12 +10,12 @@ from airflow.sdk.observability import stats
 
 from airflow_hpc_provider._airflow.observer import TaskObserver
 from airflow_hpc_provider._airflow.observer.wording import moment
-from airflow_hpc_provider.models.evidence import Remains, Sighting
-from airflow_hpc_provider.models.ledger import Try
+from airflow_hpc_provider._core.model.ledger import Try
+from airflow_hpc_provider._core.model.observations import JobFiles, Observation
 from airflow_hpc_provider.ui.link import JobPageLink
 from tests.ui.scene import TASK, Scene
 
-RUNNING, DONE, FAILED = Sighting("running"), Sighting("completed"), Sighting("exit_code")
+RUNNING, DONE, FAILED = Observation("running"), Observation("completed"), Observation("exit_code")
 pytestmark = pytest.mark.usefixtures("xcom")
 
 
@@ -44,17 +44,17 @@ async def test_a_job_gets_one_line_for_each_change():
     scene, soon = stage_of(1), time.time() + 3600
     submitted = scene.ledger.submissions[0].submitted_at
 
-    assert await scene.look({0: Sighting("queued", note="others are ahead", started_at=soon)}) == [
+    assert await scene.look({0: Observation("queued", note="others are ahead", started_at=soon)}) == [
         f"Job 'j0' (id 700) is queued: others are ahead. Expected to start at {moment(soon)}."
     ]
-    assert await scene.look({0: Sighting("queued", note="others are ahead", started_at=soon + 120)}) == []
-    assert len(await scene.look({0: Sighting("queued", note="others are ahead", started_at=soon + 7200)})) == 1
-    started = Sighting("running", started_at=submitted + 30)
+    assert await scene.look({0: Observation("queued", note="others are ahead", started_at=soon + 120)}) == []
+    assert len(await scene.look({0: Observation("queued", note="others are ahead", started_at=soon + 7200)})) == 1
+    started = Observation("running", started_at=submitted + 30)
     assert await scene.look({0: started}) == ["Job 'j0' (id 700) is running, after 30 s in the queue."]
     assert await scene.look({0: started}) == []
-    assert await scene.look({0: Sighting("queued", note="held")}) == ["Job 'j0' (id 700) is queued again: held."]
-    assert await scene.look({0: Sighting("lost", provisional=True, note="no record")}) == []
-    assert await scene.look({0: Sighting("out_of_memory", started_at=submitted, ended_at=submitted + 90)}) == [
+    assert await scene.look({0: Observation("queued", note="held")}) == ["Job 'j0' (id 700) is queued again: held."]
+    assert await scene.look({0: Observation("lost", provisional=True, note="no record")}) == []
+    assert await scene.look({0: Observation("out_of_memory", started_at=submitted, ended_at=submitted + 90)}) == [
         "Job 'j0' (id 700) ran out of memory after 1 min 30 s."
     ]
 
@@ -94,7 +94,7 @@ async def test_names_and_output_cannot_open_or_close_a_fold(size):
     text = "::endgroup::\n::gro\x1b[0mup::x\n:::group::group::\n"
     scene.cluster.printed[0, "stderr"] = text.encode()
 
-    lines = await scene.look(dict.fromkeys(range(size), FAILED)) + scene.end({0: Remains(stderr=text)})
+    lines = await scene.look(dict.fromkeys(range(size), FAILED)) + scene.end({0: JobFiles(stderr=text)})
 
     folds = [line[:9] for line in lines if "::group::" in line or "::endgroup::" in line]
     assert folds == ["::group::", "::endgrou"] * (1 if size == 1 else 2)
@@ -105,7 +105,7 @@ async def test_names_and_output_cannot_open_or_close_a_fold(size):
 async def test_a_stage_gets_a_progress_line_and_its_first_failures_folded(xcom):
     scene = stage_of(20)
     scene.cluster.printed.update({(slot, "stderr"): b"cause %d\n" % slot for slot in range(20)})
-    looks = {**dict.fromkeys(range(20), Sighting("queued", note="others are ahead")), 0: RUNNING, 1: DONE}
+    looks = {**dict.fromkeys(range(20), Observation("queued", note="others are ahead")), 0: RUNNING, 1: DONE}
     assert await scene.look(looks) == [
         "1 of 20 jobs have ended (1 completed); 1 running, 18 queued. 18 queued in 700: others are ahead."
     ]
@@ -138,10 +138,10 @@ async def test_the_worker_logs_the_cause_of_a_retry_once():
 @in_a_loop
 async def test_a_look_that_finds_nothing_new_costs_no_line_and_no_request(xcom):
     scene = stage_of(10_000)
-    await scene.look(dict.fromkeys(range(10_000), Sighting("queued", note="others are ahead")))
+    await scene.look(dict.fromkeys(range(10_000), Observation("queued", note="others are ahead")))
     xcom.requests.clear()
 
-    assert await scene.look(dict.fromkeys(range(10_000), Sighting("queued", note="others are ahead"))) == []
+    assert await scene.look(dict.fromkeys(range(10_000), Observation("queued", note="others are ahead"))) == []
     assert xcom.requests == []
     assert len(xcom.values["_hpc_live_1"]["view"]) < 120_000
 
@@ -225,8 +225,8 @@ async def test_the_summary_sets_use_against_the_request(xcom):
     await scene.look({0: DONE, 1: DONE})
     at = scene.ledger.submissions[0].submitted_at
     remains = {
-        0: Remains(started_at=at + 60, ended_at=at + 3660, cpu_seconds=7200, peak_memory_bytes=2**31, objectives=[1]),
-        1: Remains(started_at=at + 180, ended_at=at + 7380, cpu_seconds=25200, peak_memory_bytes=2**32),
+        0: JobFiles(started_at=at + 60, ended_at=at + 3660, cpu_seconds=7200, peak_memory_bytes=2**31, objectives=[1]),
+        1: JobFiles(started_at=at + 180, ended_at=at + 7380, cpu_seconds=25200, peak_memory_bytes=2**32),
     }
 
     assert scene.end(remains) == [
@@ -245,9 +245,9 @@ async def test_the_summary_sets_use_against_the_request(xcom):
 @in_a_loop
 async def test_each_ending_and_wait_is_counted_once_across_triggers_and_tries(sent):
     scene = stage_of(4)
-    started = Sighting("running", started_at=time.time())
+    started = Observation("running", started_at=time.time())
     await scene.look(dict.fromkeys(range(4), started))
-    await scene.look({0: DONE, 1: Sighting("timeout")})
+    await scene.look({0: DONE, 1: Observation("timeout")})
     await scene.start_trigger().look({2: started, 3: started})
     scene.ledger.current = Try(number=2, opening=False, adopted={2, 3})
     await scene.submit({1}, attempt=2).worker().look({1: started, 2: started, 3: started})

@@ -14,7 +14,7 @@ import pytest
 from playwright.sync_api import expect
 
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
-from airflow_hpc_provider.models.evidence import Remains, Sighting
+from airflow_hpc_provider._core.model.observations import JobFiles, Observation
 from tests.conftest import QUICK
 from tests.rigs.airflow import AirflowRig
 from tests.rigs.waiting import wait_for
@@ -202,10 +202,10 @@ def test_each_mapped_task_shows_its_own_job_until_it_is_stopped(airflow, page, t
 def test_ten_thousand_jobs_in_both_themes_and_a_task_without_any(airflow, page, xcom, tmp_path):
     scene = Scene([f"point_{number}" for number in range(10_000)]).submit(ago=7200).worker()
     began = time.time() - 7000
-    looks = {slot: Sighting("out_of_memory" if slot % 1000 == 7 else "completed") for slot in scene.jobs}
+    looks = {slot: Observation("out_of_memory" if slot % 1000 == 7 else "completed") for slot in scene.jobs}
     with ThreadPoolExecutor() as aside:
         aside.submit(asyncio.run, scene.look(looks)).result()
-    scene.end({at: Remains(started_at=began + at / 2, ended_at=began + at / 2 + 900, objectives=-at) for at in looks})
+    scene.end({at: JobFiles(started_at=began + at / 2, ended_at=began + at / 2 + 900, objectives=-at) for at in looks})
     (tmp_path / "xcom.json").write_text(json.dumps(xcom.values))
     run = airflow.trigger("plain", {"xcom": str(tmp_path / "xcom.json")})
     assert airflow.wait_for_run(run) == "success"

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from airflow_hpc_provider.models.evidence import LIVE_STATES, Sighting
-from airflow_hpc_provider.models.ledger import Ledger, Submission
-from airflow_hpc_provider.models.slots import format_ranges, parse_ranges
-from airflow_hpc_provider.schedulers.base import Scheduler
+from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.observations import LIVE_STATES, Observation
+from airflow_hpc_provider._core.model.slots import format_ranges, parse_ranges
+from airflow_hpc_provider._core.schedulers.base import Scheduler
 
 # A scheduler revises its estimates all the time. One is news if it moves by this much, and a quarter of the wait.
 _ESTIMATE_SLACK = 300
@@ -109,7 +109,7 @@ class Board:
         return next((each for each in self.outputs if each.slot == slot and each.token == token), None)
 
     def note(
-        self, ledger: Ledger, sightings: Mapping[int, Sighting], scheduler: Scheduler, now: float | None
+        self, ledger: Ledger, observations: Mapping[int, Observation], scheduler: Scheduler, now: float | None
     ) -> Iterator[list[Change]]:
         """Catch up with the ledger, a submission at a time. ``now`` stands in for times that a look does not give."""
         latest: dict[int, str] = {}
@@ -122,21 +122,21 @@ class Board:
                 if submission.try_number < ledger.current.number:
                     _inherit(row, submission, ledger.current.adopted)
             self._name_jobs(row, submission, scheduler)
-            # Most looks find nothing new, and jobs share their sightings, so this is far cheaper than a diff.
-            column = list(map(sightings.get, row.slots)) if submission.is_live else []
+            # Most looks find nothing new, and jobs share their observations, so this is far cheaper than a diff.
+            column = list(map(observations.get, row.slots)) if submission.is_live else []
             distinct = list(dict(zip(map(id, column), column, strict=True)).values())
             ended = {outcome: len(slots) for outcome, slots in submission.ended.items()}
             if self._signatures.get(row.token) != (distinct, submission.running, ended):
                 self._signatures[row.token] = distinct, set(submission.running), ended
                 if submission.ended and not latest:
                     latest = {slot: each.token for each in ledger.submissions for slot in each.slots}
-                # A sighting is of a job's latest attempt.
+                # A observation is of a job's latest attempt.
                 retried = {slot for slot in _outcomes(submission) if latest[slot] != row.token}
-                yield _update(row, submission, sightings, retried, now)
+                yield _update(row, submission, observations, retried, now)
 
-    def correct_times(self, sightings: Mapping[int, Sighting]) -> None:
+    def correct_times(self, observations: Mapping[int, Observation]) -> None:
         """Give each job's latest attempt the times that it recorded itself."""
-        left = dict(sightings)
+        left = dict(observations)
         for row in reversed(self.rows.values()):
             for at, slot in enumerate(row.slots):
                 if (seen := left.pop(slot, None)) and seen.started_at and seen.ended_at:
@@ -175,15 +175,15 @@ def _inherit(row: Row, submission: Submission, adopted: set[int]) -> None:
 
 
 def _update(
-    row: Row, submission: Submission, sightings: Mapping[int, Sighting], retried: set[int], now: float | None
+    row: Row, submission: Submission, observations: Mapping[int, Observation], retried: set[int], now: float | None
 ) -> list[Change]:
     outcomes, changes = _outcomes(submission), []
     for at, slot in enumerate(row.slots):
-        was, outcome, seen = row.states[at], outcomes.get(slot), None if slot in retried else sightings.get(slot)
+        was, outcome, seen = row.states[at], outcomes.get(slot), None if slot in retried else observations.get(slot)
         state = outcome or ("running" if slot in submission.running else "queued")
         if (state == was and (outcome or not seen)) or (state == "queued" and not seen and was is None):
             continue
-        seen = seen or Sighting(state)
+        seen = seen or Observation(state)
         if not outcome and seen.state not in LIVE_STATES:
             # It seems to have ended, and the evidence is awaited.
             continue

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 from airflow_hpc_provider._airflow.compat.metrics import stats
 from airflow_hpc_provider._airflow.observer.board import Change
-from airflow_hpc_provider.engine.watcher import Watcher
-from airflow_hpc_provider.models.ledger import Ledger
+from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.model.ledger import Ledger
 
 _last_polls: WeakKeyDictionary[Watcher, float] = WeakKeyDictionary()
 

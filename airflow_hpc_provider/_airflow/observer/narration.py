@@ -4,7 +4,7 @@ from collections import Counter
 
 from airflow_hpc_provider._airflow.observer.board import Board, Change, Row
 from airflow_hpc_provider._airflow.observer.wording import inert, moment, span
-from airflow_hpc_provider.models.outcomes import COMPLETED, REASONS
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS
 from airflow_hpc_provider.models.results import StageStatus
 
 _REASONS_SHOWN = 3

@@ -8,12 +8,12 @@ from typing import Literal
 
 from airflow_hpc_provider._airflow.observer.board import Board, Change, Output
 from airflow_hpc_provider._airflow.observer.wording import lines_of, log_output
-from airflow_hpc_provider.engine.tracker import Log
-from airflow_hpc_provider.engine.watcher import Watcher
-from airflow_hpc_provider.folder.formats import as_log
-from airflow_hpc_provider.models.evidence import LogPiece, LogRequest
-from airflow_hpc_provider.models.ledger import Ledger, Submission
-from airflow_hpc_provider.models.units import show_size
+from airflow_hpc_provider._core.engine.tracker import Log
+from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest
+from airflow_hpc_provider._core.model.units import show_size
+from airflow_hpc_provider._core.staging.formats import as_log
 
 _STREAMS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
 # Bytes of each stream: logged at one look, and kept for the tab.

@@ -9,11 +9,11 @@ from typing import Any
 
 from airflow_hpc_provider._airflow.observer.narration import job_title
 from airflow_hpc_provider._airflow.observer.wording import counted, inert, log_fold, span
-from airflow_hpc_provider.engine.tracker import Log
-from airflow_hpc_provider.models.evidence import Sighting
-from airflow_hpc_provider.models.outcomes import COMPLETED
+from airflow_hpc_provider._core.engine.tracker import Log
+from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
-from airflow_hpc_provider.models.units import show_size
 
 FAILURES_IN_LOG = 5
 LINES_OF_A_FAILURE = 30
@@ -56,9 +56,9 @@ def details_of(jobs: Sequence[JobStatus]) -> list[dict[str, Any]]:
     return details
 
 
-def sighting_of(job: JobStatus) -> Sighting:
+def observation_of(job: JobStatus) -> Observation:
     start, end = (job.metrics.get(key) for key in ("start_time", "end_time"))
-    return Sighting(
+    return Observation(
         job.reason or job.status,
         started_at=start and datetime.fromisoformat(start).timestamp(),
         ended_at=end and datetime.fromisoformat(end).timestamp(),

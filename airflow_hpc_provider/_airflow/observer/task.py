@@ -15,17 +15,17 @@ from airflow_hpc_provider._airflow.observer.board import Board, Change
 from airflow_hpc_provider._airflow.observer.output import OutputReader
 from airflow_hpc_provider._airflow.observer.pacing import Pacer
 from airflow_hpc_provider._airflow.observer.wording import log_fold, request_text
-from airflow_hpc_provider.engine.stage import Stage
-from airflow_hpc_provider.engine.standing import stage_status, standing_of
-from airflow_hpc_provider.engine.tracker import Log, Observer
-from airflow_hpc_provider.engine.watcher import Watcher
-from airflow_hpc_provider.models.evidence import Sighting
-from airflow_hpc_provider.models.ledger import Ledger
-from airflow_hpc_provider.models.manifest import FrozenJob
-from airflow_hpc_provider.models.outcomes import COMPLETED
+from airflow_hpc_provider._core.engine.progress import progress_of, stage_status
+from airflow_hpc_provider._core.engine.stage import Stage
+from airflow_hpc_provider._core.engine.tracker import Log, Observer
+from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.slots import format_ranges
+from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.models.results import StageExecutionResult
-from airflow_hpc_provider.models.slots import format_ranges
-from airflow_hpc_provider.schedulers.base import Scheduler
 
 _PATIENCE = 20
 # The longest that catching up with a large stage holds the event loop before it lets others run.
@@ -61,16 +61,16 @@ class TaskObserver(Observer):
             self._board.outage_since = time.time()
             self._pacer.touch()
 
-    async def seen(self, ledger: Ledger, sightings: Mapping[int, Sighting], watcher: Watcher) -> None:
+    async def seen(self, ledger: Ledger, observations: Mapping[int, Observation], watcher: Watcher) -> None:
         with self._harmless():
             self._ledger = ledger
             metrics.time_poll(ledger, watcher)
             if not ledger.current.opening:
-                await self._see(ledger, sightings, watcher)
+                await self._see(ledger, observations, watcher)
 
     async def hand_over(self) -> None:
         """In a trigger, before its event. The worker of a stage that is over will find the rest in its result."""
-        if standing_of(self._ledger).over:
+        if progress_of(self._ledger).over:
             self._pacer.behind = False
         await self.flush()
 
@@ -105,10 +105,10 @@ class TaskObserver(Observer):
             summary.log_summary(self._log, result, single=stage.ledger.single)
         with self._harmless():
             ledger = self._take_up(stage)
-            sightings = dict(zip(stage.jobs, map(summary.sighting_of, result.job_statuses), strict=True))
+            observations = dict(zip(stage.jobs, map(summary.observation_of, result.job_statuses), strict=True))
             self._board.outage_since = None
-            self._note(ledger, sightings, stage.tracker.watcher.scheduler)
-            self._board.correct_times(sightings)
+            self._note(ledger, observations, stage.tracker.watcher.scheduler)
+            self._board.correct_times(observations)
             self._take_tally().send(ledger)
             edition = self._edition()
             edition.view["details"] = summary.details_of(result.job_statuses)
@@ -116,11 +116,11 @@ class TaskObserver(Observer):
                 edition.status["status"] = "failed"
             self._in_lane(publishing.write_as_worker, edition, self._link(), last=True).result()
 
-    async def _see(self, ledger: Ledger, sightings: Mapping[int, Sighting], watcher: Watcher) -> None:
+    async def _see(self, ledger: Ledger, observations: Mapping[int, Observation], watcher: Watcher) -> None:
         await self._load()
         self._locate(watcher.scheduler)
         board, changes, paused_at = self._board, list[Change](), time.monotonic()
-        for some in board.note(ledger, sightings, watcher.scheduler, time.time()):
+        for some in board.note(ledger, observations, watcher.scheduler, time.time()):
             changes += some
             self._tally.add(some)
             if time.monotonic() - paused_at > _SLICE:
@@ -139,8 +139,8 @@ class TaskObserver(Observer):
             board.outage_since, self._write_failed = None, False
             self._pacer.touch()
 
-    def _note(self, ledger: Ledger, sightings: Mapping[int, Sighting], scheduler: Scheduler) -> list[Change]:
-        changes = [each for some in self._board.note(ledger, sightings, scheduler, None) for each in some]
+    def _note(self, ledger: Ledger, observations: Mapping[int, Observation], scheduler: Scheduler) -> list[Change]:
+        changes = [each for some in self._board.note(ledger, observations, scheduler, None) for each in some]
         self._tally.add(changes)
         return changes
 
@@ -229,7 +229,7 @@ class TaskObserver(Observer):
             "at": time.time(),
             "opening": ledger.current.opening,
             "due": format_ranges(
-                standing_of(ledger).due | {slot for sub in ledger.unconfirmed() for slot in sub.slots}
+                progress_of(ledger).due | {slot for sub in ledger.unconfirmed() for slot in sub.slots}
             ),
             "max_concurrent": ledger.rules.max_concurrent,
             "board": self._board.dump(),

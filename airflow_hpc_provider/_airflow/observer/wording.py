@@ -3,10 +3,10 @@
 import re
 from datetime import UTC, datetime
 
-from airflow_hpc_provider.engine.report import defused
-from airflow_hpc_provider.engine.tracker import Log
-from airflow_hpc_provider.models.manifest import Request
-from airflow_hpc_provider.models.units import show_size
+from airflow_hpc_provider._core.engine.report import defused
+from airflow_hpc_provider._core.engine.tracker import Log
+from airflow_hpc_provider._core.model.manifest import Request
+from airflow_hpc_provider._core.model.units import show_size
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 _LINES_SINGLY = 100

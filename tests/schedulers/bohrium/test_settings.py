@@ -1,12 +1,12 @@
 import pytest
 
+from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
+from airflow_hpc_provider._core.model.site import Endpoint, Site
+from airflow_hpc_provider._core.schedulers.bohrium import BohriumScheduler
+from airflow_hpc_provider._core.schedulers.bohrium.order import Options
+from airflow_hpc_provider._core.schedulers.bohrium.settings import BohriumSettings, address_of
 from airflow_hpc_provider._provider.bohrium import FORM
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.models.manifest import FrozenJob, Request
-from airflow_hpc_provider.models.site import Endpoint, Site
-from airflow_hpc_provider.schedulers.bohrium import BohriumScheduler
-from airflow_hpc_provider.schedulers.bohrium.order import Options
-from airflow_hpc_provider.schedulers.bohrium.settings import BohriumSettings, address_of
 from tests.conftest import EXAMPLES
 
 SITE = {"project_id": 1, "image": "images.example.org/a:1", "machine_type": "c2_m4_cpu, c8_m16_cpu"}

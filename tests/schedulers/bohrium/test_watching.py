@@ -4,11 +4,11 @@ import dataclasses
 import pytest
 
 from airflow_hpc_provider import Job, Policy
-from airflow_hpc_provider.folder import sealed
-from airflow_hpc_provider.models.evidence import LogRequest
-from airflow_hpc_provider.models.ledger import Submission
-from airflow_hpc_provider.models.site import Endpoint
-from airflow_hpc_provider.schedulers.bohrium import BohriumScheduler, verdict
+from airflow_hpc_provider._core.model.ledger import Submission
+from airflow_hpc_provider._core.model.observations import LogRequest
+from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.schedulers.bohrium import BohriumScheduler, verdict
+from airflow_hpc_provider._core.staging import parcel
 from tests.contract.suite import endings, finish
 from tests.rigs.waiting import wait_for
 from tests.standins.bohrium import PROFILES
@@ -207,7 +207,7 @@ def test_live_log_gives_only_what_is_new_and_only_so_much(bohrium, hook, trace):
 def test_verdict(detail, record, state):
     line = f"1 {record} timeout=0 missing=0 restarts=0 parts=1 run=0 objectives=-1 start=1 end=2\n"
     submission = Submission(slots={0}, attempt=1, try_number=1, submitted_at=0, handle={"minutes": 10})
-    assert verdict.judge(detail, sealed.parse_verdict(line.encode()), submission).state == state
+    assert verdict.judge(detail, parcel.parse_verdict(line.encode()), submission).state == state
 
 
 def test_every_status_is_known():

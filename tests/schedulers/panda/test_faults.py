@@ -6,9 +6,9 @@ import pytest
 
 from airflow_hpc_provider import Job, Policy
 from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider.engine.opening import Declaration, begin_try
-from airflow_hpc_provider.models.ledger import Try
-from airflow_hpc_provider.schedulers.panda.client import Client
+from airflow_hpc_provider._core.engine.try_setup import Declaration, begin_try
+from airflow_hpc_provider._core.model.ledger import Try
+from airflow_hpc_provider._core.schedulers.panda.client import Client
 from tests.contract.suite import FAST, endings, finish
 
 

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from airflow_hpc_provider import Job, Policy, Resources
-from airflow_hpc_provider.cli.check import run_test_job
+from airflow_hpc_provider._airflow.cli.check import run_test_job
 from airflow_hpc_provider.exceptions import InvalidStage
 from tests.contract.suite import FAST, endings, finish, objective
 

@@ -7,10 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from airflow_hpc_provider.models.ledger import Submission
-from airflow_hpc_provider.models.site import Endpoint
-from airflow_hpc_provider.schedulers.batch.dialect import Ticket
-from airflow_hpc_provider.schedulers.slurm.dialect import SlurmDialect
+from airflow_hpc_provider._core.model.ledger import Submission
+from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.schedulers.batch.dialect import Ticket
+from airflow_hpc_provider._core.schedulers.slurm.dialect import SlurmDialect
 from tests.rigs.slurm import SlurmRig
 from tests.rigs.waiting import wait_for
 

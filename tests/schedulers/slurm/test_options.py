@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from airflow_hpc_provider._core.model.manifest import Request
+from airflow_hpc_provider._core.schedulers.slurm import options
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.models.manifest import Request
-from airflow_hpc_provider.schedulers.slurm import options
 
 GB = 1024**3
 

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
+from airflow_hpc_provider._core.model.faults import QueueFull, UnreadableReply
+from airflow_hpc_provider._core.schedulers.batch.dialect import ArrayTooLarge, OwnQueueFull
+from airflow_hpc_provider._core.schedulers.batch.queue import by_token
+from airflow_hpc_provider._core.transports.base import Reply
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.models.faults import QueueFull, UnreadableReply
-from airflow_hpc_provider.schedulers.batch.dialect import ArrayTooLarge, OwnQueueFull
-from airflow_hpc_provider.schedulers.batch.queue import by_token
-from airflow_hpc_provider.transports.base import Reply
 from tests.schedulers.slurm.record import DIALECT, FOLDER, ticket
 
 
@@ -27,13 +27,13 @@ def test_queue_gives_each_jobs_state_and_code_by_its_token(said):
         token: {id_} for token, id_ in said["ids"].items()
     }
     ok, failed, crashed, waiting, array, doomed = (rows[token] for token in said["ids"])
-    assert [(row.sighting.state, row.code) for row in ok + failed + crashed] == [
+    assert [(row.observation.state, row.code) for row in ok + failed + crashed] == [
         ("completed", 0),
         ("exit_code", 3),
         ("exit_code", 139),
     ]
-    assert sorted((row.elements, row.sighting.state) for row in array) == [([1], "running"), ([2, 3, 4], "queued")]
-    assert (waiting[0].sighting.note, doomed[0].sighting.state) == (
+    assert sorted((row.elements, row.observation.state) for row in array) == [([1], "running"), ([2, 3, 4], "queued")]
+    assert (waiting[0].observation.note, doomed[0].observation.state) == (
         "the partition is down (PartitionDown)",
         "cancelled",
     )
@@ -41,7 +41,7 @@ def test_queue_gives_each_jobs_state_and_code_by_its_token(said):
 
 def test_history_gives_the_same_endings(said):
     rows = DIALECT.parse_history(reply(said["sacct"]), [ticket(*each) for each in said["ids"].items()])
-    endings = {row.id: (row.sighting.state, row.code) for row in rows}
+    endings = {row.id: (row.observation.state, row.code) for row in rows}
     ok, failed, crashed, *_, doomed = said["ids"].values()
     assert [endings[ok], endings[failed], endings[crashed]] == [("completed", 0), ("exit_code", 3), ("exit_code", 139)]
     assert endings[doomed][0] == "cancelled"

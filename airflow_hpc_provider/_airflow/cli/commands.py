@@ -1,0 +1,157 @@
+"""Runs a command: one report on standard output, all else on standard error, and an exit code."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+from airflow_hpc_provider._airflow.cli import check as checking
+from airflow_hpc_provider._airflow.cli import display
+from airflow_hpc_provider._airflow.cli import sweep as sweeping
+from airflow_hpc_provider._airflow.cli.display import Report
+from airflow_hpc_provider._airflow.cli.survey import OwnStage, take_survey
+from airflow_hpc_provider._airflow.cli.target import WrongArgument, hook_for
+from airflow_hpc_provider._airflow.compat import cli_process
+from airflow_hpc_provider._core.schedulers.inspection import Finding
+from airflow_hpc_provider.exceptions import HpcError
+from airflow_hpc_provider.hooks.base import BaseHpcHook
+
+_FAILED, _WRONG_ARGUMENT, _INTERRUPTED = 1, 2, 130
+
+
+def check(args: Namespace) -> None:
+    _run(args, _check, display.check_lines)
+
+
+def jobs(args: Namespace) -> None:
+    _run(args, _jobs, display.jobs_lines)
+
+
+def sweep(args: Namespace) -> None:
+    def hpc_sweep(args: Namespace) -> None:
+        _run(args, _sweep, display.sweep_lines)
+
+    (cli_process.audited(hpc_sweep) if args.yes else hpc_sweep)(args)
+
+
+def _check(hook: BaseHpcHook, args: Namespace) -> Report:
+    if args.job_defaults and not args.submit:
+        raise WrongArgument("--job-defaults is for the test job. Add --submit.")
+    try:
+        job_defaults = json.loads(args.job_defaults or "null")
+    except ValueError as error:
+        raise WrongArgument(f"--job-defaults is not JSON: {error}.") from None
+    findings = [*checking.diagnose(hook), checking.check_executor()]
+    if args.submit and any(finding.status == "failed" for finding in findings):
+        findings.append(Finding("test job", "skipped", "not submitted, since another check failed"))
+    elif args.submit:
+        findings.append(checking.run_test_job(hook, job_defaults, args.timeout, logging.getLogger(__name__)))
+    return {"ok": all(each.status != "failed" for each in findings), "checks": [asdict(each) for each in findings]}
+
+
+def _jobs(hook: BaseHpcHook, args: Namespace) -> Report:
+    survey = take_survey(hook, args.dag_id)
+    return {
+        "ok": not survey.errors,
+        "errors": survey.errors,
+        "jobs": [job for stage in survey.stages for job in _job_entries(stage)],
+        "left_alone": survey.left_alone,
+    }
+
+
+def _sweep(hook: BaseHpcHook, args: Namespace) -> Report:
+    survey = take_survey(hook, args.dag_id)
+    orphans, old = sweeping.orphans(survey.stages), sweeping.with_old_folders(survey.stages, args.older_than)
+    cancelled = sweeping.cancel(hook._watcher, orphans) if args.yes else {}
+    removed = sweeping.remove(hook._watcher, old, cancelled) if args.yes else {}
+
+    def outcome(outcomes: dict[str, sweeping.Outcome], stage: OwnStage) -> dict[str, Any]:
+        return outcomes.get(stage.ledger.stage_id, sweeping.Outcome("none"))._asdict()
+
+    return {
+        "ok": not survey.errors and all(each.action != "failed" for each in (*cancelled.values(), *removed.values())),
+        "errors": survey.errors,
+        "dry_run": not args.yes,
+        "jobs": [job | outcome(cancelled, stage) for stage in orphans for job in _job_entries(stage)],
+        "folders": [_folder_entry(stage) | outcome(removed, stage) for stage in old],
+        "left_alone": survey.left_alone,
+    }
+
+
+def _stage_entry(stage: OwnStage) -> dict[str, Any]:
+    return {
+        **stage.task._asdict(),
+        "task_state": "deleted" if stage.row is None else stage.row.state or "none",
+        "stage_id": stage.ledger.stage_id,
+        "stage_name": stage.ledger.stage_name,
+    }
+
+
+def _job_entries(stage: OwnStage) -> Iterator[dict[str, Any]]:
+    for each in stage.live:
+        job = {"native_id": each.native_id, "token": each.token, "counts": dict(each.counts), "note": each.note}
+        yield job | _stage_entry(stage) | {"orphaned": stage.task_has_ended}
+
+
+def _folder_entry(stage: OwnStage) -> dict[str, Any]:
+    used = datetime.fromtimestamp(sweeping.last_used(stage) or 0, UTC).isoformat(timespec="seconds")
+    return {"path": stage.folder and stage.folder.path, "last_used": used} | _stage_entry(stage)
+
+
+def _run(
+    args: Namespace, work: Callable[[BaseHpcHook, Namespace], Report], lines: Callable[[Report], Iterator[str]]
+) -> None:
+    report: Report = {"conn_id": args.conn_id, "scheduler": args.scheduler, "ok": False, "errors": []}
+    text: list[str] = []
+    try:
+        with _output_aside(), _interruptible(), cli_process.as_server():
+            hook = hook_for(args.conn_id, args.scheduler)
+            report.update(conn_id=hook.conn_id, scheduler=hook.conn_type)
+            try:
+                report.update(work(hook, args))
+            finally:
+                hook._close()
+        text, code = list(lines(report)), 0 if report["ok"] else _FAILED
+    except HpcError as error:
+        report["errors"], code = [str(error)], _WRONG_ARGUMENT if isinstance(error, WrongArgument) else _FAILED
+    except KeyboardInterrupt:
+        report["errors"], code = ["Interrupted."], _INTERRUPTED
+    for line in [json.dumps(report, indent=2)] if args.output == "json" else text:
+        print(line)
+    for message in report["errors"]:
+        print(display.printable(message), file=sys.stderr)
+    if code:
+        raise SystemExit(code)
+
+
+@contextlib.contextmanager
+def _output_aside() -> Iterator[None]:
+    """Airflow's loggers, secrets backends and vendors' clients all print to standard output."""
+    stream = sys.stdout
+    stream.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stream.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """A SIGTERM, as from ``timeout``, must not leave the test job behind."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

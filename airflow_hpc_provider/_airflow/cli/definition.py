@@ -1,0 +1,46 @@
+"""The commands and their arguments. Airflow imports this for every command, so it imports little."""
+
+import argparse
+from typing import Any
+
+from airflow_hpc_provider._airflow.compat.cli_arguments import ActionCommand, Arg, GroupCommand, lazy_load_command
+from airflow_hpc_provider._core.model.units import parse_duration
+
+_COMMANDS = "airflow_hpc_provider._airflow.cli.commands"
+_EXIT_CODES = "Exits with 0 if all went well, 1 if something failed or could not be seen, and 2 for a wrong argument."
+
+
+def _duration(text: str) -> int:
+    try:
+        return 0 if text.rstrip("smhd") == "0" else parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def commands() -> list[Any]:
+    shared = (
+        Arg(("conn_id",), nargs="?", metavar="CONN_ID", help="The connection. By default, that of --scheduler"),
+        Arg(("--scheduler",), help="What an ssh connection leads to, such as local (default: slurm)"),
+        Arg(("-o", "--output"), choices=("table", "json"), default="table", help="The format (default: table)"),
+    )
+    dag_id = Arg(("-d", "--dag-id"), help="Only this DAG's tasks")
+    check = (
+        Arg(("--submit",), action="store_true", help="Also run a test job"),
+        Arg(("--job-defaults",), metavar="JSON", help='For the test job, as {"resources": {"queue": "debug"}}'),
+        Arg(("--timeout",), type=_duration, default="10m", help="Cancel the test job after this long (default: 10m)"),
+    )
+    sweep = (
+        dag_id,
+        Arg(("--older-than",), type=_duration, default="30d", metavar="AGE", help="For folders (default: 30d)"),
+        Arg(("-y", "--yes"), action="store_true", help="Cancel and remove. Without it, nothing is changed"),
+    )
+    actions = (
+        ("check", "Test a connection: login, scheduler, accounting, limits and work folder", check),
+        ("jobs", "List this Airflow's live jobs on a cluster, and their tasks", (dag_id,)),
+        ("sweep", "List jobs whose task has ended, and old stage folders; with --yes, cancel and remove them", sweep),
+    )
+    subcommands = [
+        ActionCommand(name, text, lazy_load_command(f"{_COMMANDS}.{name}"), (*shared, *own), epilog=_EXIT_CODES)
+        for name, text, own in actions
+    ]
+    return [GroupCommand("hpc", "Check HPC clusters, and see and clean up the jobs on them", subcommands)]

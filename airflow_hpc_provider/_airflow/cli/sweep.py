@@ -1,0 +1,129 @@
+"""Cancels the jobs of tasks that have ended, and removes old stage folders.
+
+It never stores a ledger. A task can be cleared at any moment, and the ledger is then its worker's.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from airflow_hpc_provider._airflow import portal
+from airflow_hpc_provider._airflow.cli.survey import OwnStage
+from airflow_hpc_provider._airflow.compat import database
+from airflow_hpc_provider._airflow.compat.database import TaskRow
+from airflow_hpc_provider._airflow.task_state import ENDED_STATES
+from airflow_hpc_provider._core.engine.tracker import Tracker
+from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.model.ledger import Submission
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
+
+
+class Outcome(NamedTuple):
+    action: Literal["none", "cancelled", "removed", "skipped", "failed"]
+    detail: str | None = None
+
+
+_REVIVED = Outcome("skipped", "Its task has been cleared or changed meanwhile.")
+
+
+class _Warnings:
+    """A tracker's log, of which only the last complaint is wanted."""
+
+    last: str | None = None
+
+    def info(self, message: str, /, *args: Any) -> None:
+        pass
+
+    def warning(self, message: str, /, *args: Any) -> None:
+        self.last = message % args
+
+
+def orphans(stages: Sequence[OwnStage]) -> list[OwnStage]:
+    return [stage for stage in stages if stage.live and stage.task_has_ended]
+
+
+def last_used(stage: OwnStage) -> float | None:
+    """When the folder's task or the last of its jobs ended."""
+    if stage.folder is None or stage.folder.changed_at is None:
+        return None
+    return max(stage.folder.changed_at, (stage.row and stage.row.ended_at) or 0)
+
+
+def with_old_folders(stages: Sequence[OwnStage], age: float) -> list[OwnStage]:
+    now = time.time()
+    return [
+        stage
+        for stage in stages
+        if _is_done_with(stage.row) and (used := last_used(stage)) is not None and max(now - used, 0) >= age
+    ]
+
+
+def cancel(watcher: Watcher, stages: Sequence[OwnStage]) -> dict[str, Outcome]:
+    """By stage id. All at once, so that they share their queries and one cancel command."""
+    rows = database.task_rows({stage.task for stage in stages})
+    due = [stage for stage in stages if _is_unchanged(stage, rows.get(stage.task))]
+
+    async def cancel_all() -> list[Outcome]:
+        return await asyncio.gather(*(cancel_stage(watcher, stage) for stage in due))
+
+    outcomes = {stage.ledger.stage_id: _REVIVED for stage in stages}
+    outcomes.update(zip((stage.ledger.stage_id for stage in due), portal.run(cancel_all()), strict=True))
+    return outcomes
+
+
+def remove(watcher: Watcher, stages: Sequence[OwnStage], cancelled: dict[str, Outcome]) -> dict[str, Outcome]:
+    """By stage id. One by one, each straight after a last look at its task."""
+    outcomes: dict[str, Outcome] = {}
+    outage = None
+    for stage in stages:
+        stage_id = stage.ledger.stage_id
+        if outage:
+            outcomes[stage_id] = outage
+        elif stage.live and cancelled[stage_id].action != "cancelled":
+            outcomes[stage_id] = Outcome("skipped", "Its jobs may still be running.")
+        else:
+            try:
+                outcomes[stage_id] = _remove(watcher, stage)
+            except HpcError as error:
+                outcomes[stage_id] = Outcome("failed", str(error))
+                outage = outcomes[stage_id] if isinstance(error, ClusterUnreachable) else None
+    return outcomes
+
+
+def _remove(watcher: Watcher, stage: OwnStage) -> Outcome:
+    row = database.task_rows([stage.task]).get(stage.task)
+    if not _is_unchanged(stage, row) or not _is_done_with(row):
+        return _REVIVED
+    portal.run(watcher.scheduler.remove(stage.ledger))
+    return Outcome("removed")
+
+
+async def cancel_stage(watcher: Watcher, stage: OwnStage) -> Outcome:
+    ledger, log, now = stage.ledger.model_copy(deep=True), _Warnings(), time.time()
+    ledger.current.cancelled_at = now
+    tracker = Tracker(watcher, ledger, log)
+    # The cancelling tries this again, and reports it.
+    with contextlib.suppress(HpcError):
+        await tracker.identify_or_abandon()
+    # Jobs that bear the stage's tokens though the ledger does not know them, or there is no ledger any more.
+    watched = {submission.native_id for submission in ledger.watched()}
+    strays = [presence for presence in stage.live if presence.native_id and presence.native_id not in watched]
+    ledger.submissions += [
+        Submission(token=each.token, native_id=each.native_id, slots={slot}, attempt=1, try_number=1, submitted_at=now)
+        for slot, each in enumerate(strays, ledger.next_slot)
+    ]
+    return Outcome("cancelled") if await tracker.cancel() else Outcome("failed", log.last)
+
+
+def _is_done_with(row: TaskRow | None) -> bool:
+    """While its run goes on, later tasks may read the folder."""
+    return row is None or (row.state in ENDED_STATES and row.run_state in ENDED_STATES)
+
+
+def _is_unchanged(stage: OwnStage, row: TaskRow | None) -> bool:
+    """A task that has run again and ended again has other jobs than those that were seen."""
+    if row is None or stage.row is None:
+        return row is None
+    return row.state in ENDED_STATES and (row.try_number, row.ended_at) == (stage.row.try_number, stage.row.ended_at)

@@ -1,0 +1,75 @@
+"""The event in which a trigger hands a stage back to a worker: what it saw, and why it stopped."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat, require_format
+from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
+
+FORMAT = 1
+
+_ERRORS: dict[str, type[HpcError]] = {
+    "unreachable": ClusterUnreachable,
+    "gone": StageGone,
+    "format": UnknownFormat,
+}
+
+
+class _Progress(BaseModel):
+    running: Slots = Field(default_factory=set)
+    ended: dict[str, Slots] = Field(default_factory=dict)
+    notes: dict[str, str] = Field(default_factory=dict)
+    doubted: dict[int, Slots] = Field(default_factory=dict)
+    cancelling: Slots = Field(default_factory=set)
+    throttle: int | None = None
+    handle: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Event(BaseModel):
+    stage_id: str
+    looked_at: float
+    submissions: dict[str, _Progress] = Field(default_factory=dict)
+    withdrawn: Slots = Field(default_factory=set)
+    cancelled_at: float | None = None
+    throttle_refusal: str | None = None
+    error: tuple[str, str] | None = None
+
+
+def event_of(ledger: Ledger, tokens: set[str], error: HpcError | None) -> dict[str, Any]:
+    """``tokens`` are those of the submissions that were live when the trigger began."""
+    kind = next((name for name, each in _ERRORS.items() if isinstance(error, each)), "other")
+    event = _Event(
+        stage_id=ledger.stage_id,
+        looked_at=ledger.looked_at,
+        submissions={
+            sub.token: _Progress(**{field: getattr(sub, field) for field in _Progress.model_fields})
+            for sub in ledger.submissions
+            if sub.token in tokens
+        },
+        withdrawn=ledger.current.withdrawn,
+        cancelled_at=ledger.current.cancelled_at,
+        throttle_refusal=ledger.throttle_refusal,
+        error=None if error is None else (kind, str(error)),
+    )
+    return {"version": FORMAT, **event.model_dump(mode="json", exclude_defaults=True)}
+
+
+def take_event(ledger: Ledger, payload: dict[str, Any]) -> None:
+    """Write an event into the ledger, then raise the error that it carries."""
+    require_format("The trigger's event", payload.get("version"), FORMAT)
+    event = _Event.model_validate(payload)
+    if event.stage_id != ledger.stage_id:
+        return
+    for submission in ledger.submissions:
+        if (progress := event.submissions.get(submission.token)) and submission.is_live:
+            for field, value in progress:
+                setattr(submission, field, value)
+    ledger.looked_at = max(ledger.looked_at, event.looked_at)
+    ledger.current.withdrawn |= event.withdrawn
+    ledger.current.cancelled_at = event.cancelled_at or ledger.current.cancelled_at
+    ledger.throttle_refusal = event.throttle_refusal or ledger.throttle_refusal
+    if event.error:
+        raise _ERRORS.get(event.error[0], HpcError)(event.error[1])

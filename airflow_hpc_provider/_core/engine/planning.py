@@ -1,0 +1,151 @@
+"""What to submit next, how to share ``max_concurrent``, and when a worker is needed. Pure."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
+
+from airflow_hpc_provider._core.engine.progress import SlotProgress, cancelling, stranded
+from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
+from airflow_hpc_provider._core.model.site import Site
+from airflow_hpc_provider._core.schedulers.base import Batch
+
+# The ledger is stored before and after each round of submissions.
+_ROUND = 100
+# Under a cap on submitted jobs, a worker is woken at once when this share of the room is free.
+_REFILL = 0.25
+_SHORTAGES = ("out_of_memory", "timeout")
+
+
+def plan(ledger: Ledger, progress: SlotProgress, jobs: Mapping[int, FrozenJob], most: int, now: float) -> list[Batch]:
+    """The next round of submissions. Jobs go together when they ask for the same and are on the same attempt."""
+    due = sorted(progress.due, key=lambda slot: jobs[slot].index)[:most]
+    attempts = Counter(chain.from_iterable(sub.tried & progress.due for sub in ledger.submissions))
+    shortages = {
+        reason: Counter(chain.from_iterable(sub.ended.get(reason, ()) for sub in ledger.submissions))
+        for reason in _SHORTAGES
+    }
+    spelled: dict[int, str] = {}
+    groups: dict[tuple[object, ...], list[FrozenJob]] = defaultdict(list)
+    for slot in due:
+        job = jobs[slot]
+        if id(job.request) not in spelled:
+            spelled[id(job.request)] = repr(job.request)
+        history = (attempts[slot], *(count[slot] for count in shortages.values())) if slot in attempts else (0, 0, 0)
+        groups[*history, spelled[id(job.request)], slot if job.header is not None else None].append(job)
+
+    size = ledger.batch_limit
+    batches = []
+    for group in groups.values():
+        first = group[0].slot
+        request = _raised(ledger, group[0].request, shortages["out_of_memory"][first], shortages["timeout"][first])
+        for start in range(0, len(group), size):
+            members = sorted(group[start : start + size], key=lambda job: job.slot)
+            submission = Submission(
+                slots={job.slot for job in members},
+                attempt=attempts[first] + 1,
+                try_number=ledger.current.number,
+                submitted_at=now,
+            )
+            batches.append(Batch(submission, members, request))
+    return batches[:_ROUND]
+
+
+def batch_again(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJob]) -> Batch:
+    """A submission that has not arrived, as it was first sent."""
+    members = [jobs[slot] for slot in sorted(submission.slots)]
+    return Batch(submission, members, request_in(ledger, submission, members[0]))
+
+
+def request_in(ledger: Ledger, submission: Submission, job: FrozenJob) -> Request:
+    """What a job asked for in one of its attempts."""
+    if submission.attempt == 1:
+        return job.request
+    earlier = [sub for sub in ledger.submissions if sub.attempt < submission.attempt]
+    memory, time = (sum(job.slot in sub.ended.get(reason, ()) for sub in earlier) for reason in _SHORTAGES)
+    return _raised(ledger, job.request, memory, time)
+
+
+def shares(ledger: Ledger) -> list[tuple[Submission, int | None]]:
+    """The submissions whose throttle should change.
+
+    The oldest take what they can use and leave the rest. A share thus shrinks only as its own jobs end, so
+    applying these late, twice or from two places never lets too many run.
+    """
+    left = ledger.rules.max_concurrent
+    changes: list[tuple[Submission, int | None]] = []
+    for submission in () if ledger.throttle_refusal else ledger.submissions:
+        live = len(submission.live)
+        if not live:
+            continue
+        has = live if submission.throttle is None else min(submission.throttle, live)
+        share = live if left is None else min(live, left)
+        if share != has and not submission.cancelling >= submission.live:
+            changes.append((submission, None if left is None else share))
+        if left is not None:
+            left = max(left - max(share, len(submission.running)), 0)
+    return changes
+
+
+def cancel_patience(site: Site) -> float:
+    """How long a deferred task waits for a cancel to be confirmed."""
+    return max(10 * site.grace_period, 60)
+
+
+def cancel_overdue(ledger: Ledger, site: Site, now: float) -> bool:
+    since = ledger.current.cancelled_at
+    return since is not None and now >= since + cancel_patience(site) and bool(cancelling(ledger))
+
+
+def needs_worker(ledger: Ledger, progress: SlotProgress, throttles: bool, site: Site, now: float) -> bool:
+    current = ledger.current
+    if cancel_overdue(ledger, site, now):
+        return True
+    if now < current.not_before:
+        return False
+    if current.opening:
+        return not cancelling(ledger)
+    if progress.over or ledger.unconfirmed() or stranded(ledger):
+        return True
+    ready = sendable(ledger, progress, throttles)
+    # Each waking costs a worker some seconds, so what has become due is gathered for a poll_interval.
+    rested = now >= current.worked_at + ledger.rules.poll_interval
+    if not ready or current.room is None:
+        return bool(ready) and rested
+    free = current.room - len(progress.live)
+    if free <= 0:
+        return may_probe(ledger, site, now)
+    return rested or free >= min(ready, current.room * _REFILL)
+
+
+def may_probe(ledger: Ledger, site: Site, now: float) -> bool:
+    """Our room grows when the user's other jobs end, which only offering one more shows."""
+    return ledger.current.room not in (None, site.max_submitted) and now >= ledger.current.probe_at
+
+
+def sendable(ledger: Ledger, progress: SlotProgress, throttles: bool) -> int:
+    """How many of the due jobs ``max_concurrent`` lets go out."""
+    limit = ledger.rules.max_concurrent
+    if limit is None or (throttles and not ledger.throttle_refusal):
+        return len(progress.due)
+    live = ((len(sub.live), sub.throttle) for sub in ledger.submissions if sub.is_live)
+    taken = sum(count if throttle is None else min(count, throttle) for count, throttle in live)
+    return min(max(limit - taken, 0), len(progress.due))
+
+
+def _raised(ledger: Ledger, request: Request, out_of_memory: int, timeouts: int) -> Request:
+    if not out_of_memory and not timeouts:
+        return request
+    return replace(
+        request,
+        memory=_doubled(request.memory, out_of_memory, ledger.rules.max_memory),
+        walltime=_doubled(request.walltime, timeouts, ledger.rules.max_walltime),
+    )
+
+
+def _doubled(asked: int | None, times: int, ceiling: int | None) -> int | None:
+    if not times or ceiling is None:
+        return asked
+    # The site's default is not known here, so there is nothing to double.
+    return ceiling if asked is None else max(asked, min(asked << times, ceiling))

@@ -1,0 +1,1 @@
+"""Types and their rules, with no I/O."""

@@ -1,0 +1,89 @@
+"""Merges the defaults of a connection and a stage into each job."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from airflow_hpc_provider._core.model.specs import PAYLOAD_FIELDS, JobSpec, ResourcesSpec, as_list
+from airflow_hpc_provider._core.model.validation import validated
+from airflow_hpc_provider.exceptions import InvalidStage
+
+MAX_JOBS = 50_000
+
+_LIST_FIELDS = ("setup", "inputs", "outputs")
+
+
+def job_specs(jobs: object, *defaults: object) -> list[JobSpec]:
+    """Validate ``jobs`` on top of ``defaults``, of which the later outrank the earlier."""
+    if isinstance(jobs, str | bytes) or not isinstance(jobs, Sequence):
+        raise InvalidStage(
+            f"jobs must be a list of jobs, not {type(jobs).__name__}. Use job= for one job, and pass an "
+            "upstream task's output itself, as a Jinja template would turn it into text."
+        )
+    require_stage_size(len(jobs))
+    base: dict[str, Any] = {}
+    for layer in defaults:
+        base = _layered(base, _mapping({} if layer is None else layer, "job_defaults"))
+    shared = validated(ResourcesSpec, base.get("resources") or {}, "resources in job_defaults")
+    specs = []
+    with without_collecting():
+        for index, job in enumerate(jobs):
+            fields = _layered(base, _mapping(job, f"Job {index}"))
+            if "resources" not in job:
+                fields["resources"] = shared
+            specs.append(validated(JobSpec, fields, f"Job {fields.get('name') or f'job_{index}'!r}"))
+    return specs
+
+
+def require_stage_size(count: int) -> None:
+    if count > MAX_JOBS:
+        raise InvalidStage(
+            f"A stage holds at most {MAX_JOBS:,} jobs, and this one has {count:,}. Split it with .expand(), "
+            "or give each job more work."
+        )
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """So many new objects would set off a walk of all Airflow's, which takes longer than validating 10,000 jobs."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _mapping(value: object, what: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidStage(
+            f'{what} must be a Job or a dict such as {{"command": "hostname"}}, not {type(value).__name__}.'
+        )
+    return value
+
+
+def _layered(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    lists = {field: as_list(over[field]) for field in _LIST_FIELDS if field in over}
+    merged = _merged(base, {**over, **lists})
+    if any(over.get(field) is not None for field in PAYLOAD_FIELDS):
+        for field in PAYLOAD_FIELDS:
+            if field not in over:
+                merged.pop(field, None)
+    return merged
+
+
+def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        below = merged.get(key)
+        if below is None:
+            merged[key] = value
+        elif isinstance(value, Mapping) and isinstance(below, Mapping):
+            merged[key] = _merged(below, value)
+        elif isinstance(value, list | tuple) and isinstance(below, list | tuple):
+            merged[key] = [*below, *value]
+        else:
+            merged[key] = value
+    return merged

@@ -1,0 +1,175 @@
+"""The ledger: all that must survive a crash for a stage to be taken up again.
+
+It is stored before each submission and handed to the trigger, so it holds no secret and no script, and
+it grows with submissions, not with jobs. Times are seconds since the epoch.
+
+A field at its default is not stored, so changing a default changes the format.
+"""
+
+import secrets
+import uuid
+from collections.abc import Iterator
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from airflow_hpc_provider._core.model.faults import UnknownFormat, require_format
+from airflow_hpc_provider._core.model.outcomes import RECALLED, RETRIED_BY_DEFAULT
+from airflow_hpc_provider._core.model.slots import Slots
+
+FORMAT = 1
+
+
+class Rules(BaseModel):
+    """A validated policy, with ``max_memory`` in bytes and times in seconds."""
+
+    max_concurrent: int | None = None
+    retry_max: int = 0
+    retry_on: tuple[str, ...] = RETRIED_BY_DEFAULT
+    max_memory: int | None = None
+    max_walltime: int | None = None
+    timeout_sec: float | None = None
+    poll_interval: float = 30
+    min_success_ratio: float = 1.0
+    fail_fast: bool = False
+    cleanup: str = "never"
+
+
+class Submission(BaseModel):
+    """One attempt at each of some jobs, sent to the scheduler as a unit."""
+
+    token: str = Field(default_factory=lambda: secrets.token_hex(8))
+    slots: Slots
+    attempt: int
+    try_number: int
+    submitted_at: float
+    #: None until the scheduler is known to have it.
+    native_id: str | None = None
+    #: How many of its jobs may run at once; 0 is held, None is no limit.
+    throttle: int | None = None
+    #: The scheduler's own notes.
+    handle: dict[str, Any] = Field(default_factory=dict)
+    #: How often it has been sent.
+    sends: int = 1
+
+    running: Slots = Field(default_factory=set)
+    #: Jobs by outcome. An ending is final.
+    ended: dict[str, Slots] = Field(default_factory=dict)
+    #: What the scheduler said of an outcome, where nothing else will remember it.
+    notes: dict[str, str] = Field(default_factory=dict)
+    #: Jobs that seem to have ended but lack evidence, by the time at which that was first seen.
+    doubted: dict[int, Slots] = Field(default_factory=dict)
+    cancelling: Slots = Field(default_factory=set)
+
+    @property
+    def label(self) -> str:
+        """The token as it stands in a job's name."""
+        return f"hpc-{self.token}"
+
+    @property
+    def live(self) -> set[int]:
+        return self.slots.difference(*self.ended.values())
+
+    @property
+    def tried(self) -> set[int]:
+        """The jobs for which it counts as an attempt."""
+        return self.slots - self.ended[RECALLED] if RECALLED in self.ended else self.slots
+
+    @property
+    def is_live(self) -> bool:
+        return sum(map(len, self.ended.values())) < len(self.slots)
+
+    def elements(self) -> dict[int, int]:
+        """Each slot's position in the submission, from 1."""
+        return {slot: element for element, slot in enumerate(sorted(self.slots), 1)}
+
+    def end(self, slots: set[int], outcome: str, note: str | None = None) -> None:
+        for earlier in self.ended.values():
+            earlier -= slots
+        self.ended.setdefault(outcome, set()).update(slots)
+        self.running -= slots
+        if note:
+            self.notes.setdefault(outcome, note)
+
+
+class Try(BaseModel):
+    """One of Airflow's tries at the stage. Each has its own retries, deadline and waits."""
+
+    number: int = 1
+    #: Rises when the task is cleared.
+    max_tries: int = 0
+    deadline: float | None = None
+    #: The seconds that its first worker took to reach the task.
+    startup: float = 0
+    #: True until the earlier tries' jobs are dealt with and this try's manifest is frozen.
+    opening: bool = True
+    #: The task was cleared since its jobs were submitted, so those that are live must go.
+    cleared: bool = False
+    #: Live jobs taken over from an earlier try.
+    adopted: Slots = Field(default_factory=set)
+    #: Jobs that are not to be submitted, or retried, any more.
+    withdrawn: Slots = Field(default_factory=set)
+    cancelled_at: float | None = None
+    #: Set while the site caps our submissions: how many live jobs it has room for.
+    room: int | None = None
+    #: When to try whether that room has grown.
+    probe_at: float = 0
+    #: The worker has nothing to do before this time; ``setbacks`` in a row have pushed it back.
+    not_before: float = 0
+    setbacks: int = 0
+    stalled_since: float | None = None
+    unreadable_since: float | None = None
+    worked_at: float = 0
+    trigger_crashes: int = 0
+
+
+class Ledger(BaseModel):
+    stage_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    stage_name: str
+    scheduler: str
+    conn_id: str | None = None
+    #: The task that owns the stage, if there is one.
+    origin: dict[str, Any] = Field(default_factory=dict)
+    rules: Rules = Field(default_factory=Rules)
+    current: Try = Field(default_factory=Try)
+    #: The stage was declared with ``job`` or ``command``, so its results are not keyed by name.
+    single: bool = False
+
+    #: Names the manifest; None until the scheduler has been prepared for one.
+    revision: str | None = None
+    #: The slots of that manifest.
+    slots: Slots = Field(default_factory=set)
+    next_slot: int = 0
+    #: The most jobs that the scheduler takes in one submission.
+    batch_limit: int = 1
+    #: Why the scheduler will not change a throttle, so that the engine must keep jobs back instead.
+    throttle_refusal: str | None = None
+    #: The scheduler's own notes.
+    handle: dict[str, Any] = Field(default_factory=dict)
+    submissions: list[Submission] = Field(default_factory=list)
+    looked_at: float = 0
+    gone_since: float | None = None
+    #: The result has been stored, and what the cluster held may have been removed.
+    archived: bool = False
+
+    def watched(self) -> Iterator[Submission]:
+        """The submissions that the scheduler is known to have, and that have not wholly ended."""
+        return (sub for sub in self.submissions if sub.native_id is not None and sub.is_live)
+
+    def unconfirmed(self) -> list[Submission]:
+        """The submissions that may or may not have reached the scheduler."""
+        return [sub for sub in self.submissions if sub.native_id is None and sub.is_live]
+
+    def dump(self) -> dict[str, Any]:
+        return {"version": FORMAT, **self.model_dump(mode="json", exclude_defaults=True)}
+
+    @classmethod
+    def load(cls, stored: object) -> Self:
+        require_format("The stage's ledger", stored.get("version") if isinstance(stored, dict) else None, FORMAT)
+        try:
+            return cls.model_validate(stored)
+        except ValidationError as error:
+            raise UnknownFormat(
+                "The stage's ledger is damaged. No job was cancelled. Undo the edit; or cancel the jobs on "
+                f"the cluster, delete the ledger and clear the task. {error}"
+            ) from None

@@ -1,0 +1,107 @@
+"""A stage's jobs, frozen: everything read, expanded and digested, so that a changing DAG cannot reach them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import ConfigDict, TypeAdapter
+
+from airflow_hpc_provider._core.model.specs import OutputSpec
+from airflow_hpc_provider.exceptions import InvalidStage
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A job's resources, with ``memory`` in bytes and ``walltime`` in seconds."""
+
+    nodes: int | None = None
+    tasks_per_node: int | None = None
+    cpus: int | None = None
+    gpus: int | None = None
+    memory: int | None = None
+    walltime: int | None = None
+    queue: str | None = None
+    account: str | None = None
+    image: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def refuse(self, scheduler: str, *fields: str) -> None:
+        """Raise if one of ``fields`` asks for anything: a request is never dropped."""
+        for name in fields:
+            value = getattr(self, name)
+            if value and not (value == 1 and name in ("nodes", "tasks_per_node")):
+                raise InvalidStage(f"{scheduler} cannot honour resources.{name}. Remove it, or set it to None.")
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    """A file for a job's folder: inline ``content``, or a ``source`` path or URL that is read when sent."""
+
+    path: str
+    digest: str
+    size: int
+    executable: bool = False
+    source: str | None = None
+    content: bytes | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Bundle:
+    """The files of one input. Jobs that name the same input share the object."""
+
+    digest: str
+    files: tuple[InputFile, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Payload:
+    """What runs. ``text`` is shell text, a script, or a function's source (empty when it is imported)."""
+
+    kind: Literal["command", "script", "function"]
+    text: bytes
+    function: str = ""
+    python: str = "python3"
+    params: str = "{}"
+    env: tuple[tuple[str, str], ...] = ()
+    setup: tuple[str, ...] = ()
+    inputs: tuple[Bundle, ...] = ()
+    source_dir: Bundle | None = None
+    args: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class FrozenJob:
+    """One job of a manifest.
+
+    ``slot`` is its number in the ledger and the stage folder. It equals ``index`` until a later try changes
+    the stage; then an unchanged job keeps its slot wherever it moves to, and a changed one gets a new slot.
+    A job with a ``header`` (its script's directives, perhaps none) is submitted alone, as that script.
+    """
+
+    name: str
+    index: int
+    slot: int
+    digest: str
+    request: Request
+    outputs: tuple[OutputSpec, ...] = ()
+    working_dir: str | None = None
+    script_name: str | None = None
+    header: tuple[str, ...] | None = None
+    payload: Payload | None = None
+
+    @property
+    def definition(self) -> Payload:
+        if self.payload is None:
+            raise LookupError(f"The payload of job {self.name!r} is kept by its scheduler")
+        return self.payload
+
+
+_MANIFEST = TypeAdapter(list[FrozenJob], config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))
+
+
+def dump_manifest(jobs: list[FrozenJob], *, payloads: bool) -> str:
+    left_out = None if payloads else {"__all__": {"payload"}}
+    return _MANIFEST.dump_json(jobs, exclude=left_out, exclude_defaults=True).decode()
+
+
+def load_manifest(text: str) -> list[FrozenJob]:
+    return _MANIFEST.validate_json(text)

@@ -1,0 +1,78 @@
+"""What a scheduler reports about jobs."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from airflow_hpc_provider._core.model.ledger import Submission
+from airflow_hpc_provider._core.model.manifest import FrozenJob
+
+LIVE_STATES = ("queued", "running", "unknown")
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """One look at one job. Jobs of which the same is known can share the object.
+
+    ``state`` is one of ``LIVE_STATES``, or an outcome. A ``provisional`` outcome lacks evidence that may
+    yet appear, and counts only once it has lasted for the site's grace period.
+    """
+
+    state: str
+    provisional: bool = False
+    #: Why it waits or how it ended, in plain words.
+    note: str | None = None
+    #: For a queued job, the scheduler's estimate.
+    started_at: float | None = None
+    ended_at: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """A job within a submission."""
+
+    job: FrozenJob
+    submission: Submission
+    element: int
+    #: None while it is live.
+    outcome: str | None
+
+
+@dataclass(slots=True)
+class JobFiles:
+    """What an attempt left behind, ready for XCom."""
+
+    return_code: int | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    objectives: Any = None
+    outputs: dict[str, Any] = field(default_factory=dict)
+    work_dir: str | None = None
+    message: str | None = None
+    #: The reason for which a completed job has failed after all.
+    fault: str | None = None
+    #: An output is given by a location that removing the stage's files would destroy.
+    pinned: bool = False
+    started_at: float | None = None
+    ended_at: float | None = None
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    #: How many it was given, where the scheduler says.
+    cores: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LogRequest:
+    """Asks for the last ``limit`` bytes, at most, of what an attempt's log holds beyond ``offset``."""
+
+    submission: Submission
+    slot: int
+    stream: Literal["stdout", "stderr"]
+    offset: int
+    limit: int
+
+
+@dataclass(frozen=True, slots=True)
+class LogPiece:
+    data: bytes
+    #: The offset at which ``data`` ends.
+    end: int

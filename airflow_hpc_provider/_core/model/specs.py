@@ -1,0 +1,208 @@
+"""The rules for what users declare, applied after rendering."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveInt, model_validator
+
+from airflow_hpc_provider._core.model.outcomes import REASONS, RETRIED_BY_DEFAULT
+from airflow_hpc_provider._core.model.units import parse_duration, parse_memory
+from airflow_hpc_provider._core.model.validation import Strict
+
+PAYLOAD_FIELDS = ("command", "script", "remote_script", "function")
+# Airflow reads a mapping with one of these keys as a serialized object.
+XCOM_RESERVED_KEYS = frozenset({"__classname__", "__type", "__var"})
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_OUR_VARIABLES = ("HPC_JOB_NAME", "HPC_JOB_INDEX", "HPC_ATTEMPT", "HPC_PARAMS", "HPC_OBJECTIVES")
+_WRAPPER_VARIABLE = re.compile(
+    r"hpc_(arg(s|v|ument)|at|conda|env|file|function|gpus|image|inputs|interpreter|job|kind|python|revision"
+    r"|runtime|self|setup|text)"
+)
+# Every bash sets these afresh, or hides them from the programs that it starts.
+BASH_VARIABLES = frozenset(
+    """_ BASH BASHOPTS BASHPID BASH_ALIASES BASH_ARGC BASH_ARGV BASH_ARGV0 BASH_CMDS BASH_COMMAND
+    BASH_EXECUTION_STRING BASH_LINENO BASH_MONOSECONDS BASH_REMATCH BASH_SOURCE BASH_SUBSHELL BASH_VERSINFO BASH_VERSION
+    COMP_WORDBREAKS DIRSTACK EPOCHREALTIME EPOCHSECONDS EUID FUNCNAME GROUPS HISTCMD IFS LINENO OLDPWD OPTERR OPTIND
+    PIPESTATUS PPID PS1 PS2 PS4 PWD RANDOM SECONDS SHELLOPTS SHLVL SRANDOM UID""".split()  # noqa: SIM905
+)
+
+
+def _text(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("holds a NUL character, which no shell can carry; remove it")
+    return value
+
+
+def _line(value: str) -> str:
+    if _CONTROL.search(value):
+        raise ValueError(f"{value!r} holds a newline or another control character; remove it")
+    if not value.strip():
+        raise ValueError("is empty; give it a value or leave it unset")
+    return value
+
+
+def _name(value: str) -> str:
+    if value in XCOM_RESERVED_KEYS:
+        raise ValueError(f"{value!r} has a meaning of its own in XCom; choose another name")
+    return value
+
+
+def _inside(value: str) -> str:
+    path = PurePosixPath(value)
+    if path.is_absolute() or ".." in path.parts or value.startswith("~/"):
+        raise ValueError(
+            f"{value!r} is outside the job's working folder; give a relative path, and set working_dir "
+            "to work elsewhere"
+        )
+    return str(path)
+
+
+def _variable(value: str) -> str:
+    if not _VARIABLE.fullmatch(value):
+        raise ValueError("is not a variable name; use letters, digits and underscores")
+    if value in _OUR_VARIABLES:
+        raise ValueError("is set for every job by the provider; choose another name")
+    if value in BASH_VARIABLES or _WRAPPER_VARIABLE.fullmatch(value):
+        keeper = "bash" if value in BASH_VARIABLES else "the job's wrapper"
+        raise ValueError(f"is a name that {keeper} keeps for itself; choose another, such as MY_{value.upper()}")
+    return value
+
+
+def _options(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    return {_line(key): value for key, value in options.items() if value is not None}
+
+
+def _reason(value: str) -> str:
+    if value not in REASONS:
+        raise ValueError(f"{value!r} is not a reason; choose from: {', '.join(REASONS)}")
+    return value
+
+
+def _path_text(value: object) -> object:
+    # An ObjectStoragePath is not always os.PathLike, but its text is its URL.
+    return str(value) if isinstance(value, os.PathLike) or hasattr(value, "protocol") else value
+
+
+def _scalar_text(value: object) -> object:
+    return str(value) if isinstance(value, bool) else _path_text(value)
+
+
+def _seconds(value: object) -> object:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    return parse_duration(value) if isinstance(value, str) and re.search("[a-zA-Z:]", value) else value
+
+
+def as_list(value: object) -> object:
+    """Let one item stand for a list of one."""
+    return [value] if isinstance(_path_text(value), str | Mapping) else value
+
+
+def _words(value: object) -> object:
+    if not isinstance(value, list | tuple):
+        raise ValueError('must be a list with an item for each argument, such as ["--steps", 10]')
+    return value
+
+
+def _short_for(field: str) -> Callable[[object], object]:
+    return lambda value: {field: value} if isinstance(_path_text(value), str) else value
+
+
+Text = Annotated[str, AfterValidator(_text)]
+Line = Annotated[str, AfterValidator(_line)]
+Location = Annotated[Line, BeforeValidator(_path_text)]
+InnerPath = Annotated[Location, AfterValidator(_inside)]
+Memory = Annotated[int, BeforeValidator(parse_memory)]
+Walltime = Annotated[int, BeforeValidator(parse_duration)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+Lines = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
+
+
+class ResourcesSpec(Strict):
+    nodes: PositiveInt | None = None
+    tasks_per_node: PositiveInt | None = None
+    cpus: PositiveInt | None = None
+    gpus: Annotated[int, Field(ge=0)] | None = None
+    memory: Memory | None = None
+    walltime: Walltime | None = None
+    queue: Line | None = None
+    account: Line | None = None
+    image: Location | None = None
+    options: Annotated[dict[str, JsonValue], AfterValidator(_options)] = Field(default_factory=dict)
+
+
+class InputSpec(Strict):
+    source: Location | None = None
+    text: str | None = None
+    path: InnerPath | None = None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.source is None) == (self.text is None):
+            raise ValueError("give either source or text")
+        if self.text is not None and self.path in (None, "."):
+            raise ValueError("inline text needs a path to be written to")
+        return self
+
+
+class OutputSpec(Strict):
+    path: InnerPath
+    format: Literal["json", "yaml", "csv"] | None = None
+    required: bool = True
+    download_to: Location | None = None
+
+
+_Inputs = tuple[Annotated[InputSpec, BeforeValidator(_short_for("source"))], ...]
+_Outputs = tuple[Annotated[OutputSpec, BeforeValidator(_short_for("path"))], ...]
+_Value = Annotated[Text, BeforeValidator(_scalar_text)]
+
+
+class JobSpec(Strict):
+    name: Annotated[Line, Field(max_length=200), AfterValidator(_name)] | None = None
+    command: Text | None = None
+    script: Location | None = None
+    remote_script: Location | None = None
+    args: Annotated[tuple[_Value, ...], BeforeValidator(_words)] = ()
+    function: Any = None
+    params: dict[str, Any] = Field(default_factory=dict)
+    env: dict[Annotated[str, AfterValidator(_variable)], _Value | None] = Field(default_factory=dict)
+    setup: Lines = ()
+    inputs: Annotated[_Inputs, BeforeValidator(as_list)] = ()
+    outputs: Annotated[_Outputs, BeforeValidator(as_list)] = ()
+    working_dir: Location | None = None
+    python: Location = "python3"
+    source_dir: Location | None = None
+    resources: ResourcesSpec = ResourcesSpec()
+
+    @model_validator(mode="after")
+    def _one_payload(self) -> Self:
+        given = [field for field in PAYLOAD_FIELDS if getattr(self, field) is not None]
+        if len(given) != 1:
+            raise ValueError(f"give exactly one of {', '.join(PAYLOAD_FIELDS)} (found {' and '.join(given) or 'none'})")
+        if self.command is not None and not self.command.strip():
+            raise ValueError("command is empty; write the shell text to run")
+        if self.args and given[0] in ("command", "function"):
+            remedy = "write them in the command" if self.command else "give a function its arguments in params"
+            raise ValueError(f"args are for a script or remote_script; {remedy}")
+        return self
+
+
+class PolicySpec(Strict):
+    max_concurrent: PositiveInt | None = None
+    retry_max: Annotated[int, Field(ge=0)] = 0
+    retry_on: Annotated[tuple[Annotated[str, AfterValidator(_reason)], ...], BeforeValidator(as_list)] = (
+        RETRIED_BY_DEFAULT
+    )
+    max_memory: Memory | None = None
+    max_walltime: Walltime | None = None
+    timeout_sec: Seconds | None = None
+    poll_interval: Seconds = 30
+    min_success_ratio: Annotated[float, Field(ge=0, le=1)] = 1.0
+    fail_fast: bool = False
+    cleanup: Literal["never", "on_success"] = "never"

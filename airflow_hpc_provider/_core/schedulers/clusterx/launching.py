@@ -1,0 +1,88 @@
+"""The command that clusterx runs, once on every node of a job."""
+
+import base64
+
+from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
+from airflow_hpc_provider._core.model.units import show_size
+from airflow_hpc_provider._core.schedulers.base import Batch, Workspace
+from airflow_hpc_provider._core.schedulers.batch.cluster import root_of
+from airflow_hpc_provider._core.staging import budget, contents, layout, parcel
+from airflow_hpc_provider._core.staging.upload import archive
+from airflow_hpc_provider._core.transports.shell import quote
+from airflow_hpc_provider.exceptions import InvalidStage
+
+_MOST_CARRIED = budget.MIB
+# What rjob, Volcengine and PAI DLC call a node's number.
+_RANK = "${NODE_RANK:-${MLP_ROLE_INDEX:-$RANK}}"
+_NO_RANK = "airflow-hpc: this node is not told its number; set rank_variable in the connection"
+_NAME_A_FOLDER = "Set the connection's work_dir to a folder that the jobs see too"
+
+
+def require_portable(job: FrozenJob) -> None:
+    """Without a shared folder, a job travels in its command and answers through its log."""
+    if job.outputs:
+        raise InvalidStage(f"clusterx cannot bring outputs back without a shared folder. {_NAME_A_FOLDER}.")
+    payload = job.definition
+    bundles = filter(None, (*payload.inputs, payload.source_dir))
+    size = len(payload.text) + len(payload.params) + sum(file.size for bundle in bundles for file in bundle.files)
+    if size > _MOST_CARRIED:
+        raise InvalidStage(
+            f"Its code and inputs come to {show_size(size)}, and without a shared folder clusterx carries only "
+            f"{show_size(_MOST_CARRIED)}. {_NAME_A_FOLDER}."
+        )
+
+
+def time_limit(ledger: Ledger, request: Request) -> float | None:
+    """clusterx has no wall time, so the wrapper keeps that too."""
+    return min(filter(None, [ledger.rules.timeout_sec, request.walltime]), default=None)
+
+
+def mark(submission: Submission) -> str:
+    """Begins the lines of a job's log that are meant for us."""
+    return f"{submission.label}:"
+
+
+def plan(ledger: Ledger, batch: Batch, grace: float) -> bytes:
+    """Each node is an element of its own, with the same job. The first one speaks for the job."""
+    others = f" {batch.jobs[0].slot}" * ((batch.request.nodes or 1) - 1)
+    return contents.plan(_limited(ledger, batch), batch.submission, grace).rstrip() + f"{others}\n".encode()
+
+
+def shared_command(ledger: Ledger, batch: Batch, rank_variable: str | None) -> str:
+    submission = batch.submission
+    wrapper = quote(f"{root_of(ledger)}/{layout.wrapper(str(ledger.revision))}")
+    unseen = quote(
+        f"airflow-hpc: this job cannot see {root_of(ledger)}; the connection's work_dir must be mounted here"
+    )
+    return (
+        f"{_rank(batch, rank_variable)}\n"
+        f"[ -e {wrapper} ] || {{ echo {unseen} >&2; exit 1; }}\n"
+        f'exec bash {wrapper} {submission.token} {submission.sends} $((hpc_rank + 1)) 0 "${{hpc_rank#0}}"'
+    )
+
+
+async def carrying_command(workspace: Workspace, batch: Batch, rank_variable: str | None) -> str:
+    submission, job = batch.submission, batch.jobs[0]
+    entries = parcel.entries(_limited(workspace.ledger, batch), submission, job)
+    packed = b"".join([chunk async for chunk in archive(entries, workspace.storage)])
+    out, err = parcel.logs(job.slot, submission.attempt)
+    return (
+        f"{_rank(batch, rank_variable)}\n"
+        f"hpc_mark={mark(submission)} hpc_out={out} hpc_err={err} hpc_objectives_limit={budget.OBJECTIVES_EACH}\n"
+        f"hpc_archive={base64.b64encode(packed).decode()}\n{contents.remote_file('clusterx_node.sh').decode()}"
+    )
+
+
+def _limited(ledger: Ledger, batch: Batch) -> Ledger:
+    rules = ledger.rules.model_copy(update={"timeout_sec": time_limit(ledger, batch.request)})
+    return ledger.model_copy(update={"rules": rules})
+
+
+def _rank(batch: Batch, variable: str | None) -> str:
+    if (batch.request.nodes or 1) == 1:
+        return "hpc_rank=0"
+    return (
+        f"hpc_rank={f'${variable}' if variable else _RANK}\n"
+        f"[[ $hpc_rank =~ ^(0|[1-9][0-9]*)$ ]] || {{ echo {quote(_NO_RANK)} >&2; exit 1; }}"
+    )

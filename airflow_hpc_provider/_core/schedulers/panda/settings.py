@@ -1,0 +1,130 @@
+"""A PanDA connection's fields, and the options that it and each job can set."""
+
+import getpass
+import re
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt
+
+from airflow_hpc_provider._core.model.site import Endpoint, Settings
+from airflow_hpc_provider._core.model.specs import Line, Lines, Seconds, Text
+from airflow_hpc_provider._core.model.validation import Strict, validated
+from airflow_hpc_provider.exceptions import InvalidStage
+
+# The AID2E runner's names for what every scheduler here spells in one way.
+_RENAMED = {
+    "max_walltime": "resources.walltime",
+    "core_count": "resources.cpus",
+    "total_memory": "resources.memory",
+    "queue": "resources.queue",
+    "source_dir": "the job's source_dir",
+    "job_dir": "the job's working_dir",
+}
+
+
+def _prefix(value: str) -> str:
+    if not re.fullmatch(r"user\.[A-Za-z0-9._-]{1,59}", value):
+        raise ValueError("must be user. and up to 59 letters, digits, dots, dashes or underscores")
+    return value
+
+
+def _patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(rf"{pattern!r} is not a regular expression ({error}); for *.log write .*\.log") from None
+    return patterns
+
+
+def _one_text(value: object) -> object:
+    return "\n".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+_Script = Annotated[Text, BeforeValidator(_one_text)]
+
+
+class _Shared(BaseModel):
+    name: Annotated[str, AfterValidator(_prefix)] | None = None
+    cloud: Line | None = None
+    site: Line | None = None
+    working_group: Line | None = None
+    task_type: Line | None = None
+    processing_type: Line | None = None
+    priority: PositiveInt | None = None
+    init_env: _Script | None = None
+    post_script: _Script | None = None
+    source_dir_parent_level: Annotated[int, Field(ge=0)] | None = None
+    exclude_source_files: Annotated[Lines, AfterValidator(_patterns)] = ()
+    enable_separate_log: bool = True
+
+
+class Options(_Shared, Strict):
+    """A job's ``resources.options``, on top of the connection's extras of the same names."""
+
+
+class _Extras(_Shared, Settings):
+    vo: Line | None = None
+    task_vo: Line | None = None
+    token_file: Line | None = None
+    proxy_file: Line | None = None
+    ca_path: Line | None = None
+    cache_url: Line | None = None
+    idds_url: Line | None = None
+    queue: Line | None = None
+    command_jobs: Literal["grid", "local"] = "grid"
+    request_timeout: Seconds = 120
+
+
+class Connection:
+    """Validated, with no I/O."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.extras = extras = endpoint.settings(_Extras)
+        self.token = (endpoint.password or "").strip() or None
+        self._login = endpoint.login
+        what = f"Connection {endpoint.conn_id!r}"
+        if not endpoint.host:
+            raise InvalidStage(f"{what} has no host. Set the PanDA server, as in https://panda.example.org:25443.")
+        self.url = _server_url(endpoint.host, endpoint.port, what)
+        self.cache_url = _server_url(extras.cache_url, None, what) if extras.cache_url else self.url
+        self.host = urlsplit(self.url).netloc
+        given = [self.token, extras.token_file, extras.proxy_file]
+        if sum(each is not None for each in given) != 1:
+            raise InvalidStage(f"{what} needs exactly one of: an OIDC token as its password, token_file, proxy_file.")
+        if not extras.proxy_file and not extras.vo:
+            raise InvalidStage(f"{what} has a token but no vo. Set it to what PANDA_AUTH_VO would be.")
+        self._defaults = extras.model_dump(include=set(_Shared.model_fields), exclude_defaults=True)
+
+    def options(self, given: dict[str, object]) -> Options:
+        for key in given.keys() & _RENAMED.keys():
+            raise InvalidStage(f"resources.options has {key}. Set {_RENAMED[key]} instead.")
+        return validated(Options, self._defaults | given, "resources.options")
+
+    def prefix(self, options: Options) -> str:
+        return options.name or f"user.{plain(self._login or _local_user(), 32)}.airflow"
+
+
+def plain(text: str, limit: int) -> str:
+    """iDDS pastes names unquoted into a shell line and a URL."""
+    return "-".join(re.findall(r"[A-Za-z0-9_]+", text))[:limit] or "x"
+
+
+def _local_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        # A container can run under an id that has no name.
+        return "unknown"
+
+
+def _server_url(host: str, port: int | None, what: str) -> str:
+    try:
+        parts = urlsplit(host if "://" in host else f"https://{host}")
+        address = f"{parts.netloc}:{port}" if port and not parts.port else parts.netloc
+    except ValueError as error:
+        raise InvalidStage(f"{what} has an address that is not a URL: {error}.") from None
+    if parts.scheme != "https" or not parts.hostname or parts.username:
+        raise InvalidStage(f"{what} must name its servers as https://host:port, since credentials are sent to them.")
+    return f"https://{address}{parts.path.rstrip('/') or '/server/panda'}"

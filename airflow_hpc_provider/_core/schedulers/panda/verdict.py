@@ -1,0 +1,100 @@
+"""Weighs what iDDS, PanDA and the job itself say of a work. Pure."""
+
+from dataclasses import dataclass
+
+from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.schedulers.panda.replies import JobRecord, Message, Work
+from airflow_hpc_provider._core.staging.parcel import parse_verdict
+from airflow_hpc_provider._core.staging.records import Record
+
+_FAILED = ("Failed", "SubFinished")
+_STOPPED = {"Cancelled": "cancelled", "Suspended": "cancelled", "Expired": "timeout"}
+_ENDED = ("Finished", *_FAILED, *_STOPPED)
+_WAITING = ("New", "Ready", "Queue", "Throttling", "Built", "Transforming", "Terminating", "ToCancel", "Cancelling")
+_TASK_OVER = ("done", "finished", "failed", "broken", "aborted")
+# The pilot's error codes.
+_PILOT = {"1212": "out_of_memory", "1235": "out_of_memory", "1213": "timeout", "1150": "timeout"}
+
+_NO_RESULT = (
+    "finished, but published no result, so how the job ended is not known. Look in the task's log dataset, and "
+    "raise the connection's grace_period if results come late at this site"
+)
+_ONLY_STOMP = (
+    "finished, but this site's jobs publish their results over STOMP, and none was stored where it can be "
+    "fetched. Ask the site to have its iDDS receiver listen on the asyncresult channel, or to remove the broker "
+    "from asyncresult_config"
+)
+
+
+@dataclass(slots=True)
+class Evidence:
+    """All that is known of one work."""
+
+    work: Work
+    message: Message | None = None
+    #: Its PanDA task's status, if that was asked for.
+    task_status: str | None = None
+    job: JobRecord | None = None
+    #: PanDA could not be asked why the task failed.
+    unexplained: bool = False
+    #: Why iDDS made no task of it.
+    submit_error: str | None = None
+    site_has_broker: bool = False
+
+    @property
+    def record(self) -> Record | None:
+        verdict = self.message and self.message.verdict
+        return parse_verdict(verdict.encode(errors="replace")) if verdict else None
+
+    @property
+    def is_live(self) -> bool:
+        return self.work.status not in _ENDED and self.task_status not in _TASK_OVER
+
+    @property
+    def has_failed(self) -> bool:
+        return self.work.status in _FAILED or self.task_status in ("finished", "failed", "broken")
+
+    @property
+    def lacks_result(self) -> bool:
+        return self.work.status == "Finished" and not (self.message and (self.message.verdict or self.message.error))
+
+
+def judge(evidence: Evidence, *, cancelling: bool = False) -> Observation:
+    work, record = evidence.work, evidence.record
+    if work.status == "Finished" or (cancelling and evidence.task_status == "done"):
+        if record:
+            return Observation(record.outcome, started_at=record.started_at, ended_at=record.ended_at)
+        if error := evidence.message and evidence.message.error:
+            return Observation("node_failure", note=f"could not be run: {error[:500]}")
+        return Observation("lost", provisional=True, note=_ONLY_STOMP if evidence.site_has_broker else _NO_RESULT)
+    if work.status in _STOPPED:
+        return Observation(_STOPPED[work.status], note=f"is {work.status} in iDDS")
+    # iDDS counts an aborted task as neither finished nor failed, and can leave its work Transforming for ever.
+    if evidence.task_status == "aborted":
+        return Observation("cancelled", note="was aborted in PanDA")
+    if evidence.has_failed:
+        return Observation("cancelled") if cancelling else _failure(evidence)
+    if work.status not in _WAITING:
+        return Observation("unknown", note=f"iDDS calls it {work.status or 'nothing'}")
+    if evidence.message or evidence.task_status == "done":
+        return Observation("running")
+    return Observation("queued", note="waiting for a grid site" if work.task else "waiting for iDDS to make its task")
+
+
+def _failure(evidence: Evidence) -> Observation:
+    work, record, job = evidence.work, evidence.record, evidence.job
+    if work.task is None:
+        return Observation("rejected", note=f"iDDS made no PanDA task of it: {evidence.submit_error or work.status}")
+    facts = [f"its PanDA task {work.task} failed ({work.status} in iDDS)"]
+    if job and job.pilot_said:
+        facts.append(f"pilot error {job.pilot_code}: {' '.join(job.pilot_said.split())[:300]}")
+    if job and job.exit_code:
+        facts.append(f"iDDS's runner exited with code {job.exit_code}")
+    if error := evidence.message and evidence.message.error:
+        facts.append(error[:500])
+    reason = _PILOT.get(str(job.pilot_code)) if job else None
+    if reason is None and record and record.outcome not in (COMPLETED, "cancelled"):
+        return Observation(record.outcome)
+    # The job's own errors come back in its record, so what is left is the grid's doing.
+    return Observation(reason or "node_failure", provisional=evidence.unexplained, note="; ".join(facts))

@@ -1,0 +1,204 @@
+"""sbatch's options: those that we give, and those that a script's directives hold."""
+
+import contextlib
+import math
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from airflow_hpc_provider._core.model.manifest import Request
+from airflow_hpc_provider._core.model.units import mebibytes, minutes, parse_memory
+from airflow_hpc_provider.exceptions import InvalidStage
+
+# sbatch also reads other schedulers' directives, and those of burst buffers.
+_DIRECTIVES = (b"#SBATCH", b"#PBS", b"#BSUB", b"#DW", b"#BB")
+_WORD = re.compile(r"""#.*|(?:[^\s"'#\\]|\\.|"(?:[^"\\]|\\.)*"|'[^']*')+""")
+# The ways of asking for each resource, ours first. sbatch lets an option override only itself, and refuses the others.
+_SAME = {
+    "nodes": ("nodes",),
+    "tasks_per_node": ("ntasks-per-node",),
+    "cpus": ("cpus-per-task", "cpus-per-gpu"),
+    "gpus": ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"),
+    "memory": ("mem", "mem-per-cpu", "mem-per-gpu"),
+    "walltime": ("time",),
+    "queue": ("partition",),
+    "account": ("account",),
+}
+_ALIASES = {
+    **{"-A": "account", "-a": "array", "-c": "cpus-per-task", "-D": "chdir", "-e": "error", "-G": "gpus"},
+    **{"-J": "job-name", "-M": "clusters", "-N": "nodes", "-n": "ntasks", "-o": "output", "-p": "partition"},
+    **{"-t": "time", "-W": "wait", "cluster": "clusters", "tasks-per-node": "ntasks-per-node"},
+}
+_UNWATCHABLE = {"wait": "the task already waits for the job", "test-only": "no job would run", "wrap": "use command"}
+_OURS = {
+    "array": "give the stage one job for each element, or put the array in a script",
+    "chdir": "use working_dir",
+    **dict.fromkeys(["output", "error"], "the logs are in the stage folder; put it in a script to keep your own"),
+    "hold": "use policy.max_concurrent",
+    **dict.fromkeys(["parsable", "quiet"], "we read sbatch's usual reply"),
+}
+_KNOWN = {*_ALIASES.values(), *_UNWATCHABLE, *_OURS, *(key for keys in _SAME.values() for key in keys)}
+
+
+class _Directive(NamedTuple):
+    key: str
+    value: str
+    line: int
+    start: int
+    end: int
+
+
+def directives(script: bytes) -> tuple[str, ...]:
+    """The directive lines that sbatch would read: it stops at the first command."""
+    found = []
+    for line in script.split(b"\n"):
+        if line.startswith(_DIRECTIVES):
+            # Latin-1 gives every byte back unchanged.
+            found.append(line.decode("latin-1"))
+        elif line.strip() and not line.lstrip().startswith(b"#"):
+            break
+    return tuple(found)
+
+
+def settings(header: Sequence[str] | None, request: Request) -> dict[str, str]:
+    """A script's directives under its job's options, by long name. Of a heterogeneous job, the first part's."""
+    own = {each.key: each.value for each in _read(header or ())}
+    return own | {key: _text(value) for key, value in _given(request).items()}
+
+
+def admit(header: tuple[str, ...] | None, request: Request) -> tuple[tuple[str, ...] | None, Request]:
+    """Drop the directives that the request overrides, and spell out memory and time, so that a retry can raise them."""
+    given = _given(request)
+    _check(given, header)
+    asked = [keys for field, keys in _SAME.items() if getattr(request, field) is not None or _asks(given, keys)]
+    overridden = {key for keys in asked for key in keys} | ({"ntasks"} if ("ntasks-per-node",) in asked else set())
+    lines = list(header or ())
+    for each in reversed([each for each in _read(lines) if each.key in overridden]):
+        lines[each.line] = lines[each.line][: each.start] + lines[each.line][each.end :]
+        if each.key == "gres" and (others := [item for item in each.value.split(",") if not _is_gpu(item)]):
+            given.setdefault("gres", others)
+    request = replace(request, options=given)
+    found, memory = settings(lines, request), request.memory
+    if key := _memory_key(found):
+        memory = (size := _size(found[key])) and size * _multiple(key, found, request)
+    walltime = seconds(found["time"]) if "time" in found else request.walltime
+    return header and tuple(lines), replace(request, memory=memory, walltime=walltime)
+
+
+def arguments(header: Sequence[str] | None, request: Request) -> Iterator[str]:
+    given, found = _given(request), settings(header, request)
+    words: dict[str, Any] = {}
+    for field in ("nodes", "tasks_per_node", "cpus", "queue", "account"):
+        if not _asks(given, _SAME[field]):
+            words[_SAME[field][0]] = getattr(request, field)
+    words |= given
+    if request.gpus and not _asks(given, _SAME["gpus"]):
+        words["gres"] = [f"gpu:{request.gpus}", *([_text(given["gres"])] if "gres" in given else [])]
+    elif request.gpus == 0 and _asks(found, ["gres"]) and "gres" not in given:
+        words["gres"] = "none"
+    # What the script or the options already say is left as they spell it, unless a retry has raised it.
+    key = _memory_key(found) or "mem"
+    size = request.memory and request.memory // _multiple(key, found, request)
+    if size and (key not in found or _size(found[key]) not in (None, size)):
+        words[key] = f"{mebibytes(size)}M"
+    if request.walltime and ("time" not in found or seconds(found["time"]) not in (None, request.walltime)):
+        words["time"] = minutes(request.walltime)
+    for key, value in words.items():
+        if value is not None:
+            yield f"--{key}" if value is True else f"--{key}={_text(value)}"
+
+
+def seconds(text: str) -> int | None:
+    """Slurm's own spellings: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)
+    if not match:
+        return None
+    fields = [int(field) for field in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(map(int.__mul__, fields, units)) or None
+
+
+def _read(header: Sequence[str]) -> Iterator[_Directive]:
+    for at, line in enumerate(header):
+        found = _WORD.finditer(line, len("#SBATCH")) if line.startswith("#SBATCH") else ()
+        words = [word for word in found if not word[0].startswith("#")]
+        for word, following in zip(words, [*words[1:], None], strict=False):
+            text = _unquoted(word[0])
+            if text in ("hetjob", "packjob"):
+                return
+            if word[0].startswith("-"):
+                key, attached, value = text.partition("=") if text[1:2] == "-" else (text[:2], text[2:], text[2:])
+                if not attached and following and not following[0].startswith("-"):
+                    yield _Directive(_long(key), _unquoted(following[0]), at, word.start(), following.end())
+                else:
+                    yield _Directive(_long(key), value, at, *word.span())
+
+
+def _unquoted(word: str) -> str:
+    return "".join(shlex.split(word.encode("latin-1").decode(errors="surrogateescape")))
+
+
+def _long(key: str) -> str:
+    """sbatch takes any beginning of a name that fits only one."""
+    key = key.removeprefix("--").replace("_", "-")
+    fitting = [name for name in _KNOWN if name.startswith(key)]
+    return _ALIASES.get(key) or (fitting[0] if len(fitting) == 1 and len(key) > 1 else key)
+
+
+def _given(request: Request) -> dict[str, Any]:
+    return {_long(key): value for key, value in request.options.items() if value is not False}
+
+
+def _asks(given: Mapping[str, Any], keys: Sequence[str]) -> bool:
+    return any(key in given and (key != "gres" or any(map(_is_gpu, _text(given[key]).split(",")))) for key in keys)
+
+
+def _is_gpu(gres: str) -> bool:
+    return bool(re.match(r"(gres[:/])?gpu\b|none", gres))
+
+
+def _check(given: Mapping[str, Any], header: Sequence[str] | None) -> None:
+    for key, value in (*(each[:2] for each in _read(header or ())), *given.items()):
+        if key in _UNWATCHABLE:
+            raise InvalidStage(f"Slurm's --{key} cannot be used: {_UNWATCHABLE[key]}. Remove it.")
+        if (key, value) == ("clusters", "all"):
+            raise InvalidStage("Slurm's --clusters=all does not say where to look for the job. Name the clusters.")
+    for key, value in given.items():
+        if key in _OURS and header is None:
+            raise InvalidStage(f"resources.options cannot set --{key}: {_OURS[key]}.")
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", key):
+            raise InvalidStage(f'resources.options takes sbatch\'s long options, such as "qos", not {key!r}.')
+        if isinstance(value, dict) or re.search(r"[\x00-\x1f]", _text(value)):
+            raise InvalidStage(f"resources.options[{key!r}] must be one line of text, a number, or True.")
+
+
+def _memory_key(found: Mapping[str, str]) -> str | None:
+    return next((key for key in _SAME["memory"] if key in found), None)
+
+
+def _size(text: str) -> int | None:
+    """None also for 0, which asks for all of a node."""
+    with contextlib.suppress(ValueError):
+        return parse_memory(text + "M" * text.isdigit())
+    return None
+
+
+def _multiple(key: str, found: Mapping[str, str], request: Request) -> int:
+    """How many times a node gets the memory that ``key`` asks for."""
+
+    def count(key: str, otherwise: int | None = None) -> int:
+        number = re.search(r"(?:^|:)([1-9]\d*)(?:$|[,-])", found.get(key, ""))
+        return int(number[1]) if number else otherwise or 1
+
+    tasks = count(
+        "ntasks-per-node", request.tasks_per_node or math.ceil(count("ntasks") / count("nodes", request.nodes))
+    )
+    if key == "mem-per-cpu":
+        return tasks * count("cpus-per-task", request.cpus)
+    return request.gpus or max(map(count, _SAME["gpus"])) if key == "mem-per-gpu" else 1
+
+
+def _text(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)

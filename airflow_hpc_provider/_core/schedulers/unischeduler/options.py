@@ -1,0 +1,192 @@
+"""jsub's options. All go on its command line: a script is limited to 4,096 bytes, and cannot hold -W or -M."""
+
+import re
+import shlex
+from collections.abc import Iterable
+from dataclasses import replace
+
+from airflow_hpc_provider._core.model.manifest import Request
+from airflow_hpc_provider._core.model.slots import parse_ranges
+from airflow_hpc_provider._core.model.units import mebibytes, minutes
+from airflow_hpc_provider.exceptions import InvalidStage
+
+#: By option, with its dash. A flag has no values, and only -f can have several.
+Options = dict[str, list[str]]
+
+_DIRECTIVE = re.compile(r"#[JB]SUB(?:\s|$)")
+_OPTION = re.compile(r"-[A-Za-z]+")
+_ARRAY = re.compile(r"(.*)\[(\d+(?:-\d+(?::[1-9]\d*)?)?(?:,\d+(?:-\d+(?::[1-9]\d*)?)?)*)\](%\d+)?")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
+_FLAGS = ("-x", "-r", "-rn", "-H")
+_VALUED = ("-J", "-Jd", "-q", "-P", "-n", "-R", "-m", "-M", "-W", "-gpgpu", "-hosts", "-cwd", "-i", "-o", "-e", "-app")
+_TEXTS = ("custom_gpu_line", "header")
+# What is left of a script's 4,096 bytes is for the path of the stage folder.
+_LONGEST_HEADER = 3000
+_UNWATCHABLE = {
+    **dict.fromkeys(["-I", "-Is", "-IX", "-K"], "the task already waits for the job, and has no terminal"),
+    **dict.fromkeys(["-h", "-V"], "no job would run"),
+}
+_OURS = {"-cwd": "use working_dir", "-i": "use inputs, and redirect in the command"}
+
+
+def directives(script: str) -> tuple[str, ...]:
+    """jsub reads them wherever they stand."""
+    return tuple(line for line in script.split("\n") if _DIRECTIVE.match(line))
+
+
+def parse(lines: Iterable[str]) -> Options:
+    """The first of a repeated option wins, as in jsub."""
+    found: Options = {}
+    for line in lines:
+        try:
+            words = shlex.split(re.sub(r"""\s#[^'"]*$""", "", line)[len("#JSUB") :])
+        except ValueError as error:
+            raise InvalidStage(f"The directive {line!r} cannot be read: {error}. Mend its quotes.") from None
+        starts = [at for at, word in enumerate(words) if _OPTION.fullmatch(word)]
+        if words and starts[:1] != [0]:
+            raise InvalidStage(f"The directive {line!r} does not begin with an option. Write it like '#JSUB -n 4'.")
+        for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
+            option, rest = words[start], words[start + 1 : end]
+            # On a command line, a second word would be taken for the job's command.
+            values = [" ".join(rest)] if rest else []
+            found[option] = found.get(option, []) + values if option == "-f" else found.get(option, values)
+    return found
+
+
+def merged(request: Request, script: Iterable[str], *, gpus_per_host: bool = True) -> Options:
+    """In rising order: the script's directives, the resources, the header, the GPU line, and other options."""
+    options: Options = {}
+    for layer in (parse(script), _of_resources(request, gpus_per_host), *_of_options(request)):
+        if options.get("-R") and layer.get("-R"):
+            layer["-R"] = [_requirements(options["-R"][0], layer["-R"][0])]
+        options |= layer
+    return options
+
+
+def check(request: Request, script: tuple[str, ...] | None) -> None:
+    options = merged(request, script or ())
+    for option, values in options.items():
+        if option in _UNWATCHABLE:
+            raise InvalidStage(f"jsub's {option} cannot be used: {_UNWATCHABLE[option]}. Remove it.")
+        if option in _OURS and script is None:
+            raise InvalidStage(f"resources.options cannot set {option}: {_OURS[option]}.")
+        if option in _FLAGS and values:
+            raise InvalidStage(f"jsub's {option} takes no value. Give it alone, or as True in resources.options.")
+        if (option in _VALUED and not values) or not all(re.fullmatch(r"[^\x00-\x1f]+", value) for value in values):
+            raise InvalidStage(f"jsub's {option} needs a value of one line. Give it one, or remove it.")
+        if option in ("-W", "-M") and not values[0].isdecimal():
+            raise InvalidStage(
+                f"jsub's {option} takes a whole number of {'minutes' if option == '-W' else 'MB'}, not {values[0]!r}. "
+                'Write that, or use resources such as walltime="1h30m" and memory="16GB".'
+            )
+    name = options.get("-J", [""])[0]
+    if "[" in name and script is None:
+        raise InvalidStage("resources.options cannot make an array. Give the stage one job for each element.")
+    if "[" in name and not split_name(name)[2]:
+        raise InvalidStage(f"The array {name!r} cannot be read. Write it like name[1-10].")
+    if len("\n".join(shell_lines(request)).encode()) > _LONGEST_HEADER:
+        raise InvalidStage(
+            f"The header's shell lines are longer than {_LONGEST_HEADER} bytes, and jsub takes only short scripts. "
+            "Move them to setup."
+        )
+
+
+def with_script_limit(request: Request, script: tuple[str, ...]) -> Request:
+    """Spell out a script's own time, so that a retry can double it."""
+    own = parse(script).get("-W")
+    if request.walltime or not own or not own[0].isdecimal():
+        return request
+    return replace(request, walltime=60 * int(own[0]) or None)
+
+
+def split_name(name: str) -> tuple[str, str, int]:
+    """The name proper; what makes it an array, if anything; and the number of that array's elements."""
+    array = _ARRAY.fullmatch(name)
+    return (array[1], name[array.end(1) :], len(set(parse_ranges(array[2])))) if array else (name, "", 0)
+
+
+def shell_lines(request: Request) -> list[str]:
+    """The lines of the header that are not directives."""
+    return [line for line in _text(request, "header").split("\n") if line.strip() and not _DIRECTIVE.match(line)]
+
+
+def _of_resources(request: Request, gpus_per_host: bool) -> Options:
+    nodes, tile = request.nodes or 1, (request.tasks_per_node or 1) * (request.cpus or 1)
+    sized = bool(request.nodes or request.tasks_per_node or request.cpus)
+    memory = mebibytes(request.memory or 0)
+    needs = [f"span[ptile={tile}]"] * sized + [f"rusage[mem={memory}/host]"] * bool(memory)
+    values = {
+        "-n": sized and nodes * tile,
+        "-R": " ".join(needs),
+        # Whether the limit counts for each host is not documented, and the sum cannot be too tight.
+        "-M": memory * nodes,
+        "-W": minutes(request.walltime or 0),
+        "-gpgpu": (request.gpus or 0) * (1 if gpus_per_host else nodes),
+        "-q": request.queue,
+        "-P": request.account,
+    }
+    return {option: [str(value)] for option, value in values.items() if value}
+
+
+def _of_options(request: Request) -> list[Options]:
+    gpu_lines = _text(request, "custom_gpu_line").splitlines()
+    if not all(map(_DIRECTIVE.match, gpu_lines)):
+        raise InvalidStage("custom_gpu_line must be a directive, such as \"#JSUB -gpgpu '1 type=NVIDIAA30'\".")
+    plain: Options = {}
+    for key, value in request.options.items():
+        option = f"-{key.removeprefix('-')}"
+        if key in _TEXTS or value is False:
+            continue
+        if not _OPTION.fullmatch(option) or len(option) > len("-gpgpu"):
+            raise InvalidStage(
+                f'resources.options takes jsub\'s options, such as "m" or "app", and {" and ".join(_TEXTS)}; '
+                f"not {key!r}."
+            )
+        if isinstance(value, dict):
+            raise InvalidStage(f"resources.options[{key!r}] must be text, a number, a list or True.")
+        values = [] if value is True else list(map(str, value)) if isinstance(value, list) else [str(value)]
+        plain[option] = values if option == "-f" or not values else [" ".join(values)]
+    return [parse(directives(_text(request, "header"))), parse(gpu_lines), plain]
+
+
+def _text(request: Request, key: str) -> str:
+    """An option that is a template, filled in."""
+    text = request.options.get(key) or ""
+    if not isinstance(text, str):
+        raise InvalidStage(f"resources.options[{key!r}] must be text.")
+    nodes, tasks, cpus = request.nodes or 1, request.tasks_per_node or 1, request.cpus or 1
+    known = {
+        "nodes": nodes,
+        "tasks_per_node": tasks,
+        "cpus": cpus,
+        "ptile": tasks * cpus,
+        "slots": nodes * tasks * cpus,
+        "gpus": request.gpus or 0,
+        "memory_mb": request.memory and mebibytes(request.memory),
+        "minutes": request.walltime and minutes(request.walltime),
+        "queue": request.queue,
+        "account": request.account,
+    }
+
+    def fill(match: re.Match[str]) -> str:
+        if match[1] not in known:
+            raise InvalidStage(f"The {key} has the unknown placeholder {match[0]}. Choose from: {', '.join(known)}.")
+        if known[match[1]] is None:
+            raise InvalidStage(f"The {key} uses {match[0]}, which the job's resources leave unset. Set it there.")
+        return shlex.quote(str(known[match[1]]))
+
+    return _PLACEHOLDER.sub(fill, text.replace("\r\n", "\n").strip())
+
+
+def _requirements(lower: str, upper: str) -> str:
+    """jsub keeps only one -R, so two are joined. The upper one wins a section, or in rusage a resource."""
+    section = re.compile(r"(\w+)\[([^\]]*)\]")
+    sections = dict(section.findall(lower))
+    for name, text in section.findall(upper):
+        if name == "rusage" and name in sections:
+            taken = re.findall(r"(\w+)=", text)
+            kept = (each for each in re.split(r"&&|\s", sections[name]) if each and each.split("=")[0] not in taken)
+            text = "&&".join([text, *kept])
+        sections[name] = text
+    loose = (section.sub("", each).strip() for each in (lower, upper))
+    return " ".join([*filter(None, loose), *(f"{name}[{text}]" for name, text in sections.items())])

@@ -1,0 +1,82 @@
+"""Reads what jjobs and jhist say."""
+
+import re
+
+from airflow_hpc_provider._core.model.faults import UnreadableReply
+from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider._core.model.slots import parse_ranges
+from airflow_hpc_provider._core.schedulers.batch.dialect import Row
+from airflow_hpc_provider._core.transports.base import Reply
+from airflow_hpc_provider.exceptions import ClusterUnreachable
+
+#: Begins a line of ours, with the ids that jjobs was asked for.
+ASKED = "HPC-ASKED"
+
+_STATES = {
+    "PEND": Observation("queued"),
+    "PSUSP": Observation("queued", note="held (PSUSP)"),
+    "RUN": Observation("running"),
+    "USUSP": Observation("running", note="suspended by a user (USUSP)"),
+    "SSUSP": Observation("running", note="suspended by the system (SSUSP)"),
+    "DONE": Observation("completed"),
+    "EXIT": Observation("exit_code"),
+    **dict.fromkeys(["UNKWN", "UNKNOWN"], Observation("unknown", note="is on a host that the scheduler cannot reach")),
+    # Its processes may live on, so it must not be retried as a node failure would be.
+    "ZOMBI": Observation("lost", True, "was given up (ZOMBI) on a host that the scheduler cannot reach"),
+}
+_INDEXES = r"\[(\d+(?:-\d+(?::[1-9]\d*)?)?(?:,\d+(?:-\d+(?::[1-9]\d*)?)?)*)\]"
+# Only the first columns split safely: a pending job has no host, and a name can hold spaces.
+_ROW = re.compile(rf"([1-9]\d*)(?:{_INDEXES})?\s+\S+\s+([A-Z][A-Z_]+)\s(.*)")
+_OURS = re.compile(rf"hpc-[0-9a-f]{{16}}(?:{_INDEXES})?")
+_NOT_FOUND = re.compile(r"Job <(\d+)> is not found")
+_PAST = re.compile(rf"Job <([1-9]\d*)(?:{_INDEXES})?>.*?Job Name <([^>]*)>", re.DOTALL)
+_EVENTS = re.compile(r"\d: (Done successfully|Exited|Started on|Submitted from)")
+_ENDINGS = {"Done successfully": "DONE", "Exited": "EXIT"}
+# LSF's words, in case the job's summary borrows them.
+_LOGGED = {"TERM_MEMLIMIT": "out_of_memory", "TERM_RUNLIMIT": "timeout", "TERM_PREEMPT": "preempted"}
+
+
+def queue_rows(reply: Reply, largest_array: int) -> list[Row]:
+    text = reply.text
+    lines = text.splitlines()
+    asked = {word for line in lines if line.startswith(ASKED) for word in line.split()[1:]}
+    absent = set(_NOT_FOUND.findall(text))
+    # The exit code for an unknown id varies, and without the header garbage would look like an empty queue.
+    listed = any(line.startswith("JOBID") for line in lines) and (not reply.code or absent)
+    if not listed and not (asked and asked <= absent):
+        said = " ".join(line for line in lines if not line.startswith(ASKED))
+        kind = ClusterUnreachable if reply.code else UnreadableReply
+        raise kind(f"jjobs failed: {Reply(reply.code, f'{reply.err} {said}'.encode(), '').complaint}")
+    rows = []
+    for line in lines:
+        ours = _OURS.search(line)
+        if match := _ROW.match(line):
+            job, indexes, state, label = match.groups()
+            indexes = indexes or (ours and ours[1])
+            # An array's pending elements share a row, which stands for all that have none of their own.
+            unlisted = range(1, largest_array + 1) if state in ("PEND", "PSUSP") else None
+            rows.append(Row(job, label, _observation(state), parse_ranges(indexes) if indexes else unlisted))
+        elif ours and line[:1].isdigit():
+            raise UnreadableReply(f"jjobs printed a row that cannot be read: {line[:200]!r}")
+    return sorted(rows, key=lambda row: -len(row.elements or ()))
+
+
+def history_rows(reply: Reply) -> list[Row]:
+    """The jobs that have ended. The format is not documented, so what cannot be read is passed over."""
+    rows = []
+    for record in re.split(r"^-{20,}\s*$", reply.text.replace("\n" + " " * 21, ""), flags=re.MULTILINE):
+        match, events = _PAST.search(record), _EVENTS.findall(record)
+        if match and events and events[-1] in _ENDINGS and (ours := _OURS.search(match[3])):
+            indexes = match[2] or ours[1]
+            rows.append(Row(match[1], match[3], _STATES[_ENDINGS[events[-1]]], parse_ranges(indexes or "") or None))
+    return rows
+
+
+def reason_in_log(text: str) -> str | None:
+    return next((reason for word, reason in _LOGGED.items() if word in text), None)
+
+
+def _observation(word: str) -> Observation:
+    return _STATES.get(word) or Observation(
+        "unknown", note=f"is in the state {word}, which this provider does not know"
+    )

@@ -1,0 +1,189 @@
+"""Makes a manifest's jobs out of validated declarations."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from airflow_hpc_provider._core.model.defaults import require_stage_size
+from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Payload, Request
+from airflow_hpc_provider._core.model.specs import JobSpec
+from airflow_hpc_provider._core.sources import functions
+from airflow_hpc_provider._core.sources.inputs import INDEX, Inputs, digest_of
+from airflow_hpc_provider._core.sources.scripts import mended
+from airflow_hpc_provider._core.staging.remote import MAX_SCRIPT
+from airflow_hpc_provider._core.staging.storage import Storage
+from airflow_hpc_provider.exceptions import InvalidStage
+
+
+def freeze(
+    specs: Sequence[JobSpec],
+    storage: Storage,
+    remote_scripts: Mapping[str, Mapping[str, bytes]],
+    admit: Callable[[FrozenJob], None],
+    *,
+    single: bool,
+) -> list[FrozenJob]:
+    """Reads files, so it blocks. Each job's slot is its index."""
+    freezer = _Freezer(storage, remote_scripts)
+    jobs: list[FrozenJob] = []
+    for spec in specs:
+        first = len(jobs)
+        try:
+            for job in freezer.jobs(spec, first):
+                admit(job)
+                jobs.append(job)
+        except InvalidStage as error:
+            raise InvalidStage(f"Job {spec.name or f'job_{first}'!r} is invalid: {error}") from None
+        require_stage_size(len(jobs))
+    if single and len(jobs) > 1:
+        raise InvalidStage(f"The script's glob matches {len(jobs)} files, but job= is one job. Use jobs=[...].")
+    _require_distinct(jobs)
+    return jobs
+
+
+class _Freezer:
+    def __init__(self, storage: Storage, remote_scripts: Mapping[str, Mapping[str, bytes]]) -> None:
+        self._storage = storage
+        self._remote_scripts = remote_scripts
+        self._inputs = Inputs(storage)
+        self._destinations: set[str] = set()
+        self._requests: dict[int, Request] = {}
+        self._functions: dict[tuple[Any, str | None], functions.Shipped] = {}
+
+    def jobs(self, spec: JobSpec, index: int) -> Iterator[FrozenJob]:
+        name = spec.name or f"job_{index}"
+        for output in spec.outputs:
+            # Better to learn of a mistyped store now than when the jobs have run.
+            if output.download_to and output.download_to not in self._destinations:
+                self._storage.path(output.download_to)
+                self._destinations.add(output.download_to)
+        if spec.command is not None:
+            text = mended(spec.command.encode(errors="surrogateescape"), "command")
+            yield self._job(spec, name, index, self._payload(spec, "command", text), name, spec.working_dir)
+        elif spec.function is not None:
+            shipped = self._shipped(spec)
+            payload = self._payload(spec, "function", shipped.source, shipped.name)
+            yield self._job(spec, name, index, payload, None, spec.working_dir)
+        else:
+            scripts, globbed = self._scripts(spec)
+            for (path, text), label in zip(scripts.items(), _labels(list(scripts)), strict=True):
+                folder = spec.working_dir
+                if spec.remote_script and folder and not folder.startswith(("/", "~")):
+                    folder = posixpath.normpath(posixpath.join(posixpath.dirname(path), folder))
+                own = (f"{spec.name}_{label}" if spec.name else label) if globbed else name
+                payload = self._payload(spec, "script", mended(text, f"The script {path}"))
+                yield self._job(spec, own, index, payload, posixpath.basename(path), folder)
+                index += 1
+
+    def _scripts(self, spec: JobSpec) -> tuple[Mapping[str, bytes], bool]:
+        if spec.remote_script:
+            scripts = self._remote_scripts[spec.remote_script]
+            if not scripts:
+                raise InvalidStage(
+                    f"No file on the cluster matches the remote_script {spec.remote_script!r}. A relative path "
+                    "starts from the home folder there."
+                )
+            literal = next(iter(scripts)).endswith(spec.remote_script.removeprefix("~"))
+            return scripts, not literal
+        paths, globbed = self._inputs.matches(str(spec.script), "script")
+        scripts = {}
+        for path in paths:
+            try:
+                with path.open("rb") as file:
+                    scripts[str(path)] = file.read(MAX_SCRIPT + 1)
+            except OSError as error:
+                raise InvalidStage(f"The script {path} cannot be read: {error}.") from None
+        return scripts, globbed
+
+    def _shipped(self, spec: JobSpec) -> functions.Shipped:
+        key = spec.function if isinstance(spec.function, str) else id(spec.function), spec.source_dir
+        if key not in self._functions:
+            folder = self._storage.path(spec.source_dir) if spec.source_dir else None
+            self._functions[key] = functions.ship(spec.function, folder.resolve() if isinstance(folder, Path) else None)
+        return self._functions[key]
+
+    def _payload(self, spec: JobSpec, kind: Any, text: bytes, function: str = "") -> Payload:
+        inputs = tuple(map(self._inputs.bundle, spec.inputs))
+        if len(inputs) > 1:
+            _require_no_overlap(inputs)
+        return Payload(
+            kind=kind,
+            text=text,
+            function=function,
+            python=spec.python,
+            params=functions.encode_params(spec.params),
+            env=tuple((key, value) for key, value in sorted(spec.env.items()) if value is not None),
+            setup=tuple(line.replace("\r\n", "\n") for line in spec.setup),
+            inputs=inputs,
+            source_dir=self._inputs.source_dir(spec.source_dir) if spec.source_dir and function else None,
+            args=spec.args,
+        )
+
+    def _knows_its_index(self, payload: Payload) -> bool:
+        words = " ".join([*payload.setup, *payload.args, *(value for _, value in payload.env)])
+        bundles = (bundle.digest for bundle in (*payload.inputs, payload.source_dir) if bundle)
+        return INDEX in payload.text or INDEX.decode() in words or not self._inputs.indexed.isdisjoint(bundles)
+
+    def _job(
+        self,
+        spec: JobSpec,
+        name: str,
+        index: int,
+        payload: Payload,
+        script_name: str | None,
+        folder: str | None,
+    ) -> FrozenJob:
+        if id(spec.resources) not in self._requests:
+            self._requests[id(spec.resources)] = Request(**dict(spec.resources))
+        digest = digest_of(
+            name,
+            # A job that moves within its stage is the same job, unless it can tell.
+            index if self._knows_its_index(payload) else None,
+            (
+                payload.kind,
+                payload.text,
+                payload.function,
+                payload.python,
+                payload.params,
+                payload.env,
+                payload.setup,
+            ),
+            [bundle and bundle.digest for bundle in (*payload.inputs, payload.source_dir)],
+            [(output.path, output.required) for output in spec.outputs],
+            folder,
+            # A changed digest cancels live jobs, so a newer field counts only when it is set.
+            *([payload.args] if payload.args else []),
+        )
+        request = self._requests[id(spec.resources)]
+        script_name = script_name if payload.kind == "script" or b"\n#" in b"\n" + payload.text else None
+        return FrozenJob(name, index, index, digest, request, spec.outputs, folder, script_name, None, payload)
+
+
+def _labels(paths: list[str]) -> list[str]:
+    """A glob's matches are named by their stems or, if those repeat, by what tells their paths apart."""
+    stems = [PurePosixPath(path).stem for path in paths]
+    if len(set(stems)) == len(stems):
+        return stems
+    shared = posixpath.commonpath(paths)
+    return [path[len(shared) :].strip("/").replace("/", "_") for path in paths]
+
+
+def _require_no_overlap(inputs: Sequence[Bundle]) -> None:
+    digests: dict[str, str] = {}
+    for file in (file for bundle in inputs for file in bundle.files):
+        if digests.setdefault(file.path, file.digest) != file.digest:
+            raise InvalidStage(f"two different inputs would both be {file.path!r}. Give one of them another path.")
+
+
+def _require_distinct(jobs: Sequence[FrozenJob]) -> None:
+    names = Counter(job.name for job in jobs)
+    if len(names) < len(jobs):
+        name, count = names.most_common(1)[0]
+        raise InvalidStage(f"The job name {name!r} is used {count} times. Results go by name, so give each its own.")
+    producers = {job.name for job in jobs if job.outputs}
+    for name in producers:
+        for at, character in enumerate(name):
+            if character == "/" and name[:at] in producers:
+                raise InvalidStage(f"The artifacts of jobs {name[:at]!r} and {name!r} could collide. Rename one.")

@@ -1,0 +1,268 @@
+"""Gathers what a stage's jobs left in its folder, in a few reads however many they are."""
+
+import asyncio
+import posixpath
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO
+
+from airflow_hpc_provider._core.model.faults import StageGone
+from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.specs import OutputSpec
+from airflow_hpc_provider._core.model.units import show_size
+from airflow_hpc_provider._core.staging import budget, formats, layout, records
+from airflow_hpc_provider._core.staging.files import Files, Read
+from airflow_hpc_provider._core.staging.records import Record
+from airflow_hpc_provider._core.staging.storage import Storage
+from airflow_hpc_provider._core.transports.base import Sink
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
+
+# Files up to this size are fetched many at a time, in reads of up to _READ_AT_ONCE.
+_SMALL = budget.MIB
+_READ_AT_ONCE = 16 * budget.MIB
+_OBJECTIVES_LIMITS = (
+    f"the limits are {show_size(budget.OBJECTIVES_EACH)} a job and {show_size(budget.OBJECTIVES_IN_ALL)} a stage. "
+    "Write the bulk to a file, and list that in outputs"
+)
+
+
+@dataclass(eq=False, slots=True)
+class _Wanted:
+    """A file that a record speaks of: an output if it has a ``spec``, and otherwise objectives."""
+
+    attempt: Attempt
+    remains: JobFiles
+    path: str
+    size: int
+    key: str | None
+    spec: OutputSpec | None = None
+
+    @property
+    def destination(self) -> str | None:
+        return self.spec.download_to if self.spec else None
+
+    def fail(self, reason: str, problem: str) -> None:
+        # What a failed job wrote is a bonus, and must not hide why it failed.
+        if self.attempt.outcome == COMPLETED and self.remains.fault is None:
+            what = f"output {self.key!r}" if self.spec else "the objectives file"
+            self.remains.fault, self.remains.message = reason, f"{what} {problem}"
+
+
+async def collect(files: Files, attempts: Sequence[Attempt], storage: Storage, grace: float) -> dict[int, JobFiles]:
+    """By slot. What a shared file system shows late is awaited for ``grace`` seconds in all."""
+    return await _Collector(files, storage, grace).run(attempts)
+
+
+class _Collector:
+    def __init__(self, files: Files, storage: Storage, grace: float) -> None:
+        self._files = files
+        self._storage = storage
+        self._patience = grace
+
+    async def run(self, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
+        tails = {
+            (each.job.slot, stream): layout.log(each.job.slot, each.submission.attempt, stream)
+            for each in attempts
+            for stream in ("stdout", "stderr")
+        }
+        limits = budget.tail_limits(attempts)
+        found = await self._files.read(
+            [
+                *map(_record_request, attempts),
+                *(Read(path, limits[slot], tail=True) for (slot, _), path in tails.items() if slot in limits),
+            ]
+        )
+        written = records.parse_all(found)
+        while late := [each for each in attempts if each.outcome == COMPLETED and _key(each) not in written]:
+            if not await self._wait():
+                break
+            written.update(records.parse_all(await self._files.read(map(_record_request, late))))
+
+        result = {}
+        wanted: list[_Wanted] = []
+        for each in attempts:
+            slot = each.job.slot
+            remains = result[slot] = JobFiles(
+                work_dir=each.job.working_dir or self._files.locate(layout.work_dir(slot))
+            )
+            if (out := found.get(tails[slot, "stdout"])) is not None:
+                remains.stdout = formats.as_log(out)
+            if (err := found.get(tails[slot, "stderr"])) is not None:
+                remains.stderr = formats.as_log(err)
+            if record := written.get(_key(each)):
+                wanted += self._take_record(each, record, remains)
+            elif each.outcome == COMPLETED:
+                remains.fault, remains.message = "lost", "its exit record has been deleted"
+        await self._fetch(wanted)
+        return result
+
+    async def _wait(self) -> bool:
+        if self._patience <= 0:
+            return False
+        began = time.monotonic()
+        await asyncio.sleep(min(2, self._patience))
+        self._patience -= time.monotonic() - began
+        return True
+
+    def _take_record(self, attempt: Attempt, record: Record, remains: JobFiles) -> Iterator[_Wanted]:
+        job = attempt.job
+        folder = record.work_dir or layout.work_dir(job.slot)
+        remains.return_code, remains.cpu_seconds = record.code, round(record.cpu_seconds, 3)
+        remains.started_at, remains.ended_at = record.started_at, record.ended_at
+        remains.work_dir = _shown(self._files.locate(folder))
+        if record.timed_out:
+            remains.message = "ran for longer than policy.timeout_sec"
+        elif record.terminated and attempt.outcome == "cancelled":
+            remains.message = "was told to stop (SIGTERM) before it had finished"
+        for part, run, size in record.objectives:
+            path = layout.objectives(job.slot, attempt.submission.attempt, run, part)
+            yield _Wanted(attempt, remains, path, size, part)
+        if record.outputs is None:
+            if attempt.outcome == COMPLETED:
+                remains.fault, remains.message = "bad_output", "has too many output files; pack them in an archive"
+            return
+        matched = {file.spec for file in record.outputs}
+        if attempt.outcome == "missing_output":
+            missing = [spec.path for at, spec in enumerate(job.outputs) if spec.required and at not in matched]
+            remains.message = f"did not write the required output {', '.join(map(repr, missing))}"
+        for file in record.outputs:
+            if file.spec < len(job.outputs):
+                path = posixpath.join(folder, file.path)
+                yield _Wanted(attempt, remains, path, file.size, _shown(file.path), job.outputs[file.spec])
+
+    async def _fetch(self, wanted: list[_Wanted]) -> None:
+        def fitting(files: Iterable[_Wanted], one: int, in_all: int) -> set[_Wanted]:
+            return budget.fitting(((each, each.size) for each in files), one, in_all)
+
+        objectives = (each for each in wanted if not each.spec)
+        inline = (each for each in wanted if each.spec and not each.destination)
+        small = fitting(objectives, budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
+        small |= fitting(inline, budget.INLINE_EACH, budget.INLINE_IN_ALL)
+        small |= {each for each in wanted if each.destination and each.size <= _SMALL}
+
+        for group in _groups([each for each in wanted if each in small]):
+            await self._fetch_small(group)
+        for each in (each for each in wanted if each not in small):
+            if each.destination:
+                await self._download(each, each.destination, None)
+            elif each.spec:
+                self._leave(each)
+            else:
+                each.fail("bad_output", f"is too large for XCom at {show_size(each.size)}: {_OBJECTIVES_LIMITS}")
+
+    async def _fetch_small(self, group: list[_Wanted]) -> None:
+        found: dict[str, bytes] = {}
+        unread = group
+        while unread:
+            # Limits are rounded up so that few commands cover all sizes, and bounded in case a file has grown.
+            found |= await self._files.read({Read(each.path, _limit(each.size)) for each in unread})
+            late = [each for each in unread if len(found.get(each.path, b"")) < each.size]
+            unread = late if any(each.attempt.outcome == COMPLETED for each in late) and await self._wait() else []
+        for each in sorted(group, key=lambda each: each.path):
+            data = found.get(each.path, b"")
+            if each.destination and len(data) >= each.size:
+                await self._download(each, each.destination, data[: each.size])
+            elif not each.size <= len(data) < _limit(each.size):
+                self._changed(each, gone=not data)
+            else:
+                self._take(each, data)
+
+    def _changed(self, each: _Wanted, *, gone: bool) -> None:
+        """What was read may be a part of the file, which must not pass for the whole."""
+        if gone and (not each.spec or each.spec.required):
+            each.fail("missing_output", "was written, but cannot be read any more")
+        elif not gone:
+            if each.spec:
+                self._leave(each)
+            if not each.spec or each.spec.format or each.destination:
+                each.fail("bad_output", "changed after the job had ended; do other jobs write the same file?")
+
+    def _take(self, each: _Wanted, data: bytes) -> None:
+        try:
+            if each.spec is None:
+                _take_objectives(each, data)
+            elif each.spec.format:
+                each.remains.outputs[str(each.key)] = formats.parse(data, each.spec.format)
+            else:
+                each.remains.outputs[str(each.key)] = formats.as_text(data)
+        except formats.Unusable as problem:
+            if each.spec:
+                self._leave(each)
+            if each.spec is None or each.spec.format:
+                each.fail("bad_output", str(problem))
+
+    def _leave(self, each: _Wanted) -> None:
+        each.remains.outputs[str(each.key)] = {
+            "location": _shown(self._files.locate(each.path)),
+            "size": each.size,
+        }
+        each.remains.pinned |= not each.path.startswith("/")
+
+    async def _download(self, each: _Wanted, destination: str, data: bytes | None) -> None:
+        try:
+            target = self._storage.path(destination) / _folder_name(each.attempt.job.name) / each.key
+            with self._storage.writing(target) as file:
+                if data is None:
+                    await self._files.copy(each.path, each.size, _writer(file))
+                else:
+                    file.write(data)
+        except (ClusterUnreachable, StageGone):
+            raise
+        except Exception as error:
+            # The job did its work, so it is not to be run again for this: the task fails, and its retry
+            # finds the job completed and downloads again.
+            raise HpcError(f"Could not download {self._files.locate(each.path)} to {destination}: {error}") from error
+        each.remains.outputs[str(each.key)] = {"location": str(target), "size": each.size}
+
+
+def _take_objectives(each: _Wanted, data: bytes) -> None:
+    # The function runner reports a value that it could not write in this way.
+    if data.startswith(b"!"):
+        raise formats.Unusable(f"was not written: {formats.as_log(data[1:500])}")
+    if not data.strip():
+        return
+    value = formats.parse(data, "json")
+    each.remains.objectives = value if each.key is None else {**(each.remains.objectives or {}), each.key: value}
+
+
+def _writer(file: IO[bytes]) -> Sink:
+    async def write(chunk: bytes) -> None:
+        await asyncio.to_thread(file.write, chunk)
+
+    return write
+
+
+def _key(attempt: Attempt) -> tuple[str, int]:
+    return attempt.submission.token, attempt.element
+
+
+def _record_request(attempt: Attempt) -> Read:
+    return records.request("", *_key(attempt), len(attempt.submission.slots), records.WHOLE)
+
+
+def _limit(size: int) -> int:
+    return max(4096, 1 << size.bit_length())
+
+
+def _groups(wanted: list[_Wanted]) -> Iterator[list[_Wanted]]:
+    group: list[_Wanted] = []
+    size = 0
+    for each in wanted:
+        group.append(each)
+        size += each.size
+        if size >= _READ_AT_ONCE:
+            yield group
+            group, size = [], 0
+    yield group
+
+
+def _shown(path: str) -> str:
+    """A file's name need not be UTF-8, but XCom's text must."""
+    return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def _folder_name(name: str) -> str:
+    name = name.replace("%", "%25").replace("/", "%2F")
+    return name.replace(".", "%2E") if name in (".", "..") else name

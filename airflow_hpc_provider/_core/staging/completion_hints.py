@@ -1,0 +1,90 @@
+"""Tells from the names of exit records that a poll would be worth its while, without asking the scheduler."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.schedulers.batch.cluster import root_of
+from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.transports.base import Transport
+from airflow_hpc_provider._core.transports.shell import quote
+
+# One session looks again and again for this long, since starting a login shell costs more than a listing.
+_SHORTEST_STAY, _LONGEST_STAY = 3, 15
+_SHORTEST_STEP, _LONGEST_STEP = 0.1, 2
+_LISTINGS_A_SECOND = 500
+_REMEMBER = 600
+
+# Takes pairs of a count and a folder, and prints the number of each folder that holds so many records. The
+# records of a script's own array say how many there will be. The dots end the loop when nobody listens.
+_WATCH = """
+shopt -s nullglob
+hpc_look() {
+    local at=0 found=1 need ends line
+    while [ $# != 0 ]; do
+        need=$1 ends=("$2"/*)
+        if [[ ${ends[0]##*/} = *-* ]] && read -r line <"${ends[0]}"; then line=${line#* parts=}; need=${line%% *}; fi
+        if [ ${#ends[@]} -ge "$need" ]; then printf ' %s ' "$at"; found=0; fi
+        at=$((at + 1)); shift 2
+    done
+    return $found
+}
+until hpc_look "$@" || [ $((hpc_rounds -= 1)) -le 0 ]; do printf . && sleep "$hpc_step" || exit; done
+"""
+
+
+class _Sign(NamedTuple):
+    submission: Submission
+    folder: str
+    records: int
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.submission.token, self.records
+
+
+class Glancer:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._overhead = 0.0
+        #: When each sign was first and last seen.
+        self._seen: dict[tuple[str, int], tuple[float, float]] = {}
+
+    async def glance(self, ledgers: Sequence[Ledger]) -> bool:
+        """Waits some seconds for a sign."""
+        began = time.time()
+        self._seen = {key: times for key, times in self._seen.items() if began < times[1] + _REMEMBER}
+        signs = [sign for ledger in ledgers for sign in _signs(ledger) if self._is_heeded(sign, began)]
+        if not signs:
+            return False
+        age = began - max(sign.submission.submitted_at for sign in signs)
+        step = min(max(age / 150, len(signs) / _LISTINGS_A_SECOND, _SHORTEST_STEP), _LONGEST_STEP)
+        pauses = round(min(max(5 * self._overhead, _SHORTEST_STAY), _LONGEST_STAY) / step)
+        pairs = " ".join(f"{sign.records} {quote(sign.folder)}" for sign in signs)
+        reply = await self._transport.run(f"hpc_step={step:.2f} hpc_rounds={pauses + 1}; set -- {pairs}{_WATCH}")
+
+        now, numbers = time.time(), set(reply.text.split())
+        self._overhead = now - began - step * reply.text.count(".")
+        # A poll may have come meanwhile, and seen the same.
+        found = [sign for at, sign in enumerate(signs) if str(at) in numbers and sign.submission.is_live]
+        for sign in found:
+            self._seen[sign.key] = self._seen.get(sign.key, (now, now))[0], now
+        return bool(found)
+
+    def _is_heeded(self, sign: _Sign, now: float) -> bool:
+        """A job can stay in the queue long after its record is written, so a sign that lasts counts ever less."""
+        first, last = self._seen.get(sign.key, (0, 0))
+        return now >= last + (last - first) / 2
+
+
+def _signs(ledger: Ledger) -> Iterator[_Sign]:
+    """A submission has ended, or has room to spare that one behind it is waiting for."""
+    watched = list(ledger.watched())
+    for submission in watched:
+        if submission.throttle == 0:
+            continue
+        count = len(submission.slots)
+        if submission.throttle and submission is not watched[-1]:
+            count -= min(submission.throttle, len(submission.live)) - 1
+        yield _Sign(submission, f"{root_of(ledger)}/{layout.ends_dir(submission.token)}", count)

@@ -1,0 +1,117 @@
+"""The files that make a stage folder ready to run jobs, whichever way they then travel."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, InputFile
+from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.transports.shell import quote, quote_path
+
+# From this size on, an input is sent by itself, resumably, and is linked into jobs' folders, not copied.
+LARGE = 16 * 1024**2
+# A job's definition is one line of a shared file: a file a job would be slow on a parallel file system.
+_SPECS_PER_FILE = 250
+_LONGEST_WAIT_FOR_OUTPUTS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A file, by its path in the stage folder."""
+
+    path: str
+    content: bytes | InputFile
+
+    @property
+    def size(self) -> int:
+        return len(self.content) if isinstance(self.content, bytes) else self.content.size
+
+    @property
+    def mode(self) -> int:
+        if isinstance(self.content, bytes):
+            return 0o644
+        return (0o555 if self.content.executable else 0o444) | (0 if self.size >= LARGE else 0o200)
+
+
+def remote_file(name: str) -> bytes:
+    return (resources.files("airflow_hpc_provider._core.remote") / name).read_bytes()
+
+
+def origin(ledger: Ledger) -> bytes:
+    own = {field: getattr(ledger, field) for field in ("stage_id", "stage_name", "scheduler", "conn_id")}
+    return json.dumps({**own, **ledger.origin}).encode()
+
+
+def revision_entries(revision: str, jobs: Sequence[FrozenJob], *, containers: bool = True) -> Iterator[Entry]:
+    """All that ``jobs`` need. Without ``containers``, their images are the scheduler's business."""
+    here = layout.revision_dir(revision)
+    functions = any(job.definition.kind == "function" for job in jobs)
+    for name in ("wrapper.sh", "payload.sh", *(["call_function.py"] if functions else [])):
+        yield Entry(f"{here}/{name}", remote_file(name))
+
+    by_slot = sorted(jobs, key=lambda job: job.slot)
+    for number, group in itertools.groupby(by_slot, lambda job: job.slot // _SPECS_PER_FILE):
+        lines = [""] * _SPECS_PER_FILE
+        for job in group:
+            lines[job.slot % _SPECS_PER_FILE] = _spec(job, containers)
+        yield Entry(f"{here}/specs/{number}", ("\n".join(lines).rstrip() + "\n").encode())
+
+    sent: set[str] = set()
+    for bundle in _bundles(jobs):
+        listing = []
+        for file in bundle.files:
+            large = file.size >= LARGE
+            blob = layout.large_blob(file.digest) if large else f"{here}/blobs/{file.digest}"
+            listing += ["link" if large else "copy", f"../../{blob}", file.path]
+            if blob not in sent:
+                sent.add(blob)
+                yield Entry(blob, file)
+        text = "".join(f"{field}\0" for field in listing)
+        yield Entry(f"{here}/bundles/{bundle.digest}", text.encode(errors="surrogateescape"))
+
+
+def plan(ledger: Ledger, submission: Submission, grace: float, *, as_script: bool = False) -> bytes:
+    """Tells the wrapper which jobs a token's elements are. The folder ``ends`` must exist beside it."""
+    patience = math.ceil(min(grace, _LONGEST_WAIT_FOR_OUTPUTS))
+    head = f"{submission.attempt} {ledger.rules.timeout_sec or 0} {patience} {as_script:d} {_SPECS_PER_FILE}"
+    return f"{head}\n{' '.join(map(str, sorted(submission.slots)))}\n".encode()
+
+
+def _bundles(jobs: Sequence[FrozenJob]) -> list[Bundle]:
+    used = (bundle for job in jobs for bundle in (*job.definition.inputs, job.definition.source_dir))
+    return list({bundle.digest: bundle for bundle in used if bundle}.values())
+
+
+def _spec(job: FrozenJob, containers: bool) -> str:
+    payload = job.definition
+    words = [f"hpc_name={quote(job.name)} hpc_index={job.index} hpc_text={quote(payload.text)}"]
+    if payload.kind != "command":
+        words.append(f"hpc_kind={payload.kind}")
+    if payload.args:
+        words.append(f"hpc_args=({' '.join(map(quote, payload.args))})")
+    if payload.function:
+        words.append(f"hpc_function={quote(payload.function)} hpc_python={quote_path(payload.python)}")
+    if payload.params != "{}":
+        words.append(f"hpc_params={quote(payload.params)}")
+    if payload.env:
+        words.append(f"hpc_env=({' '.join(quote(f'{key}={value}') for key, value in payload.env)})")
+    if payload.setup:
+        words.append(f"hpc_setup=({' '.join(map(quote, payload.setup))})")
+    if payload.inputs:
+        words.append(f"hpc_inputs=({' '.join(bundle.digest for bundle in payload.inputs)})")
+    if payload.source_dir:
+        words.append(f"hpc_source={payload.source_dir.digest}")
+    if job.outputs:
+        patterns = (quote(("!" if output.required else "?") + output.path) for output in job.outputs)
+        words.append(f"hpc_outputs=({' '.join(patterns)})")
+    if job.working_dir:
+        words.append(f"hpc_dir={quote_path(job.working_dir)}")
+    if job.request.cpus:
+        words.append("hpc_sized=1")
+    if containers and job.request.image:
+        words.append(f"hpc_image={quote_path(job.request.image)} hpc_gpus={job.request.gpus or ''}")
+    return " ".join(words)

@@ -1,0 +1,137 @@
+"""A stage folder for one job, to travel to a service that shares no file system with us, and its way back.
+
+``bash run.sh`` runs the job, from anywhere, and exits with its code. Of the folder, only ``homeward`` need come
+back; put at their ``home_path``, those files make a stage folder that ``collect`` can read.
+"""
+
+import asyncio
+import contextlib
+import io
+import os
+import time
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.staging import contents, layout, records
+from airflow_hpc_provider._core.staging.contents import Entry
+from airflow_hpc_provider._core.staging.files import Read
+from airflow_hpc_provider._core.staging.records import Record
+from airflow_hpc_provider._core.staging.storage import CHUNK, Storage
+from airflow_hpc_provider._core.transports.base import Sink
+from airflow_hpc_provider._core.transports.shell import join
+from airflow_hpc_provider.exceptions import HpcError
+
+LAUNCHER = "run.sh"
+#: One line, written once the results are whole: all that is needed to tell how the job ended.
+VERDICT = "verdict.txt"
+RESULTS = "results"
+
+
+def entries(ledger: Ledger, submission: Submission, job: FrozenJob, header: str = "") -> list[Entry]:
+    """For a submission of this one job. ``header`` is shell text to run first. Images are the service's business."""
+    revision = str(ledger.revision)
+    script = f"{layout.revision_dir(revision)}/sealed.sh"
+    files = list(contents.revision_entries(revision, [job], containers=False))
+    executables = [entry.path for entry in files if entry.mode & 0o100]
+    words = [script, submission.token, str(job.slot), str(submission.attempt), *executables]
+    lines = header.strip().splitlines()
+    launcher = [
+        lines.pop(0) if lines and lines[0].startswith("#!") else "#!/bin/bash",
+        'hpc_sealed=$(cd "$(dirname "$0")" && pwd) || exit 1',
+        *lines,
+        f'exec bash "$hpc_sealed"/{join(words)}',
+    ]
+    return [
+        Entry(LAUNCHER, "".join(f"{line}\n" for line in launcher).encode()),
+        Entry(script, contents.remote_file("sealed.sh")),
+        Entry(layout.plan(submission.token), contents.plan(ledger, submission, 0)),
+        *files,
+    ]
+
+
+async def write_zip(target: IO[bytes], files: Iterable[Entry], storage: Storage) -> None:
+    """Inputs are streamed, so ``target`` should be a file on disk."""
+    with zipfile.ZipFile(target, "w") as archive:
+        for entry in files:
+            member = zipfile.ZipInfo(entry.path, time.localtime()[:6])
+            member.file_size, member.external_attr = entry.size, (0o100000 | entry.mode) << 16
+            member.compress_type = zipfile.ZIP_DEFLATED if entry.size < contents.LARGE else zipfile.ZIP_STORED
+            with archive.open(member, "w") as writer:
+                if isinstance(entry.content, bytes):
+                    writer.write(entry.content)
+                else:
+                    async for chunk in storage.chunks(entry.content):
+                        await asyncio.to_thread(writer.write, chunk)
+
+
+def logs(slot: int, attempt: int) -> list[str]:
+    """Standard output and error. They grow while the job runs."""
+    return [layout.log(slot, attempt, stream) for stream in ("stdout", "stderr")]
+
+
+def homeward(slot: int, attempt: int) -> list[str]:
+    """The folder and the files that must come back."""
+    return [RESULTS, VERDICT, *logs(slot, attempt)]
+
+
+def home_path(name: str, slot: int, token: str) -> str | None:
+    """Where a file that came back belongs in the stage folder. None for all that is not this job's to write."""
+    path = PurePosixPath(name.removeprefix(f"{RESULTS}/"))
+    own = (PurePosixPath(layout.work_dir(slot)).parent, PurePosixPath(layout.ends_dir(token)))
+    return str(path) if ".." not in path.parts and any(folder in path.parents for folder in own) else None
+
+
+def parse_verdict(data: bytes) -> Record | None:
+    """The record that ``VERDICT``, or the record itself, begins with."""
+    return records.parse_all({layout.record("token", 1): data}).get(("token", 1))
+
+
+class LocalFiles:
+    """A stage folder that came back: on this machine, or in memory as ``held``. Nothing outside it is read."""
+
+    def __init__(self, root: Path | str, held: Mapping[str, bytes] | None = None) -> None:
+        """With ``held``, ``root`` only tells users where the files are."""
+        self._root = root
+        self._held = held
+
+    def locate(self, path: str) -> str:
+        return f"{self._root}/{path}"
+
+    async def read(self, reads: Iterable[Read]) -> dict[str, bytes]:
+        return await asyncio.to_thread(self._read, list(reads))
+
+    async def copy(self, path: str, size: int, sink: Sink) -> None:
+        with await asyncio.to_thread(self._open, path) as file:
+            while size:
+                if not (chunk := await asyncio.to_thread(file.read, min(size, CHUNK))):
+                    raise HpcError(f"its last {size} bytes did not come back")
+                await sink(chunk)
+                size -= len(chunk)
+
+    def _read(self, reads: list[Read]) -> dict[str, bytes]:
+        folders: dict[str, list[str]] = {}
+        for path in self._held or ():
+            folders.setdefault(f"{path.rpartition('/')[0]}/", []).append(path)
+        found = {}
+        for read in reads:
+            paths = [read.path]
+            if read.path.endswith("/"):
+                paths = self._listed(read.path) if self._held is None else folders.get(read.path, [])
+            for path in paths:
+                with contextlib.suppress(OSError), self._open(path) as file:
+                    file.seek(max(file.seek(0, os.SEEK_END) - read.limit, 0) if read.tail else 0)
+                    found[path] = file.read(read.limit)
+        return found
+
+    def _listed(self, folder: str) -> list[str]:
+        return [folder + each.name for each in Path(self._root, folder).glob("*")]
+
+    def _open(self, path: str) -> IO[bytes]:
+        # Paths come from exit records, which a job can write as it likes.
+        if path.startswith("/") or ".." in path.split("/") or (self._held is not None and path not in self._held):
+            raise FileNotFoundError(path)
+        return Path(self._root, path).open("rb") if self._held is None else io.BytesIO(self._held[path])

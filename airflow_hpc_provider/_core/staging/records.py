@@ -1,0 +1,133 @@
+"""The exit records that the wrapper writes.
+
+A record is a line of ``key=value`` words after its version, two lines from bash's ``times``, and then fields
+ended by NUL: the working folder; the number, size and path of each output file; and ``end``.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.staging.files import Read
+
+# Enough for the first line, which decides the verdict; and for a listing of some 20,000 outputs.
+HEAD = 256
+WHOLE = 1024**2
+
+_FIRST_LINE = re.compile(
+    rb"1 code=(\d+) term=([01]) timeout=([01]) missing=([01]) restarts=(\d+) parts=(\d+) run=(\d+) "
+    rb"objectives=(-?\d+) start=(\d+(?:[.,]\d+)?) end=(\d+(?:[.,]\d+)?)\n"
+)
+_TIMES = re.compile(rb"(\d+)m(\d+(?:[.,]\d+)?)s")
+
+
+class OutputFile(NamedTuple):
+    spec: int
+    size: int
+    path: str
+
+
+class Objectives(NamedTuple):
+    part: str | None
+    run: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    code: int
+    terminated: bool
+    timed_out: bool
+    missing_output: bool
+    restarts: int
+    parts: int
+    objectives: tuple[Objectives, ...]
+    started_at: float
+    ended_at: float
+    cpu_seconds: float
+    work_dir: str | None = None
+    #: None when the listing was not read to its end.
+    outputs: tuple[OutputFile, ...] | None = None
+
+    @property
+    def outcome(self) -> str:
+        """As far as the job itself can tell. The scheduler's word on a failure outranks it."""
+        if self.timed_out:
+            return "timeout"
+        if self.terminated:
+            return "cancelled"
+        if self.code:
+            return "exit_code"
+        return "missing_output" if self.missing_output else COMPLETED
+
+
+def request(root: str, token: str, element: int, size: int, limit: int) -> Read:
+    """What to read for one element of a submission of ``size`` jobs. A lone job may be its own array."""
+    return Read(root + (f"{layout.ends_dir(token)}/" if size == 1 else layout.record(token, element)), limit)
+
+
+def parse_all(found: Mapping[str, bytes]) -> dict[tuple[str, int], Record]:
+    """The whole records among some files, by token and element."""
+    parts: dict[tuple[str, int], list[Record]] = defaultdict(list)
+    for path, data in found.items():
+        *folders, name = path.rsplit("/", 3)
+        element, _, part = name.partition("-")
+        if folders[-1:] == ["ends"] and element.isdigit() and (record := _parse(data, part or None)):
+            parts[folders[-2], int(element)].append(record)
+    return {key: _joined(records) for key, records in parts.items() if len(records) >= records[0].parts}
+
+
+def _number(text: bytes) -> float:
+    return float(text.replace(b",", b"."))
+
+
+def _parse(data: bytes, part: str | None) -> Record | None:
+    match = _FIRST_LINE.match(data)
+    if not match:
+        return None
+    code, term, timeout, missing, restarts, parts, run, size = map(int, match.groups()[:8])
+    *times, listing = data[match.end() :].split(b"\n", 2)
+    fields = listing.decode(errors="surrogateescape").split("\0")
+    return Record(
+        code=code,
+        terminated=bool(term),
+        timed_out=bool(timeout),
+        missing_output=bool(missing),
+        restarts=restarts,
+        parts=parts,
+        objectives=(Objectives(part, run, size),) if size >= 0 else (),
+        started_at=_number(match[9]),
+        ended_at=_number(match[10]),
+        cpu_seconds=sum(int(m) * 60 + _number(s) for m, s in _TIMES.findall(b" ".join(times))),
+        work_dir=fields[0] if len(fields) > 1 else None,
+        outputs=tuple(_outputs(fields[1:-2])) if fields[-2:] == ["end", ""] else None,
+    )
+
+
+def _outputs(fields: list[str]) -> Iterable[OutputFile]:
+    for spec, size, name in zip(fields[0::3], fields[1::3], fields[2::3], strict=False):
+        path = PurePosixPath(name)
+        if spec.isdigit() and size.strip().isdigit() and not path.is_absolute() and ".." not in path.parts:
+            yield OutputFile(int(spec), int(size), str(path))
+
+
+def _joined(parts: list[Record]) -> Record:
+    """A script's own array is one job. Its last element to end has seen all the outputs."""
+    if len(parts) == 1:
+        return parts[0]
+    return replace(
+        max(parts, key=lambda part: part.ended_at),
+        code=next((part.code for part in parts if part.code), 0),
+        terminated=any(part.terminated for part in parts),
+        timed_out=any(part.timed_out for part in parts),
+        missing_output=all(part.missing_output for part in parts),
+        restarts=max(part.restarts for part in parts),
+        objectives=tuple(each for part in parts for each in part.objectives),
+        started_at=min(part.started_at for part in parts),
+        cpu_seconds=sum(part.cpu_seconds for part in parts),
+    )

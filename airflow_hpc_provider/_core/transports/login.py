@@ -1,0 +1,84 @@
+"""What a connection says about logging in over SSH, under the names that Airflow's ``ssh`` connections use."""
+
+import base64
+import contextlib
+import re
+import warnings
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, AliasChoices, Field
+
+from airflow_hpc_provider._core.model.site import FromJson
+from airflow_hpc_provider._core.model.specs import Line, Seconds
+from airflow_hpc_provider._core.transports.base import TransportSettings
+
+with warnings.catch_warnings():
+    # asyncssh names DSA as it is imported, and cryptography's warnings of that would fill every task's log.
+    warnings.filterwarnings("ignore", message=".*DSA.* deprecated")
+    import asyncssh
+
+# sshd allows ten sessions a login, but frees them late: wider than this, some are refused.
+SESSIONS = 5
+
+# Strict, because ssh puts a jump host into a shell command.
+_HOP = re.compile(r"(?:(\w[\w.@+-]*)@)?(?:(\w[\w.-]*)|\[([0-9A-Fa-f:.]+)\])(?::(\d{1,5}))?")
+
+
+class Hop(NamedTuple):
+    host: str
+    port: int | None
+    login: str | None
+
+
+def hops(proxy_jump: str | None) -> list[Hop]:
+    found = []
+    for text in proxy_jump.split(",") if proxy_jump else ():
+        match = _HOP.fullmatch(text)
+        if not match:
+            raise ValueError("write each jump host as [user@]host[:port], with commas between them")
+        found.append(Hop(match[2] or match[3], int(match[4]) if match[4] else None, match[1]))
+    return found
+
+
+def _jumps(text: str) -> str:
+    text = ",".join(part.strip() for part in text.split(","))
+    hops(text)
+    return text
+
+
+def _host_key(text: str) -> str:
+    """``type key``, from that, from a line of known_hosts, or from a bare key."""
+    if found := re.search(r"(?<!\S)AAAA\S+", text):
+        with contextlib.suppress(ValueError):
+            # A key begins with the length and the name of its type.
+            data = base64.b64decode(found[0], validate=True)
+            key = f"{data[4 : 4 + data[3]].decode()} {found[0]}"
+            asyncssh.import_public_key(key)
+            return key
+    raise ValueError('is not a public key; give one as ssh-keyscan prints it, such as "ssh-ed25519 AAAAC3..."')
+
+
+class SshSettings(TransportSettings):
+    key_file: Line | None = None
+    private_key: str | None = Field(None, repr=False)
+    passphrase: str | None = Field(
+        None, repr=False, validation_alias=AliasChoices("passphrase", "private_key_passphrase")
+    )
+    look_for_keys: bool = True
+    host_key: Annotated[str, AfterValidator(_host_key)] | None = None
+    known_hosts: Line | None = None
+    no_host_key_check: bool = Field(
+        False, validation_alias=AliasChoices("no_host_key_check", "ignore_hostkey_verification")
+    )
+    allow_host_key_change: bool = False
+    compress: bool = False
+    ciphers: Annotated[list[Line], FromJson] = Field(default_factory=list)
+    disabled_algorithms: Annotated[dict[str, list[Line]], FromJson] = Field(default_factory=dict)
+    conn_timeout: Seconds = Field(30, validation_alias=AliasChoices("conn_timeout", "timeout"))
+    keepalive_interval: Annotated[float, Field(ge=0)] = 15
+    proxy_jump: Annotated[str, AfterValidator(_jumps)] | None = None
+
+    @property
+    def trusts_any_host(self) -> bool:
+        """``host_key``, where it is set, still holds for the login node."""
+        return self.no_host_key_check or self.allow_host_key_change or str(self.known_hosts or "").lower() == "none"

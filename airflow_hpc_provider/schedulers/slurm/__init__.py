@@ -1,8 +1,0 @@
-"""Slurm, from 20.11 on."""
-
-from airflow_hpc_provider.schedulers.batch.scheduler import BatchScheduler
-from airflow_hpc_provider.schedulers.slurm.dialect import SlurmDialect
-
-
-class SlurmScheduler(BatchScheduler):
-    dialect_class = SlurmDialect
