@@ -13,7 +13,7 @@ SLURM_SUITE := tests/contract/test_slurm.py tests/schedulers/slurm tests/cli/tes
 # The tests start hundreds of interpreters, each of which would compile the same files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help venv venv-dev system-packages setup lint test test-slurm test-airflow-3.3.1 test-airflow-3.4 demo ui chaos bench
+.PHONY: help venv venv-dev system-packages setup lint quick test test-slurm test-airflow-3.3.1 test-airflow-3.4 demo ui chaos bench
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -47,6 +47,9 @@ lint: system-packages venv-dev ## Check style, types, imports and shell scripts
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
+
+quick: lint ## Lint, and run every test that needs no daemon
+	$(BIN)/pytest --quick -n 2 -q -rf
 
 test: setup lint ## Set up, lint and run the tests; then, unless PYTEST_ARGS is given, test-airflow-3.3.1
 	$(BIN)/pytest $(PYTEST_ARGS)

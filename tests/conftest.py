@@ -5,7 +5,9 @@ import itertools
 import json
 import os
 import shutil
+import sys
 import tempfile
+import threading
 from pathlib import Path
 
 os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-home-")
@@ -66,13 +68,31 @@ def accounted_slurm(_accounted_slurm):
     _accounted_slurm.reset()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip each test that starts a process or a server")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session):
+    def refuse(event, _):
+        starts = event in ("subprocess.Popen", "socket.bind") and threading.current_thread() is threading.main_thread()
+        if starts and os.environ.get("PYTEST_CURRENT_TEST"):
+            pytest.skip("needs a daemon")
+
+    if session.config.option.quick:
+        sys.addaudithook(refuse)
+    return (yield)
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """An Airflow is slow to start and costs CPU while idle, so one process takes all tests that share it.
 
     Those that start their own take turns, in the group "own_airflow".
     """
     for item in items:
+        if config.option.quick and "make_hook" in item.fixturenames:
+            item.add_marker(pytest.mark.skip(reason="needs a daemon"))
         if "airflow" in item.fixturenames and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group("airflow"))
 

@@ -23,37 +23,37 @@ from airflow_hpc_provider._core.schedulers.base import Scheduler
 
 @contextlib.contextmanager
 def as_backup(scheduler: type[Scheduler], endpoint: Endpoint, ledger: Ledger) -> Iterator[None]:
-    """If we die in the block, or leave it with jobs still live, the heir cancels them."""
-    heir = None
-    will = {
+    """If we die in the block, or leave it with jobs still live, another process cancels them."""
+    helper = None
+    order = {
         "scheduler": f"{scheduler.__module__}:{scheduler.__qualname__}",
         "endpoint": dataclasses.asdict(endpoint),
         "ledger": ledger.dump(),
     }
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            heir = subprocess.Popen(
+            helper = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-            assert heir.stdin is not None
-            # On a pipe, as it holds credentials. The heir begins when the pipe closes.
-            stack.enter_context(heir.stdin).write(json.dumps(will).encode())
-            heir.stdin.flush()
+            assert helper.stdin is not None
+            # On a pipe, as it holds credentials. The helper begins when the pipe closes.
+            stack.enter_context(helper.stdin).write(json.dumps(order).encode())
+            helper.stdin.flush()
         yield
-        if heir and not live_slots(ledger):
-            heir.kill()
-            heir.wait()
+        if helper and not live_slots(ledger):
+            helper.kill()
+            helper.wait()
 
 
 async def _cancel(text: str) -> None:
-    will = json.loads(text)
-    watcher = Watcher(pkgutil.resolve_name(will["scheduler"])(Endpoint(**will["endpoint"])))
+    order = json.loads(text)
+    watcher = Watcher(pkgutil.resolve_name(order["scheduler"])(Endpoint(**order["endpoint"])))
     try:
-        await Tracker(watcher, Ledger.load(will["ledger"]), logging.getLogger(__name__)).cancel()
+        await Tracker(watcher, Ledger.load(order["ledger"]), logging.getLogger(__name__)).cancel()
     finally:
         await watcher.close()
 

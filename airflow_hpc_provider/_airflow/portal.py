@@ -2,14 +2,19 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import os
+import signal
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 _TO_UNWIND = 10
+
+# Re-entrant, since a finalizer can start work at any moment.
+_starting = threading.RLock()
 
 
 @functools.cache
@@ -21,7 +26,8 @@ def _loop(pid: int) -> asyncio.AbstractEventLoop:
 
 
 def start(work: Coroutine[Any, Any, _Result]) -> concurrent.futures.Future[_Result]:
-    return asyncio.run_coroutine_threadsafe(work, _loop(os.getpid()))
+    with _starting:
+        return asyncio.run_coroutine_threadsafe(work, _loop(os.getpid()))
 
 
 def run(work: Coroutine[Any, Any, _Result]) -> _Result:
@@ -41,3 +47,24 @@ def run(work: Coroutine[Any, Any, _Result]) -> _Result:
         future.cancel()
         stopped.wait(_TO_UNWIND)
         raise
+
+
+@contextlib.contextmanager
+def sigterm_as_interrupt() -> Iterator[None]:
+    """A SIGTERM unwinds the block as Ctrl-C does, unless the program has a handler of its own."""
+    before = signal.getsignal(signal.SIGTERM)
+    airflows = str(getattr(before, "__module__", "")).startswith("airflow.")
+    if threading.current_thread() is not threading.main_thread() or not (before is signal.SIG_DFL or airflows):
+        yield
+        return
+
+    def interrupt(number: int, frame: Any) -> None:
+        if callable(before):
+            before(number, frame)
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -5,8 +5,7 @@ import enum
 from typing import Any
 
 from airflow_hpc_provider._airflow.compat import supervisor, task_history
-
-ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
+from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 
 # Clearing a running task looks like a retry to the next try, and the worker has by then lost the use of the
 # state store. It can still push an XCom, and a try is told the keys that were wiped for it.

@@ -1,4 +1,4 @@
-"""One turn of a task on a worker: from its start or its waking until it ends or defers again."""
+"""A task's stay on a worker: from its start or its waking until it ends or defers again."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from airflow_hpc_provider._airflow.ledger_backup import BackedUpStore
 from airflow_hpc_provider._airflow.observer import TaskObserver
 from airflow_hpc_provider._airflow.task_state import TaskState, state_of, take_word_of_clear
 from airflow_hpc_provider._core.engine import handover
-from airflow_hpc_provider._core.engine.progress import live_slots
+from airflow_hpc_provider._core.engine.progress import live_ids, live_slots
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.store import load_ledger, manifest_key, save_ledger
 from airflow_hpc_provider._core.engine.tracker import Log, Tracker
@@ -90,7 +90,7 @@ class WorkerSession:
             raise
         except BaseException as error:
             if self._stage is not None and not self._settled:
-                self._let_go(self._fate(), str(error) or type(error).__name__)
+                self._let_go(self._task_state(), str(error) or type(error).__name__)
             raise
         finally:
             for watcher in self._watchers:
@@ -160,8 +160,8 @@ class WorkerSession:
             return result
         # A user's action and an eviction send the same signal, and only the task's state tells them apart. It
         # is also read with no signal: a turn is often over before one comes, and then no trigger would start.
-        fate = self._fate()
-        if fate is TaskState.RUNNING:
+        state = self._task_state()
+        if state is TaskState.RUNNING:
             self.stage.save()
             if self._deferrable:
                 return None
@@ -169,9 +169,9 @@ class WorkerSession:
                 self._settled = True
                 raise HpcError("The worker was stopped. The jobs run on, and the task's next try will attach to them.")
         cause = (
-            "The worker was stopped, and no retry is left." if fate is TaskState.RUNNING else "The task was stopped."
+            "The worker was stopped, and no retry is left." if state is TaskState.RUNNING else "The task was stopped."
         )
-        self._let_go(fate, cause)
+        self._let_go(state, cause)
         raise HpcError(cause)
 
     def interrupt(self) -> None:
@@ -241,11 +241,7 @@ class WorkerSession:
             if deadline is not None and time.time() >= deadline:
                 raise TimeoutError
             async with asyncio.timeout(deadline and deadline - time.time()):
-                while (result := await stage.step(declare)) is None:
-                    self._observer.waiting(stage)
-                    if self._deferrable and stage.ledger.current.trigger_crashes < _MOST_TRIGGER_CRASHES:
-                        break
-                    await stage.tracker.until_worker_is_needed()
+                result = await stage.run(declare, until=self._defers)
                 if result:
                     self._observer.ended(stage, result)
                 return result
@@ -260,31 +256,35 @@ class WorkerSession:
         finally:
             self._interrupt = None
 
-    def _fate(self) -> TaskState:
-        fate = state_of(self.stage.ledger.origin)
-        # The one that is running may be the next try.
-        if fate is TaskState.RUNNING and self.stage.ledger.submissions and self._store.has_disowned_us():
-            return TaskState.SUPERSEDED
-        return fate
+    def _defers(self) -> bool:
+        self._observer.waiting(self.stage)
+        return self._deferrable and self.stage.ledger.current.trigger_crashes < _MOST_TRIGGER_CRASHES
 
-    def _let_go(self, fate: TaskState, cause: str) -> None:
+    def _task_state(self) -> TaskState:
+        state = state_of(self.stage.ledger.origin)
+        # The one that is running may be the next try.
+        if state is TaskState.RUNNING and self.stage.ledger.submissions and self._store.has_disowned_us():
+            return TaskState.SUPERSEDED
+        return state
+
+    def _let_go(self, state: TaskState, cause: str) -> None:
         self._settled = True
-        if fate is TaskState.SUPERSEDED:
+        if state is TaskState.SUPERSEDED:
             self._log.warning("Airflow has given this try up. Its jobs are left to the next one.")
-        elif fate is TaskState.RUNNING or self._cancel_on_kill:
+        elif state is TaskState.RUNNING or self._cancel_on_kill:
             _move_alarm(0)
-            ledger, dying = self.stage.ledger, self._interrupted or fate is not TaskState.RUNNING
+            ledger, dying = self.stage.ledger, self._interrupted or state is not TaskState.RUNNING
             with contextlib.ExitStack() as stack:
                 if ids := live_ids(ledger):
                     if dying:
                         scheduler = type(self.stage.tracker.watcher.scheduler)
                         stack.enter_context(detached_cancel.as_backup(scheduler, self._endpoint, ledger))
                     self._log.info("The try is over, so %s must go.", ids)
-                self._abort(cause, _DYING if dying else None, fate)
+                self._abort(cause, _DYING if dying else None, state)
 
-    def _abort(self, cause: str, patience: float | None, fate: TaskState) -> None:
+    def _abort(self, cause: str, patience: float | None, state: TaskState) -> None:
         try:
-            if fate is TaskState.CLEARED:
+            if state is TaskState.CLEARED:
                 # The state store and the XComs are the next try's by now.
                 portal.run(self.stage.tracker.cancel(patience=patience))
             elif result := portal.run(self.stage.abort(cause, patience=patience)):
@@ -292,10 +292,6 @@ class WorkerSession:
                 self._on_abort(self.stage.ledger, result)
         except Exception as error:
             self._log.warning("Could not record how far the stage came: %s", error)
-
-
-def live_ids(ledger: Ledger) -> str:
-    return ", ".join(sub.native_id or f"a job named *{sub.label}" for sub in ledger.submissions if sub.is_live)
 
 
 def _put_alarm_behind(deadline: float | None) -> None:

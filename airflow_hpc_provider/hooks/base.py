@@ -2,37 +2,38 @@
 
 import contextlib
 import importlib
-import re
-import time
+import threading
+import uuid
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from airflow.sdk import BaseHook
 
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
-from airflow_hpc_provider._core.engine.progress import progress_of, stage_status
+from airflow_hpc_provider._core.engine.progress import stage_status
 from airflow_hpc_provider._core.engine.report import job_id as job_id_of
-from airflow_hpc_provider._core.engine.stage import Stage
-from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
-from airflow_hpc_provider._core.engine.tracker import Tracker
+from airflow_hpc_provider._core.engine.shared_stage import SharedStage, SharedStages
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import UnknownFormat
-from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.registry import SCHEDULERS
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
+from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult, StageStatus
 
 _Jobs = Sequence[Mapping[str, Any]]
 _Policy = Mapping[str, Any] | None
+_Result = TypeVar("_Result")
+
+# Not on the hook, which users copy and pickle.
+_making = threading.Lock()
 
 
 class BaseHpcHook(BaseHook):
-    """What every scheduler's hook does.
+    """What every scheduler's hook does. Any number of threads may share one.
 
     :param conn_id: the connection to the cluster.
     :param state_dir: where ledgers are kept, by default ``~/.airflow-hpc/ledgers``. Any process that shares
@@ -46,6 +47,7 @@ class BaseHpcHook(BaseHook):
     scheduler_class: ClassVar[type[Scheduler]]
 
     _classes: ClassVar[dict[str, type["BaseHpcHook"]]] = {}
+    _made: SharedStages | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -60,90 +62,64 @@ class BaseHpcHook(BaseHook):
     def run_stage(
         self, stage_name: str, jobs: _Jobs, policy: _Policy = None, working_dir: str | None = None
     ) -> StageExecutionResult:
-        """Run a stage to its end. Failed jobs are a result; an error, or Ctrl-C, cancels the stage first."""
-        stage_id = self.submit_stage(stage_name, jobs, policy, working_dir)
-        try:
-            while True:
-                with self._holding(stage_id) as stage:
-                    if result := self._step(stage):
-                        return result
-                    seen = stage.ledger.dump()
-                # Without the lock, so that another process can cancel the stage meanwhile.
-                portal.run(stage.tracker.until_worker_is_needed())
-                with self._holding(stage_id) as latest:
-                    if latest.ledger.dump() == seen:
-                        stage.save()
-        except UnknownFormat:
-            raise
-        except BaseException:
-            self.cancel_stage(stage_id)
-            raise
+        """Run a stage to its end. Failed jobs are a result; an error, Ctrl-C or SIGTERM cancels the stage first."""
+        stage_id = uuid.uuid4().hex
+        with self._cancelling_on_error(stage_id):
+            self._submit(stage_id, stage_name, jobs, policy, working_dir)
+            result = self._with_stage(stage_id, lambda stage: stage.run())
+        assert result
+        return result
 
     def submit_stage(self, stage_name: str, jobs: _Jobs, policy: _Policy = None, working_dir: str | None = None) -> str:
         """Submit a stage, and return its id. ``working_dir`` is for the jobs that name none."""
-        declaration = Declaration(jobs, {"working_dir": working_dir} if working_dir else None, policy)
-        ledger = Ledger(stage_name=stage_name, scheduler=self.conn_type, conn_id=self.conn_id)
-        store = FolderStore(self.state_dir / ledger.stage_id)
-        stage = Stage(Tracker(self._watcher, ledger, self.log), store, storage_at(Path.cwd()))
-
-        async def submit() -> None:
-            await stage.advance(lambda: declaration)
-            while stage.ledger.current.opening or stage.ledger.unconfirmed():
-                await stage.tracker.until_worker_is_needed()
-                await stage.advance(lambda: declaration)
-
-        with store.locked():
-            try:
-                portal.run(submit())
-            except BaseException:
-                portal.run(stage.tracker.cancel())
-                if ledger.submissions:
-                    stage.save()
-                else:
-                    store.discard()
-                raise
-        return ledger.stage_id
+        stage_id = uuid.uuid4().hex
+        with self._cancelling_on_error(stage_id):
+            self._submit(stage_id, stage_name, jobs, policy, working_dir)
+        return stage_id
 
     def check_stage_status(self, stage_id: str) -> StageStatus:
-        """Look at a stage, and submit what has become due. An unknown id is a ``KeyError``."""
-        with self._holding(stage_id) as stage:
-            result = self._refresh(stage)
-            status = stage_status(stage.ledger)
-        if result is None and status.status not in ("queued", "running"):
-            status.status = "running"
-        return status
+        """How a stage stands. Also submits what has become due. An unknown id is a ``KeyError``."""
+
+        async def check(stage: SharedStage) -> StageStatus:
+            result, status = await self._check(stage), stage_status(stage.ledger)
+            if result is None and status.status not in ("queued", "running"):
+                status.status = "running"
+            elif result and not result.success and not result.job_statuses:
+                status.status = "failed"
+            return status
+
+        return self._with_stage(stage_id, check)
 
     def get_stage_results(self, stage_id: str) -> StageExecutionResult:
         """The result of a stage that has ended. Before that, a ``RuntimeError``."""
-        with self._holding(stage_id) as stage:
-            result = self._refresh(stage)
+        result = self._with_stage(stage_id, lambda stage: stage.check(afresh=True))
         if result is None:
             raise RuntimeError(f"Stage {stage_id} has not ended. Call check_stage_status until it has.")
         return result
 
     def cancel_stage(self, stage_id: str) -> bool:
         """Cancel every job. False if the stage had already ended, or the cancel could not be confirmed."""
-        with self._holding(stage_id) as stage:
-            return not progress_of(stage.ledger).over and self._cancel(stage, None)
+        return self._with_stage(stage_id, lambda stage: stage.cancel())
 
     def check_status(self, stage_id: str, job_id: str) -> JobStatus:
         """One job, by its id or name; ``unknown`` if there is none. Logs and outputs come when the stage ends."""
-        with self._holding(stage_id) as stage:
-            result = self._refresh(stage)
-            statuses = result.job_statuses if result else stage.statuses()
-        return next(
-            (each for each in statuses if job_id in (each.job_id, each.name)),
-            JobStatus(job_id=job_id, status="unknown"),
-        )
+
+        async def check(stage: SharedStage) -> list[JobStatus]:
+            return result.job_statuses if (result := await self._check(stage)) else stage.statuses()
+
+        known = (each for each in self._with_stage(stage_id, check) if job_id in (each.job_id, each.name))
+        return next(known, JobStatus(job_id=job_id, status="unknown"))
 
     def cancel_job(self, stage_id: str, job_id: str) -> bool:
         """Cancel one job. False if it had already ended, or the cancel could not be confirmed."""
-        with self._holding(stage_id) as stage:
-            slots = {slot for slot, job in stage.jobs.items() if job_id in (job_id_of(stage.ledger, job), job.name)}
-            progress = progress_of(stage.ledger)
-            if not slots & (progress.due | progress.live) or not self._cancel(stage, slots):
-                return False
-            return bool(slots & (progress.due | progress_of(stage.ledger).ended.get("cancelled", set())))
+
+        async def cancel(stage: SharedStage) -> bool:
+            jobs = stage.jobs.items()
+            return await stage.cancel(
+                {slot for slot, job in jobs if job_id in (job_id_of(stage.ledger, job), job.name)}
+            )
+
+        return self._with_stage(stage_id, cancel)
 
     def test_connection(self) -> tuple[bool, str]:
         """Log in and ask the scheduler what it is."""
@@ -152,69 +128,59 @@ class BaseHpcHook(BaseHook):
         except HpcError as error:
             return False, str(error)
         finally:
-            self._close()
+            if self._made and self._made.is_empty:
+                self._close()
 
     @classmethod
     def _class_for(cls, conn_type: str) -> type["BaseHpcHook"]:
-        if conn_type not in cls._classes and conn_type.isidentifier():
-            with contextlib.suppress(ModuleNotFoundError):
-                importlib.import_module(f"{__package__}.{conn_type}")
+        if conn_type in SCHEDULERS:
+            importlib.import_module(f"{__package__}.{conn_type}")
         if conn_type not in cls._classes:
             raise UnknownFormat(f"The stage runs on a scheduler, {conn_type!r}, that is not installed here.")
         return cls._classes[conn_type]
 
-    @cached_property
+    @property
+    def _stages(self) -> SharedStages:
+        with _making:
+            if self._made is None:
+                watcher = Watcher(self.scheduler_class(endpoint_of(self, self.conn_id)))
+                self._made = stages = SharedStages(watcher, self.state_dir, self.conn_type, self.conn_id, self.log)
+                weakref.finalize(self, lambda: portal.start(stages.close())).atexit = False
+            return self._made
+
+    @property
     def _watcher(self) -> Watcher:
-        watcher = Watcher(self.scheduler_class(endpoint_of(self, self.conn_id)))
-        weakref.finalize(self, lambda: portal.start(watcher.close())).atexit = False
-        return watcher
+        return self._stages.watcher
 
     def _close(self) -> None:
-        if watcher := vars(self).pop("_watcher", None):
-            portal.run(watcher.close())
+        stages, self._made = self._made, None
+        if stages:
+            portal.run(stages.close())
+
+    def _submit(self, stage_id: str, name: str, jobs: _Jobs, policy: _Policy, working_dir: str | None) -> None:
+        declaration = Declaration(jobs, {"working_dir": working_dir} if working_dir else None, policy)
+        portal.run(self._stages.submit(stage_id, name, declaration, storage_at(Path.cwd())))
+
+    def _with_stage(self, stage_id: str, work: Callable[[SharedStage], Awaitable[_Result]]) -> _Result:
+        stages = self._stages
+
+        async def call() -> _Result:
+            return await work(stages.get(stage_id, storage_at(Path.cwd())))
+
+        return portal.run(call())
+
+    async def _check(self, stage: SharedStage) -> StageExecutionResult | None:
+        self._stages.watch_all()
+        return await stage.check()
 
     @contextlib.contextmanager
-    def _holding(self, stage_id: str) -> Iterator[Stage]:
-        folder = self.state_dir / stage_id
-        store = FolderStore(folder)
-        if not re.fullmatch(r"[0-9a-f]{32}", stage_id) or not folder.is_dir():
-            raise KeyError(f"There is no stage {stage_id!r} in {self.state_dir}")
-        with store.locked():
-            ledger = load_ledger(store)
-            if ledger is None:
-                raise KeyError(f"Stage {stage_id!r} in {self.state_dir} was never submitted")
-            if (ledger.scheduler, ledger.conn_id) != (self.conn_type, self.conn_id):
-                raise InvalidStage(
-                    f"Stage {stage_id} needs a hook for the {ledger.scheduler} connection {ledger.conn_id!r}."
-                )
-            yield Stage(Tracker(self._watcher, ledger, self.log), store, storage_at(Path.cwd()))
-
-    def _cancel(self, stage: Stage, slots: set[int] | None) -> bool:
+    def _cancelling_on_error(self, stage_id: str) -> Iterator[None]:
+        stages = self._stages
         try:
-            return portal.run(stage.tracker.cancel(slots))
-        finally:
-            stage.save()
-
-    def _refresh(self, stage: Stage) -> StageExecutionResult | None:
-        """However often it is called, the scheduler is asked no more often than its site allows."""
-        ledger, now = stage.ledger, time.time()
-        if any(ledger.watched()):
-            if not self._watcher.is_rested(ledger):
-                return None
-            try:
-                portal.run(stage.tracker.look(by=now))
-                ledger.current.stalled_since = None
-            except ClusterUnreachable as error:
-                stage.tracker.endure(error)
-                ledger.current.stalled_since = ledger.current.stalled_since or now
-                return None
-            finally:
-                stage.save()
-        return self._step(stage) if now >= ledger.current.not_before else None
-
-    def _step(self, stage: Stage) -> StageExecutionResult | None:
-        result = portal.run(stage.step())
-        if result and not stage.ledger.archived:
-            stage.archive(result)
-            portal.run(stage.clean_up(result))
-        return result
+            with portal.sigterm_as_interrupt():
+                yield
+        except UnknownFormat:
+            raise
+        except BaseException:
+            portal.run(stages.abandon(stage_id))
+            raise

@@ -1,6 +1,6 @@
 """The hook for Bohrium."""
 
-from airflow_hpc_provider._core.schedulers.bohrium import BohriumScheduler
+from airflow_hpc_provider._core.schedulers.bohrium.scheduler import BohriumScheduler
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 
 

@@ -1,6 +1,6 @@
 """The hook for Clusterx."""
 
-from airflow_hpc_provider._core.schedulers.clusterx import ClusterxScheduler
+from airflow_hpc_provider._core.schedulers.clusterx.scheduler import ClusterxScheduler
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 
 

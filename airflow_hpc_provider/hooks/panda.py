@@ -1,6 +1,6 @@
 """The hook for Panda."""
 
-from airflow_hpc_provider._core.schedulers.panda import PandaScheduler
+from airflow_hpc_provider._core.schedulers.panda.scheduler import PandaScheduler
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 
 

@@ -1,6 +1,6 @@
 """The hook for UniScheduler."""
 
-from airflow_hpc_provider._core.schedulers.unischeduler import UniSchedulerScheduler
+from airflow_hpc_provider._core.schedulers.unischeduler.dialect import UniSchedulerScheduler
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 
 

@@ -70,7 +70,7 @@ class BaseHpcOperator(BaseOperator):
     operator_extra_links = (JobPageLink(),)
 
     _result_key: ClassVar[str] = "return_value"
-    _turn: WorkerSession | None = None
+    _session: WorkerSession | None = None
     _render_error: Exception | None = None
     _killed = False
 
@@ -136,21 +136,21 @@ class BaseHpcOperator(BaseOperator):
             return content
 
     def execute(self, context: Context) -> Any:
-        with self._taking_turn(context) as turn:
+        with self._in_session(context) as session:
             if self._render_error is not None:
-                turn.hold_leftovers(self.hook_class(self.conn_id))
+                session.hold_leftovers(self.hook_class(self.conn_id))
                 raise self._render_error
             timeout = self.execution_timeout.total_seconds() if self.execution_timeout else None
-            turn.begin(self.hook_class(self.conn_id), str(self.stage_name or self.task_id), timeout)
-            return self._proceed(context, turn, None)
+            session.begin(self.hook_class(self.conn_id), str(self.stage_name or self.task_id), timeout)
+            return self._proceed(context, session, None)
 
     def execute_complete(self, context: Context, event: dict[str, Any] | None = None) -> Any:
         """Carry on after the trigger. With no event, it crashed or timed out, which is no fault of the jobs."""
-        with self._taking_turn(context) as turn:
-            if turn.resume(self.hook_class(self.conn_id)):
-                current = turn.stage.ledger.current
+        with self._in_session(context) as session:
+            if session.resume(self.hook_class(self.conn_id)):
+                current = session.stage.ledger.current
                 current.trigger_crashes = 0 if event else current.trigger_crashes + 1
-                return self._proceed(context, turn, event)
+                return self._proceed(context, session, event)
         # When Airflow clears a task that a trigger has woken, it hands the new try the old one's event.
         return self.execute(context)
 
@@ -164,8 +164,8 @@ class BaseHpcOperator(BaseOperator):
     def on_kill(self) -> None:
         # The signal may come before the turn, which Airflow then starts all the same.
         self._killed = True
-        if self._turn is not None:
-            self._turn.interrupt()
+        if self._session is not None:
+            self._session.interrupt()
 
     @classmethod
     def _takes_jobs_as_given(cls) -> bool:
@@ -174,28 +174,28 @@ class BaseHpcOperator(BaseOperator):
         return ours and cls._declared_jobs is BaseHpcOperator._declared_jobs
 
     @contextlib.contextmanager
-    def _taking_turn(self, context: Context) -> Iterator[WorkerSession]:
+    def _in_session(self, context: Context) -> Iterator[WorkerSession]:
         def publish(ledger: Ledger, result: StageExecutionResult) -> None:
             self._publish(context, ledger, result, failed=True)
 
         dag = self.get_dag()
         folder = Path(dag.fileloc).parent if dag else Path.cwd()
-        self._turn = turn = WorkerSession(
+        self._session = session = WorkerSession(
             context, self.log, folder, publish, deferrable=self.deferrable, cancel_on_kill=self.cancel_on_kill
         )
         if self._killed:
-            turn.interrupt()
+            session.interrupt()
         try:
-            with turn.guarding():
-                yield turn
+            with session.guarding():
+                yield session
         except HpcError as error:
             raise for_airflow(error) from error.__cause__
         finally:
-            self._turn, self._killed = None, False
+            self._session, self._killed = None, False
 
-    def _proceed(self, context: Context, turn: WorkerSession, event: dict[str, Any] | None) -> Any:
-        result = turn.run(self._declare, event)
-        ledger = turn.stage.ledger
+    def _proceed(self, context: Context, session: WorkerSession, event: dict[str, Any] | None) -> Any:
+        result = session.run(self._declare, event)
+        ledger = session.stage.ledger
         if result is None:
             deadline = ledger.current.deadline
             if supervisor.is_supervised():
@@ -213,7 +213,7 @@ class BaseHpcOperator(BaseOperator):
             raise stage_error(result)
         if result.error_message:
             self.log.warning("%s\nThe task passes, by its min_success_ratio.", result.error_message)
-        portal.run(turn.stage.clean_up(result))
+        portal.run(session.stage.clean_up(result))
         return self._return_value(result)
 
     def _declare(self) -> Declaration:

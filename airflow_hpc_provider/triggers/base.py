@@ -12,12 +12,11 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_hpc_provider._airflow import defer_race, ledger_backup
 from airflow_hpc_provider._airflow.compat import supervisor
+from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._airflow.connections import async_endpoint_of
 from airflow_hpc_provider._airflow.observer import TaskObserver
-from airflow_hpc_provider._airflow.task_state import ENDED_STATES
-from airflow_hpc_provider._airflow.worker_session import live_ids
 from airflow_hpc_provider._core.engine.handover import event_of
-from airflow_hpc_provider._core.engine.progress import live_slots
+from airflow_hpc_provider._core.engine.progress import live_ids, live_slots
 from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Ledger

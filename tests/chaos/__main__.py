@@ -18,7 +18,7 @@ _GUARD = '[ "$hpc_owner" = "$hpc_id" ] || exit 0\n'
 def unguarded_copy(folder):
     """A folder for PYTHONPATH, with a copy of the package whose jobs run whoever owns their token."""
     package = Path(airflow_hpc_provider.__file__).parent
-    wrapper = shutil.copytree(package, folder / package.name) / "remote" / "wrapper.sh"
+    wrapper = shutil.copytree(package, folder / package.name) / "_core" / "remote" / "wrapper.sh"
     if _GUARD not in wrapper.read_text():
         sys.exit(f"The guard is no longer this line of wrapper.sh: {_GUARD}")
     wrapper.write_text(wrapper.read_text().replace(_GUARD, ""))

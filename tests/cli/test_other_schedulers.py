@@ -8,6 +8,7 @@ from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli import check, sweep
 from airflow_hpc_provider._airflow.cli.survey import OwnStage
 from airflow_hpc_provider._airflow.compat.database import TaskKey
+from airflow_hpc_provider._core.engine import inspection
 from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.conftest import QUICK
@@ -34,7 +35,7 @@ def site(request, tmp_path):
 
 def test_connection_is_checked_and_an_orphan_is_seen_and_cancelled(site, make_hook):
     hook = make_hook(site.hook_class, site.connection(**QUICK))
-    inspector = hook._watcher.scheduler.inspector()
+    scheduler = hook._watcher.scheduler
 
     findings = [*check.diagnose(hook), check.run_test_job(hook, None, 240, logging.getLogger())]
 
@@ -44,14 +45,16 @@ def test_connection_is_checked_and_an_orphan_is_seen_and_cancelled(site, make_ho
     ledger = load_ledger(FolderStore(hook.state_dir / stage_id))
     ids = {submission.native_id for submission in ledger.submissions}
     ledger.submissions[-1].native_id = None
-    [live] = portal.run(inspector.census([(ledger, ())]))
+    [live] = portal.run(inspection.census(scheduler, [(ledger, set())]))
 
     assert {each.native_id for each in live} == ids
     assert sum(each.counts.total() for each in live) == 2
-    assert [each.path for each in portal.run(inspector.folders([]))] == [*filter(None, [ledger.handle.get("folder")])]
+    assert [each.path for each in portal.run(scheduler.staging.folders([]))] == [
+        *filter(None, [ledger.handle.get("folder")])
+    ]
 
     stage = OwnStage(TaskKey("dag", "run", "task", -1), ledger, live=live)
 
     assert portal.run(sweep.cancel_stage(hook._watcher, stage)).action == "cancelled"
     assert not site.live_jobs()
-    assert portal.run(inspector.census([(ledger, ())])) == [[]]
+    assert portal.run(inspection.census(scheduler, [(ledger, set())])) == [[]]

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import pkgutil
 from pathlib import Path
 
 import airflow_hpc_provider
@@ -45,6 +46,7 @@ def schedulers():
         yield from parameters(f"hook.{method}", getattr(BaseHpcHook, method))
     info = get_provider_info()
     yield from (f"@task.{each['name']}" for each in info["task-decorators"])
+    yield from (f"executor {name}" for name in info["executors"] if pkgutil.resolve_name(name))
     for entry in info["connection-types"]:
         name = entry["connection-type"]
         prefix = entry["hook-class-name"].rpartition(".")[2].removesuffix("Hook")

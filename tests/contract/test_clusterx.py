@@ -3,7 +3,7 @@
 import pytest
 
 from airflow_hpc_provider.hooks.clusterx import ClusterxHook
-from tests.contract.profiles import only
+from tests.contract.profiles import cannot, only
 from tests.contract.suite import Contract, Site
 from tests.standins.clusterx import PROFILES, ClusterxStandIn
 
@@ -63,8 +63,6 @@ class TestBrainpp(TestClusterx):
 
 
 @only("in_order", "one_failure", "timeout", "lost_reply", "refusal", "functions", "huge_log")
+@cannot("outputs need a shared folder", "stays_behind", "saved_on_windows", "files_go_in", "missing_and_unusable")
 class TestWithoutSharedFolder(TestClusterx):
     shared = False
-    # These declare outputs, which are refused.
-    test_airflows_environment_stays_behind = test_script_saved_on_windows_runs_and_is_untouched = None
-    test_files_go_in_and_come_out = test_missing_and_unusable_results_fail_their_job_alone = None

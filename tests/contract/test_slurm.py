@@ -1,6 +1,7 @@
 import pytest
 
 from airflow_hpc_provider.hooks.slurm import SlurmHook
+from tests.contract.profiles import only
 from tests.contract.suite import Contract, Site
 
 
@@ -39,6 +40,8 @@ class TestSlurm(Contract):
         return SlurmSite(slurm)
 
 
+# The rest is decided by the engine or inside the job, where accounting does not reach.
+@only("in_order", "one_failure", "cancel", "lost_reply", "broken_status", "killed_from_outside", "timeout", "fail_fast")
 class TestSlurmWithAccounting(Contract):
     @pytest.fixture
     def site(self, accounted_slurm):

@@ -15,16 +15,16 @@ from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.store import load_ledger
 from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.engine.watcher import Watcher
-from airflow_hpc_provider._core.model.faults import QueueFull
+from airflow_hpc_provider._core.model.answers import Accepted, Full, NotSent, Unknown
 from airflow_hpc_provider._core.model.ledger import Ledger, Try
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider._core.schedulers.batch.dialect import Row
-from airflow_hpc_provider._core.schedulers.batch.verdict import judge
+from airflow_hpc_provider._core.staging.base import Staging
 from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.storage import Storage
-from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
+from airflow_hpc_provider._core.staging.verdict import Evidence, verdict
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 LIVE = ("queued", "running")
 
@@ -161,16 +161,13 @@ class Cluster:
             each.record_shows_at = now + (self.random.uniform(0, 20) if self.chance(0.1) else 0)
 
 
-class SimulatedScheduler(Scheduler):
+class SimulatedScheduler(Scheduler, Staging):
     title = "the simulation"
 
     def __init__(self, cluster, crash):
         super().__init__(Endpoint())
         self.cluster, self.crash = cluster, crash
-
-    @property
-    def throttles(self):
-        return self.cluster.throttles
+        self.throttles, self.staging = cluster.throttles, self
 
     async def _reach(self):
         await asyncio.sleep(0.1)
@@ -184,26 +181,26 @@ class SimulatedScheduler(Scheduler):
 
     async def prepare(self, workspace, revision, jobs):
         await self._reach()
-        workspace.ledger.batch_limit = 4
+        return 4
 
     async def submit(self, workspace, batches):
         now, cluster, answers = await self._reach(), self.cluster, {}
         for batch in batches:
-            token, sent = batch.submission.token, (workspace.ledger.stage_id, batch, batch.submission.throttle)
+            token, sent = batch.submission.token, (workspace.stage.stage_id, batch, batch.submission.throttle)
             if token in cluster.owners and cluster.guard:
-                answers[token] = cluster.owners[token]
+                answers[token] = NotSent() if cluster.owners[token] == "void" else Accepted(cluster.owners[token])
                 continue
             if cluster.cap is not None and len(cluster.live()) + len(batch.jobs) > cluster.cap:
                 cluster.owners[token] = "void"
-                return {**answers, token: QueueFull("full")}
+                return {**answers, token: Full("full")}
             if cluster.chance(0.15):
                 cluster.late.append((now + cluster.random.uniform(0, 60), *sent))
-                return {**answers, token: OutcomeUnknown("timed out")}
+                return {**answers, token: Unknown("timed out")}
             id_ = cluster.accept(*sent)
             self.crash()
             if cluster.chance(0.15):
-                return {**answers, token: OutcomeUnknown("timed out")}
-            answers[token] = cluster.owners.setdefault(token, id_)
+                return {**answers, token: Unknown("timed out")}
+            answers[token] = Accepted(cluster.owners.setdefault(token, id_))
             if cluster.chance(0.05):
                 raise ClusterUnreachable("dropped")
         return answers
@@ -213,7 +210,7 @@ class SimulatedScheduler(Scheduler):
         owners, token = self.cluster.owners, submission.token
         twin = next((each.id for each in self.cluster.live() if each.token == token), "void" if abandon else None)
         owner = owners.setdefault(token, twin) if twin else owners.get(token)
-        return None if owner == "void" else owner
+        return Accepted(owner) if owner not in (None, "void") else None
 
     async def poll(self, ledgers):
         now = await self._reach()
@@ -233,19 +230,18 @@ class SimulatedScheduler(Scheduler):
     def _sight(self, each, now):
         if each.state in LIVE:
             return Observation(each.state)
-        listed = now < each.ended_at + 30
-        row = Row(each.id, each.token, Observation(each.state), restarts=each.restarts) if listed else None
-        return judge(row, each.record if now >= each.record_shows_at else None, None)
+        said = Observation(each.state) if now < each.ended_at + 30 else None
+        record = each.record if now >= each.record_shows_at else None
+        return verdict(Evidence(said, record, each.restarts if said else 0))
 
-    async def cancel(self, ledgers):
+    async def cancel(self, cancels):
         now = await self._reach()
-        for ledger in ledgers:
-            asked = {sub.native_id: sub.cancelling for sub in ledger.watched()}
-            for each in self._elements(ledger):
-                if each.slot in asked[each.id] and each.state == "queued":
-                    each.state, each.ended_at = "cancelled", now
-                elif each.slot in asked[each.id] and each.state == "running" and not each.stopping:
-                    each.stopping, each.until = True, now + self.cluster.random.uniform(0, 25)
+        asked = {(cancel.submission.native_id, slot) for cancel in cancels for slot in cancel.seen}
+        for each in self.cluster.live():
+            if (each.id, each.slot) in asked and each.state == "queued":
+                each.state, each.ended_at = "cancelled", now
+            elif (each.id, each.slot) in asked and not each.stopping:
+                each.stopping, each.until = True, now + self.cluster.random.uniform(0, 25)
 
     async def throttle(self, changes):
         await self._reach()
@@ -313,7 +309,7 @@ class Task:
                 try:
                     if event:
                         handover.take_event(ledger, event)
-                    if result := await stage.step(lambda: declaration):
+                    if result := await stage.run(lambda: declaration, until=lambda: True):
                         return result
                 except HpcError as error:
                     self.lines.append(f"raised {error!r}")

@@ -3,29 +3,21 @@
 import asyncio
 import os
 import random
-import sys
-import types
 
 import pytest
 
 from airflow_hpc_provider._core.engine.store import load_ledger
 from airflow_hpc_provider._core.engine.try_setup import Declaration
-from tests.engine.simulation import Cluster, SkippingLoop, Task
+from tests.engine.simulation import Cluster, Task
 
 SEEDS = int(os.environ.get("HPC_TEST_SEEDS", "300"))
 
 
 @pytest.fixture
-def simulate(monkeypatch):
+def simulate(monkeypatch, in_skipping_time):
     def run(seed, **options):
-        loop = SkippingLoop()
-        clock = types.SimpleNamespace(time=lambda: 1e6 + loop.time(), monotonic=loop.time)
-        for name, module in list(sys.modules.items()):
-            if name.startswith("airflow_hpc_provider._core.engine.") and hasattr(module, "time"):
-                monkeypatch.setattr(module, "time", clock)
         monkeypatch.setattr(random, "uniform", random.Random(seed).uniform)
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            return runner.run(campaign(random.Random(seed), **options))
+        return in_skipping_time(campaign(random.Random(seed), **options))
 
     return run
 

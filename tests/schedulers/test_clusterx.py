@@ -18,6 +18,7 @@ from tests.conftest import QUICK
 from tests.contract.suite import FAST, Trace, endings, finish
 from tests.contract.test_clusterx import ClusterxSite
 from tests.rigs.waiting import wait_for
+from tests.scale.stages import ledger_of
 from tests.standins.clusterx import PROFILES, ClusterxStandIn
 
 either_way = pytest.mark.parametrize("shared", [True, False], ids=["shared", "unshared"])
@@ -237,9 +238,9 @@ def test_a_running_jobs_log_is_read_in_pieces(connect, trace, shared):
     stage_id = hook.submit_stage("s", [Job(command=f"echo one; {trace.wait}; echo two; sleep 300")], FAST)
 
     def read(offset):
-        with hook._holding(stage_id) as stage:
-            request = LogRequest(stage.ledger.submissions[0], 0, "stdout", offset, 100)
-            return portal.run(hook._watcher.scheduler.read_logs([(stage.ledger, request)]))[0]
+        ledger = ledger_of(hook, stage_id)
+        request = LogRequest(ledger.submissions[0], 0, "stdout", offset, 100)
+        return portal.run(hook._watcher.scheduler.staging.read_logs([(ledger, request)]))[0]
 
     first = wait_for(lambda: read(0))
     trace.go()

@@ -296,9 +296,10 @@ def test_running_out_of_time_is_told_even_with_exit_code_zero(cluster, hook, mon
     assert endings(finish(hook, stage_id)) == [("failed", "timeout")]
 
 
-def test_a_job_out_of_memory_is_retried_with_more(cluster, hook):
+@pytest.mark.parametrize("options", [{}, {"M": 100}])
+def test_a_job_out_of_memory_is_retried_with_more(cluster, hook, options):
     hog = "python3 -c 'import time; x = b\"x\" * 200_000_000; time.sleep(300)'"
-    job = Job(command=f'[ "$HPC_ATTEMPT" = 2 ] || {hog}', resources={"memory": "100MB"})
+    job = Job(command=f'[ "$HPC_ATTEMPT" = 2 ] || {hog}', resources={"memory": "100MB", "options": options})
     assert hook.run_stage("s", [job], Policy(FAST, retry_max=1, max_memory="1GB")).success
     assert [each["options"]["-M"] for each in cluster.submissions()] == ["100", "200"]
 

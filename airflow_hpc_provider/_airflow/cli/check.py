@@ -5,9 +5,11 @@ import secrets
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from airflow_hpc_provider._airflow import defer_race, portal
 from airflow_hpc_provider._airflow.connections import storage_at
+from airflow_hpc_provider._core.engine import inspection
 from airflow_hpc_provider._core.engine.progress import live_slots
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.store import FolderStore
@@ -15,12 +17,12 @@ from airflow_hpc_provider._core.engine.tracker import Log, Observer, Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.defaults import job_specs
+from airflow_hpc_provider._core.model.findings import Finding
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import Observation
-from airflow_hpc_provider._core.schedulers.inspection import Finding
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 from airflow_hpc_provider.hooks.base import BaseHpcHook
-from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
+from airflow_hpc_provider.models.results import JobStatus
 
 _TEST_JOB = "test job"
 _SET_DEFAULTS = (
@@ -50,11 +52,7 @@ def diagnose(hook: BaseHpcHook) -> list[Finding]:
         settings = Finding("connection", "ok", "its settings are valid")
     except HpcError as error:
         settings = Finding("connection", "failed", str(error), "Correct the connection's job_defaults.")
-
-    async def ask() -> list[Finding]:
-        return [finding async for finding in scheduler.inspector().diagnose()]
-
-    return [settings, *portal.run(ask())]
+    return [settings, *portal.run(inspection.diagnose(scheduler))]
 
 
 def check_executor() -> Finding:
@@ -72,20 +70,18 @@ def check_executor() -> Finding:
 def run_test_job(hook: BaseHpcHook, job_defaults: object, timeout: float, log: Log) -> Finding:
     """A stage of one job, on a task's own path. Whatever happens, it is cancelled and its files are removed."""
     word = secrets.token_hex(8)
-    job = {"name": "check", **hook._watcher.scheduler.inspector().test_job(word)}
+    job: dict[str, Any] = {"name": "check", "command": f'echo \'"{word}"\' > "$HPC_OBJECTIVES"'}
+    if hook._watcher.scheduler.tested_by_function:
+        job = {"name": "check", "function": "builtins:str", "params": {"object": word}}
     declaration = Declaration([job], job_defaults, {"poll_interval": 5}, single=True)
     ledger = Ledger(stage_name="airflow-hpc-check", scheduler=hook.conn_type, conn_id=hook.conn_id)
     waiting = _Waiting()
     with tempfile.TemporaryDirectory() as folder:
         stage = Stage(Tracker(hook._watcher, ledger, log, waiting), FolderStore(Path(folder)), storage_at(Path.cwd()))
-
-        async def run() -> StageExecutionResult:
-            while (result := await stage.step(lambda: declaration)) is None:
-                await stage.tracker.until_worker_is_needed()
-            return result
-
         try:
-            finding = _verdict(portal.run(asyncio.wait_for(run(), timeout)).job_statuses[0], word)
+            result = portal.run(asyncio.wait_for(stage.run(lambda: declaration), timeout))
+            assert result
+            finding = _verdict(result.job_statuses[0], word)
         except TimeoutError:
             detail = f"It had not ended after {timeout:g} s ({waiting.note or 'it was never seen'})."
             remedy = "Allow a longer --timeout, or choose a quicker queue or a short walltime with --job-defaults."
@@ -119,7 +115,7 @@ async def _clear_away(tracker: Tracker) -> str | None:
     if not await tracker.cancel():
         return f"Cancel {tracker.describe(live_slots(tracker.ledger))} yourself: our cancelling is unconfirmed."
     try:
-        await tracker.watcher.scheduler.remove(tracker.ledger)
+        await tracker.watcher.scheduler.staging.remove(tracker.ledger)
     except HpcError as error:
         return f"Remove its files yourself: {error}"
     return None

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import signal
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
+from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli import check as checking
 from airflow_hpc_provider._airflow.cli import display
 from airflow_hpc_provider._airflow.cli import sweep as sweeping
@@ -19,7 +19,7 @@ from airflow_hpc_provider._airflow.cli.display import Report
 from airflow_hpc_provider._airflow.cli.survey import OwnStage, take_survey
 from airflow_hpc_provider._airflow.cli.target import WrongArgument, hook_for
 from airflow_hpc_provider._airflow.compat import cli_process
-from airflow_hpc_provider._core.schedulers.inspection import Finding
+from airflow_hpc_provider._core.model.findings import Finding
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 
@@ -111,7 +111,7 @@ def _run(
     report: Report = {"conn_id": args.conn_id, "scheduler": args.scheduler, "ok": False, "errors": []}
     text: list[str] = []
     try:
-        with _output_aside(), _interruptible(), cli_process.as_server():
+        with _output_aside(), portal.sigterm_as_interrupt(), cli_process.as_server():
             hook = hook_for(args.conn_id, args.scheduler)
             report.update(conn_id=hook.conn_id, scheduler=hook.conn_type)
             try:
@@ -121,7 +121,7 @@ def _run(
         text, code = list(lines(report)), 0 if report["ok"] else _FAILED
     except HpcError as error:
         report["errors"], code = [str(error)], _WRONG_ARGUMENT if isinstance(error, WrongArgument) else _FAILED
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):
         report["errors"], code = ["Interrupted."], _INTERRUPTED
     for line in [json.dumps(report, indent=2)] if args.output == "json" else text:
         print(line)
@@ -145,13 +145,3 @@ def _output_aside() -> Iterator[None]:
         stream.flush()
         os.dup2(original, 1)
         os.close(original)
-
-
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """A SIGTERM, as from ``timeout``, must not leave the test job behind."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

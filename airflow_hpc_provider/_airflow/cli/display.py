@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tabulate import tabulate
+
 from airflow_hpc_provider._airflow.cli.survey import title_of
 from airflow_hpc_provider._airflow.compat.database import TaskKey
 
@@ -84,6 +86,4 @@ def _left_alone(report: Report) -> Iterator[str]:
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+    return iter(tabulate(cells, tablefmt="plain", disable_numparse=True).split("\n"))

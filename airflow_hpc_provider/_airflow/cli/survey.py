@@ -13,11 +13,13 @@ from pydantic import TypeAdapter, ValidationError
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.compat import cli_process, database
 from airflow_hpc_provider._airflow.compat.database import TaskKey, TaskRow
-from airflow_hpc_provider._airflow.task_state import ENDED_STATES
+from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
+from airflow_hpc_provider._core.engine import inspection
 from airflow_hpc_provider._core.engine.store import LEDGER
 from airflow_hpc_provider._core.model.faults import UnknownFormat
+from airflow_hpc_provider._core.model.findings import Presence
 from airflow_hpc_provider._core.model.ledger import Ledger
-from airflow_hpc_provider._core.schedulers.inspection import Inspector, Presence
+from airflow_hpc_provider._core.staging.layout import root_of
 from airflow_hpc_provider._core.staging.listing import StageFolder
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.base import BaseHpcHook
@@ -57,34 +59,36 @@ def title_of(task: TaskKey) -> str:
 
 
 def take_survey(hook: BaseHpcHook, dag_id: str | None) -> Survey:
-    survey, inspector = Survey(), hook._watcher.scheduler.inspector()
+    survey, scheduler = Survey(), hook._watcher.scheduler
     stages, unreadable = _stages_with_ledgers(hook, dag_id, survey)
-    folders = portal.run(inspector.folders([stage.ledger for stage in stages.values()]))
+    folders = portal.run(scheduler.staging.folders([stage.ledger for stage in stages.values()]))
     folders = [folder for folder in folders if dag_id in (None, folder.origin.get("dag_id"))]
     versions = database.dag_versions({str(folder.origin.get("dag_version")) for folder in folders})
     for folder in folders:
         stage_id = str(folder.origin.get("stage_id"))
         known = stages.get(stage_id)
-        if known and known.ledger.handle.get("folder") == folder.path:
+        if known and root_of(known.ledger) == folder.path:
             if folder.readable:
                 known.folder = folder
             else:
                 survey.leave(folder.path, _NEWER)
                 unreadable.add(known.task)
             continue
-        claim = _claim(folder, hook, inspector, versions)
+        claim = _claim(folder, hook, versions)
         if isinstance(claim, str):
             survey.leave(folder.path, claim)
         elif claim.task in unreadable:
             survey.leave(folder.path, "its task's ledger cannot be read")
-        elif known and "folder" in known.ledger.handle:
+        elif known and root_of(known.ledger):
             survey.leave(folder.path, "its stage's ledger names another folder")
         else:
             # If there is a ledger, its worker died between making the folder and noting it.
             stages[stage_id] = claim
 
     ours = sorted((stage for stage in stages.values() if stage.task not in unreadable), key=lambda stage: stage.task)
-    found = portal.run(inspector.census([(each.ledger, each.folder.tokens if each.folder else ()) for each in ours]))
+    found = portal.run(
+        inspection.census(scheduler, [(each.ledger, each.folder.tokens if each.folder else set()) for each in ours])
+    )
     # Read last, so that a task which has begun meanwhile does not pass for a deleted one.
     rows = database.task_rows({stage.task for stage in ours})
     for stage, live in zip(ours, found, strict=True):
@@ -123,7 +127,7 @@ def _stages_with_ledgers(
     return stages, unreadable
 
 
-def _claim(folder: StageFolder, hook: BaseHpcHook, inspector: Inspector, versions: dict[str, str]) -> OwnStage | str:
+def _claim(folder: StageFolder, hook: BaseHpcHook, versions: dict[str, str]) -> OwnStage | str:
     """The stage of a folder that no ledger names, or why it is not ours."""
     origin = folder.origin
     if not folder.readable:
@@ -141,7 +145,7 @@ def _claim(folder: StageFolder, hook: BaseHpcHook, inspector: Inspector, version
     # Its jobs may be in a queue that this connection does not see.
     if (origin.get("scheduler"), origin.get("conn_id")) != (hook.conn_type, hook.conn_id):
         return f"it belongs to connection {origin.get('conn_id')!r} and scheduler {origin.get('scheduler')!r}"
-    ledger = inspector.ledger_of(folder)
+    ledger = portal.run(inspection.ledger_for(hook._watcher.scheduler, folder))
     if isinstance(ledger, str):
         return ledger
     ledger.scheduler, ledger.conn_id = hook.conn_type, hook.conn_id

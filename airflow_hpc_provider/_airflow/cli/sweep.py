@@ -13,7 +13,7 @@ from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli.survey import OwnStage
 from airflow_hpc_provider._airflow.compat import database
 from airflow_hpc_provider._airflow.compat.database import TaskRow
-from airflow_hpc_provider._airflow.task_state import ENDED_STATES
+from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Submission
@@ -96,7 +96,7 @@ def _remove(watcher: Watcher, stage: OwnStage) -> Outcome:
     row = database.task_rows([stage.task]).get(stage.task)
     if not _is_unchanged(stage, row) or not _is_done_with(row):
         return _REVIVED
-    portal.run(watcher.scheduler.remove(stage.ledger))
+    portal.run(watcher.scheduler.staging.remove(stage.ledger))
     return Outcome("removed")
 
 

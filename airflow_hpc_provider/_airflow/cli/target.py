@@ -3,7 +3,7 @@
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
-from airflow_hpc_provider._provider import get_provider_info
+from airflow_hpc_provider._core.registry import SCHEDULERS
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 
@@ -13,7 +13,7 @@ class WrongArgument(HpcError):
 
 
 def hook_for(conn_id: str | None, scheduler: str | None) -> BaseHpcHook:
-    known = sorted(entry["connection-type"] for entry in get_provider_info()["connection-types"])
+    known = sorted(SCHEDULERS)
     choices = ", ".join(known)
     if scheduler is not None and scheduler not in known:
         raise WrongArgument(f"There is no scheduler {scheduler!r}. Choose from: {choices}.")

@@ -18,9 +18,9 @@ from airflow.utils.session import create_session
 from sqlalchemy import case, null, select
 from sqlalchemy.exc import SQLAlchemyError
 
+from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from airflow_hpc_provider._airflow.state import PREFIX, TaskStore
-from airflow_hpc_provider._airflow.task_state import ENDED_STATES
 from airflow_hpc_provider._core.engine.store import LEDGER
 from airflow_hpc_provider.exceptions import HpcError
 

@@ -8,6 +8,8 @@ from airflow.sdk.execution_time.xcom import XCom
 
 from airflow_hpc_provider._airflow.xcom import STAGE_STATUS
 
+ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
+
 
 def coordinates(task: dict[str, Any]) -> dict[str, Any]:
     return {key: task[key] for key in ("dag_id", "run_id", "task_id", "map_index")}

@@ -189,7 +189,7 @@ def _update(
             continue
         note, start, end = seen.note, None if was == "queued" else row.starts[at], None
         if outcome:
-            note = note or submission.notes.get(outcome)
+            note = note or submission.note_on(slot, outcome)
             start, end = seen.started_at or start, seen.ended_at or row.ends[at] or now
         elif state == "running":
             start = start or seen.started_at or now

@@ -22,6 +22,7 @@ class _Progress(BaseModel):
     running: Slots = Field(default_factory=set)
     ended: dict[str, Slots] = Field(default_factory=dict)
     notes: dict[str, str] = Field(default_factory=dict)
+    own_notes: dict[str, Slots] = Field(default_factory=dict)
     doubted: dict[int, Slots] = Field(default_factory=dict)
     cancelling: Slots = Field(default_factory=set)
     throttle: int | None = None

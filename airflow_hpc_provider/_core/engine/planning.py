@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 
 from airflow_hpc_provider._core.engine.progress import SlotProgress, cancelling, stranded
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
+from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.model.site import Site
 from airflow_hpc_provider._core.schedulers.base import Batch
 
@@ -18,7 +19,9 @@ _REFILL = 0.25
 _SHORTAGES = ("out_of_memory", "timeout")
 
 
-def plan(ledger: Ledger, progress: SlotProgress, jobs: Mapping[int, FrozenJob], most: int, now: float) -> list[Batch]:
+def plan(
+    ledger: Ledger, progress: SlotProgress, jobs: Mapping[int, FrozenJob], most: int, now: float
+) -> list[Submission]:
     """The next round of submissions. Jobs go together when they ask for the same and are on the same attempt."""
     due = sorted(progress.due, key=lambda slot: jobs[slot].index)[:most]
     attempts = Counter(chain.from_iterable(sub.tried & progress.due for sub in ledger.submissions))
@@ -27,44 +30,41 @@ def plan(ledger: Ledger, progress: SlotProgress, jobs: Mapping[int, FrozenJob], 
         for reason in _SHORTAGES
     }
     spelled: dict[int, str] = {}
-    groups: dict[tuple[object, ...], list[FrozenJob]] = defaultdict(list)
+    groups: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for slot in due:
         job = jobs[slot]
         if id(job.request) not in spelled:
             spelled[id(job.request)] = repr(job.request)
         history = (attempts[slot], *(count[slot] for count in shortages.values())) if slot in attempts else (0, 0, 0)
-        groups[*history, spelled[id(job.request)], slot if job.header is not None else None].append(job)
+        groups[*history, spelled[id(job.request)], slot if job.header is not None else None].append(slot)
 
-    size = ledger.batch_limit
-    batches = []
-    for group in groups.values():
-        first = group[0].slot
-        request = _raised(ledger, group[0].request, shortages["out_of_memory"][first], shortages["timeout"][first])
-        for start in range(0, len(group), size):
-            members = sorted(group[start : start + size], key=lambda job: job.slot)
-            submission = Submission(
-                slots={job.slot for job in members},
-                attempt=attempts[first] + 1,
-                try_number=ledger.current.number,
-                submitted_at=now,
-            )
-            batches.append(Batch(submission, members, request))
-    return batches[:_ROUND]
+    size, number = ledger.batch_limit, ledger.current.number
+    submissions = (
+        Submission(
+            slots=set(group[start : start + size]), attempt=attempts[group[0]] + 1, try_number=number, submitted_at=now
+        )
+        for group in groups.values()
+        for start in range(0, len(group), size)
+    )
+    return list(islice(submissions, _ROUND))
 
 
-def batch_again(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJob]) -> Batch:
-    """A submission that has not arrived, as it was first sent."""
+def batch_of(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJob]) -> Batch:
     members = [jobs[slot] for slot in sorted(submission.slots)]
     return Batch(submission, members, request_in(ledger, submission, members[0]))
 
 
-def request_in(ledger: Ledger, submission: Submission, job: FrozenJob) -> Request:
-    """What a job asked for in one of its attempts."""
-    if submission.attempt == 1:
-        return job.request
-    earlier = [sub for sub in ledger.submissions if sub.attempt < submission.attempt]
+def request_in(ledger: Ledger, submission: SubmissionRef, job: FrozenJob) -> Request:
+    """What a job asks for in one of its attempts."""
+    earlier = [sub for sub in ledger.submissions if sub.attempt < submission.attempt] if submission.attempt > 1 else ()
     memory, time = (sum(job.slot in sub.ended.get(reason, ()) for sub in earlier) for reason in _SHORTAGES)
-    return _raised(ledger, job.request, memory, time)
+    if not memory and not time:
+        return job.request
+    return replace(
+        job.request,
+        memory=_doubled(job.request.memory, memory, ledger.rules.max_memory),
+        walltime=_doubled(job.request.walltime, time, ledger.rules.max_walltime),
+    )
 
 
 def shares(ledger: Ledger) -> list[tuple[Submission, int | None]]:
@@ -98,7 +98,9 @@ def cancel_overdue(ledger: Ledger, site: Site, now: float) -> bool:
     return since is not None and now >= since + cancel_patience(site) and bool(cancelling(ledger))
 
 
-def needs_worker(ledger: Ledger, progress: SlotProgress, throttles: bool, site: Site, now: float) -> bool:
+def needs_worker(
+    ledger: Ledger, progress: SlotProgress, throttles: bool, site: Site, now: float, *, gather: bool = True
+) -> bool:
     current = ledger.current
     if cancel_overdue(ledger, site, now):
         return True
@@ -110,7 +112,7 @@ def needs_worker(ledger: Ledger, progress: SlotProgress, throttles: bool, site: 
         return True
     ready = sendable(ledger, progress, throttles)
     # Each waking costs a worker some seconds, so what has become due is gathered for a poll_interval.
-    rested = now >= current.worked_at + ledger.rules.poll_interval
+    rested = not gather or now >= current.worked_at + ledger.rules.poll_interval
     if not ready or current.room is None:
         return bool(ready) and rested
     free = current.room - len(progress.live)
@@ -132,16 +134,6 @@ def sendable(ledger: Ledger, progress: SlotProgress, throttles: bool) -> int:
     live = ((len(sub.live), sub.throttle) for sub in ledger.submissions if sub.is_live)
     taken = sum(count if throttle is None else min(count, throttle) for count, throttle in live)
     return min(max(limit - taken, 0), len(progress.due))
-
-
-def _raised(ledger: Ledger, request: Request, out_of_memory: int, timeouts: int) -> Request:
-    if not out_of_memory and not timeouts:
-        return request
-    return replace(
-        request,
-        memory=_doubled(request.memory, out_of_memory, ledger.rules.max_memory),
-        walltime=_doubled(request.walltime, timeouts, ledger.rules.max_walltime),
-    )
 
 
 def _doubled(asked: int | None, times: int, ceiling: int | None) -> int | None:

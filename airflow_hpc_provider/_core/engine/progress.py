@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 
-from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.answers import Accepted
+from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import LIVE_STATES, Observation
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED, status_of
 from airflow_hpc_provider.models.results import StageStatus
@@ -119,12 +120,19 @@ def note_look(ledger: Ledger, observations: Mapping[int, Observation], now: floa
             elif seen.provisional and now < first_doubted.get(slot, _FOREVER) + grace:
                 doubted[first_doubted.get(slot, math.ceil(now))].add(slot)
             else:
-                endings[seen.state, seen.note if seen.provisional or seen.state == "lost" else None].add(slot)
+                endings[seen.state, seen.note].add(slot)
         submission.doubted = dict(doubted)
         for (outcome, note), slots in endings.items():
             recalled = outcome == "cancelled" and submission.throttle == 0 and ledger.throttle_refusal
             submission.end(slots, RECALLED if recalled and slots <= submission.cancelling else outcome, note)
     ledger.looked_at = now
+
+
+def accept(submission: Submission, answer: Accepted) -> None:
+    submission.native_id = answer.native_id
+    submission.notes.pop("unanswered", None)
+    if answer.refused:
+        submission.end(set(answer.refused), "rejected", answer.reason)
 
 
 def withdraw(ledger: Ledger, slots: set[int], now: float) -> None:
@@ -138,6 +146,12 @@ def mark_cancelling(ledger: Ledger, slots: set[int], now: float) -> None:
         if fresh := (slots & submission.live) - submission.cancelling:
             submission.cancelling |= fresh
             ledger.current.cancelled_at = now
+
+
+def live_ids(ledger: Ledger, slots: set[int] | None = None) -> str:
+    """Names live jobs, all or some, as a user would look them up."""
+    live = (sub for sub in ledger.submissions if (sub.is_live if slots is None else sub.live & slots))
+    return ", ".join(sub.native_id or f"a job named *{sub.label}" for sub in live)
 
 
 def stranded(ledger: Ledger) -> set[int]:

@@ -44,19 +44,21 @@ def latest_attempts(ledger: Ledger, jobs: Mapping[int, FrozenJob]) -> dict[int, 
         outcomes = {slot: outcome for outcome, slots in submission.ended.items() for slot in slots}
         for slot, element in submission.elements().items():
             if slot in jobs and slot not in attempts and outcomes.get(slot) != RECALLED:
-                attempts[slot] = Attempt(jobs[slot], submission, element, outcomes.get(slot))
+                attempts[slot] = Attempt(
+                    jobs[slot], submission, element, outcomes.get(slot), slot in submission.downloaded
+                )
     return attempts
 
 
 def job_statuses(
-    ledger: Ledger, jobs: Mapping[int, FrozenJob], remains: Mapping[int, JobFiles], scheduler: Scheduler
+    ledger: Ledger, jobs: Mapping[int, FrozenJob], files: Mapping[int, JobFiles], scheduler: Scheduler
 ) -> list[JobStatus]:
     progress = progress_of(ledger)
     outcomes = {slot: outcome for outcome, slots in progress.ended.items() for slot in slots}
     attempts = latest_attempts(ledger, jobs)
     statuses = []
     for slot, job in jobs.items():
-        outcome, attempt, left = outcomes.get(slot), attempts.get(slot), remains.get(slot) or JobFiles()
+        outcome, attempt, left = outcomes.get(slot), attempts.get(slot), files.get(slot) or JobFiles()
         fields: dict[str, Any] = {"status": "running" if slot in progress.running else "queued"}
         if outcome is not None:
             fields["status"] = status_of(outcome)
@@ -120,7 +122,7 @@ def _message(outcome: str, attempt: Attempt | None, left: JobFiles) -> str:
     if outcome == "exit_code" and left.return_code:
         signal = f" (signal {left.return_code - 128})" if 128 < left.return_code < 160 else ""
         return f"exited with code {left.return_code}{signal}"
-    return attempt.submission.notes.get(outcome) or REASONS.get(outcome, outcome)
+    return attempt.submission.note_on(attempt.job.slot, outcome) or REASONS.get(outcome, outcome)
 
 
 def _metrics(ledger: Ledger, attempt: Attempt, left: JobFiles) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, dump_manifest, load_manifest
 from airflow_hpc_provider._core.model.observations import JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
-from airflow_hpc_provider._core.schedulers.base import Workspace
+from airflow_hpc_provider._core.model.references import SubmissionRef
+from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
@@ -25,6 +26,8 @@ from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 _LONGEST_BACKOFF = 300
 _AFTER_DENIAL = 600
 _LAST_COLLECT = 60
+
+Declare = Callable[[], Declaration]
 
 
 class Stage:
@@ -51,48 +54,26 @@ class Stage:
             self._jobs = {job.slot: job for job in load_manifest(text)}
         return self._jobs
 
-    def save(self) -> None:
+    def save(self, *sending: SubmissionRef) -> None:
+        tokens, now = {each.token for each in sending}, time.time()
+        for submission in self.ledger.submissions:
+            if submission.token in tokens:
+                submission.submitted_at = now
         save_ledger(self._store, self.ledger)
 
-    async def advance(self, declare: Callable[[], Declaration] | None = None) -> bool:
-        """Submit what is due, after opening the try with ``declare()`` if need be. True if the stage is over.
+    async def run(
+        self, declare: Declare | None = None, *, until: Callable[[], bool] = lambda: False
+    ) -> StageExecutionResult | None:
+        """Work and watch in turn, to the stage's end. None if ``until()`` is true when there is only watching to do.
 
-        An outage only postpones the work, until it has lasted for the site's limit.
+        ``declare()`` gives the jobs, should the try have yet to be opened.
         """
-        with self._working():
-            if self.ledger.current.opening and not (declare and await self._open(declare())):
-                return False
-            self._require_cancel_in_time()
-            if held := stranded(self.ledger):
-                self.tracker.log.info("%s Jobs will be sent as others end instead.", self.ledger.throttle_refusal)
-                mark_cancelling(self.ledger, held, time.time())
-            progress = progress_of(self.ledger)
-            if progress.due or self.ledger.unconfirmed():
-                await Sender(self.tracker, self._workspace(), self.jobs).send_due()
-                progress = progress_of(self.ledger)
-            return progress.over
-        return False
+        while (result := await self._work(declare)) is None and not until():
+            await self._watch()
+        return result
 
-    async def conclude(self) -> StageExecutionResult | None:
-        """The result of a stage that is over; None if it is not after all, or must wait for the cluster."""
-        if self.ledger.archived and (stored := self._store.read(RESULT)):
-            return StageExecutionResult.model_validate_json(stored)
-        with self._working():
-            remains = await self._collect()
-            if progress_of(self.ledger).over:
-                return report.stage_result(self.ledger, self.statuses(remains))
-        return None
-
-    async def step(self, declare: Callable[[], Declaration] | None = None) -> StageExecutionResult | None:
-        """Do all that can be done without waiting."""
-        while await self.advance(declare):
-            result = await self.conclude()
-            if result or self.ledger.current.stalled_since is not None:
-                return result
-        return None
-
-    def statuses(self, remains: Mapping[int, JobFiles] | None = None) -> list[JobStatus]:
-        return report.job_statuses(self.ledger, self.jobs, remains or {}, self._scheduler)
+    def statuses(self, files: Mapping[int, JobFiles] | None = None) -> list[JobStatus]:
+        return report.job_statuses(self.ledger, self.jobs, files or {}, self._scheduler)
 
     def archive(self, result: StageExecutionResult) -> None:
         self._store.write(RESULT, result.model_dump_json())
@@ -108,7 +89,7 @@ class Stage:
             return
         self.archive(result)
         try:
-            await self._scheduler.remove(self.ledger)
+            await self._scheduler.staging.remove(self.ledger)
         except HpcError as error:
             self.tracker.log.warning("The stage's files were not removed: %s", error)
 
@@ -118,11 +99,41 @@ class Stage:
         self.save()
         if self.ledger.current.opening:
             return None
-        remains: Mapping[int, JobFiles] = {}
+        files: Mapping[int, JobFiles] = {}
         if confirmed and patience is None:
             with contextlib.suppress(HpcError, TimeoutError):
-                remains = await asyncio.wait_for(self._collect(), _LAST_COLLECT)
-        return report.stage_result(self.ledger, self.statuses(remains), cause)
+                files = await asyncio.wait_for(self._collect(), _LAST_COLLECT)
+        return report.stage_result(self.ledger, self.statuses(files), cause)
+
+    async def _watch(self) -> None:
+        await self.tracker.until_worker_is_needed()
+
+    async def _work(self, declare: Declare | None) -> StageExecutionResult | None:
+        """All that can be done without waiting. An outage only postpones it, up to the site's limit."""
+        while await self._advance(declare):
+            if self.ledger.archived and (stored := self._store.read(RESULT)):
+                return StageExecutionResult.model_validate_json(stored)
+            with self._working():
+                files = await self._collect()
+                if progress_of(self.ledger).over:
+                    return report.stage_result(self.ledger, self.statuses(files))
+            if self.ledger.current.stalled_since is not None:
+                break
+        return None
+
+    async def _advance(self, declare: Declare | None) -> bool:
+        """Submit what is due. True if the stage is over."""
+        with self._working():
+            if self.ledger.current.opening and not (declare and await self._open(declare())):
+                return False
+            self._require_cancel_in_time()
+            if held := stranded(self.ledger):
+                self.tracker.log.info("%s Jobs will be sent as others end instead.", self.ledger.throttle_refusal)
+                mark_cancelling(self.ledger, held, time.time())
+            if progress_of(self.ledger).due or self.ledger.unconfirmed():
+                await Sender(self.tracker, self._workspace(), self.jobs).send_due()
+            return progress_of(self.ledger).over
+        return False
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -188,8 +199,10 @@ class Stage:
             log.info("Keeping %d completed job(s) and attaching to %d live one(s).", len(done), len(live))
         if jobs:
             self.save()
-            await self._scheduler.prepare(self._workspace(), revision, jobs)
-        self._store.write(manifest_key(revision), dump_manifest(jobs, payloads=not self._scheduler.keeps_payloads))
+            ledger.batch_limit = await self._scheduler.prepare(self._workspace(), revision, jobs)
+        self._store.write(
+            manifest_key(revision), dump_manifest(jobs, payloads=not self._scheduler.staging.keeps_payloads)
+        )
         self._jobs = {job.slot: job for job in jobs}
         ledger.revision, ledger.slots = revision, slots
         ledger.next_slot = max(ledger.next_slot, max(slots, default=-1) + 1)
@@ -206,10 +219,16 @@ class Stage:
             each for each in report.latest_attempts(self.ledger, self.jobs).values() if each.submission.native_id
         ]
         attempts.sort(key=lambda each: each.job.index)
-        remains = await self._scheduler.collect(self._workspace(), attempts) if attempts else {}
+        files = await self._scheduler.staging.collect(self._workspace(), attempts) if attempts else {}
+        # The result does not wait for mere figures.
+        with contextlib.suppress(ClusterUnreachable):
+            await self._scheduler.add_usage(self.ledger, attempts, files)
+        submissions = {submission.token: submission for submission in self.ledger.submissions}
         for each in attempts:
-            left = remains.get(each.job.slot)
+            left, submission = files.get(each.job.slot), submissions[each.submission.token]
             if left and left.fault and each.outcome == COMPLETED:
-                each.submission.end({each.job.slot}, left.fault, left.message)
-        self._pinned = any(left.pinned for left in remains.values())
-        return remains
+                submission.end({each.job.slot}, left.fault, left.message)
+            elif left and each.outcome and any(output.download_to for output in each.job.outputs):
+                submission.downloaded.add(each.job.slot)
+        self._pinned = any(left.pinned for left in files.values())
+        return files

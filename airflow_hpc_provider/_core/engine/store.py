@@ -1,13 +1,13 @@
 """Where a stage's ledger, manifest and archived result are kept."""
 
-import contextlib
-import fcntl
 import json
+import math
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
+
+import filelock
 
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Ledger
@@ -33,8 +33,12 @@ def load_ledger(store: Store) -> Ledger | None:
     return None if text is None else Ledger.load(json.loads(text))
 
 
+def ledger_text(ledger: Ledger) -> str:
+    return json.dumps(ledger.dump(), separators=(",", ":"))
+
+
 def save_ledger(store: Store, ledger: Ledger) -> None:
-    store.write(LEDGER, json.dumps(ledger.dump(), separators=(",", ":")))
+    store.write(LEDGER, ledger_text(ledger))
 
 
 class FolderStore:
@@ -44,12 +48,18 @@ class FolderStore:
         self._folder = folder
 
     def read(self, key: str) -> str | None:
+        file = self._folder / f"{key}.json"
         try:
-            return (self._folder / f"{key}.json").read_text(encoding="utf-8")
+            text = file.read_text(encoding="utf-8")
+            json.loads(text)
         except FileNotFoundError:
             return None
-        except UnicodeDecodeError:
-            raise UnknownFormat(f"{self._folder / key}.json is damaged. No job was cancelled.") from None
+        except ValueError as error:
+            raise UnknownFormat(
+                f"{file} is damaged: {error}. No job was cancelled. Restore it from a backup; or cancel the stage's "
+                "jobs on the cluster, and submit it again."
+            ) from None
+        return text
 
     def write(self, key: str, text: str) -> None:
         draft = self._folder / f".{key}.{os.getpid()}"
@@ -65,9 +75,6 @@ class FolderStore:
     def discard(self) -> None:
         shutil.rmtree(self._folder)
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def lock(self) -> filelock.AsyncFileLock:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with (self._folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+        return filelock.AsyncFileLock(self._folder / "lock", timeout=math.inf, run_in_executor=False)

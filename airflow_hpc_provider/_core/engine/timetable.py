@@ -7,7 +7,7 @@ from airflow_hpc_provider._core.engine.progress import cancelling
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.site import Site
 
-# A stage is looked at every tenth of its age, and glanced at in between while it is young.
+# A stage is looked at every tenth of its age, and its files are watched for hints in between while it is young.
 _SLOWING = 10
 _FIRST_LOOK = 5
 _YOUTH = 300
@@ -53,7 +53,7 @@ def appointment(
 def next_poll(
     appointments: Sequence[Appointment], floor: float, polled_at: float, quiet_until: float, hinted_at: float
 ) -> float:
-    """One poll serves all, at the earliest of their times or of a glance's hint, as the floor and a backoff allow."""
+    """One poll serves all, at the earliest of their times or of a hint, as the floor and a backoff allow."""
     if urgent := [each.due for each in appointments if each.urgent]:
         return max(min(urgent), polled_at + min(floor, URGENT_FLOOR))
     return max(min(hinted_at, *(each.due for each in appointments)), polled_at + floor, quiet_until)

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from airflow_hpc_provider._core.engine.planning import needs_worker
-from airflow_hpc_provider._core.engine.progress import cancelling, live_slots, progress_of, withdraw
+from airflow_hpc_provider._core.engine.progress import accept, cancelling, live_ids, live_slots, progress_of, withdraw
 from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.model.answers import Accepted, Unknown
 from airflow_hpc_provider._core.model.faults import AccessDenied, StageGone, UnknownFormat, UnreadableReply
-from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import Observation
-from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 _GRACES_FOR_GARBAGE = 10
 
@@ -72,7 +73,7 @@ class Tracker:
 
     async def until_worker_is_needed(self) -> None:
         """Waits outages out, up to the site's limit."""
-        while not self._needs_worker():
+        while not self.needs_worker():
             try:
                 await self.look(by=self._next_appointment())
             except ClusterUnreachable as error:
@@ -89,14 +90,14 @@ class Tracker:
             if now - current.unreadable_since >= limit:
                 raise UnknownFormat(
                     f"For {limit:g} s, {self.watcher.scheduler.title} has answered in a way that this release of "
-                    f"airflow-hpc-provider cannot read. {_sentence(error)} No job was cancelled, and the next try will "
+                    f"airflow-hpc-provider cannot read. {sentence(error)} No job was cancelled, and the next try will "
                     "attach to them. Run `airflow hpc check`, look for a site's wrapper around the scheduler's "
                     "commands, or upgrade the provider."
                 )
         if self._outage_since is None:
             self._outage_since = stalled or now
             if stalled is None:
-                self.log.warning("%s Waiting for up to %g s; the jobs are unaffected.", _sentence(error), limit)
+                self.log.warning("%s Waiting for up to %g s; the jobs are unaffected.", sentence(error), limit)
                 self.observer.outage(self.ledger)
         elif (isinstance(error, AccessDenied) and not self._denied) or (current.unreadable_since and not unreadable):
             # Unlike the outage that they follow, these may not pass by themselves.
@@ -108,19 +109,19 @@ class Tracker:
                 f"outage_limit of {limit:g} s. {error}"
             )
 
-    async def identify_or_abandon(self) -> None:
-        """Settle the submissions whose reply was lost, so that none can start behind our back."""
-        doubt = None
-        for submission in self.ledger.unconfirmed():
-            try:
-                submission.native_id = await self.watcher.scheduler.find(self.ledger, submission, abandon=True)
-            except OutcomeUnknown as error:
-                doubt = error
-                continue
-            if submission.native_id is None:
-                self.ledger.submissions.remove(submission)
-        if doubt:
-            raise doubt
+    async def find(self, submission: Submission, *, abandon: bool) -> Accepted | Unknown | None:
+        """Look up a submission whose reply was lost, and write what is found into the ledger."""
+        found = await self.watcher.scheduler.find(self.ledger, submission, abandon=abandon)
+        if isinstance(found, Accepted):
+            accept(submission, found)
+        elif found is None and abandon:
+            self.ledger.submissions.remove(submission)
+        return found
+
+    async def identify_or_abandon(self) -> str | None:
+        """Settle the submissions whose reply was lost, so that none can start behind our back. Says why not."""
+        found = [await self.find(submission, abandon=True) for submission in self.ledger.unconfirmed()]
+        return next((each.reason for each in found if isinstance(each, Unknown)), None)
 
     async def cancel(self, slots: set[int] | None = None, *, patience: float | None = None) -> bool:
         """Cancel some jobs, or all, and say whether that was confirmed in time. Never raises ``HpcError``."""
@@ -145,40 +146,36 @@ class Tracker:
         return False
 
     def describe(self, slots: set[int]) -> str:
-        """Names live jobs as a user would look them up."""
-        ids = [sub.native_id or f"a job named *{sub.label}" for sub in self.ledger.submissions if sub.live & slots]
-        return f"{', '.join(ids)} on {self.watcher.scheduler.title}"
+        return f"{live_ids(self.ledger, slots)} on {self.watcher.scheduler.title}"
 
     async def _confirm_cancel(self) -> str | None:
         """Returns why it gave up."""
-        ledger, failures, doubt = self.ledger, 0, None
+        ledger, failures = self.ledger, 0
         while cancelling(ledger):
             try:
-                try:
-                    await self.identify_or_abandon()
-                except OutcomeUnknown as error:
-                    doubt = str(error)
+                doubt = await self.identify_or_abandon()
                 if any(sub.cancelling & sub.live for sub in ledger.watched()):
                     await self.look()
                 elif cancelling(ledger):
                     return doubt
-            except (AccessDenied, UnknownFormat) as error:
-                return str(error)
             except ClusterUnreachable as error:
                 failures += 1
-                if failures >= 5:
+                if failures >= 5 or isinstance(error, AccessDenied):
                     return str(error)
                 await asyncio.sleep(failures / 2)
             except HpcError as error:
                 return str(error)
         return None
 
-    def _needs_worker(self) -> bool:
+    def needs_worker(self, *, gather: bool = True) -> bool:
+        """Without ``gather``, also for jobs that have only just become due."""
         ledger, scheduler = self.ledger, self.watcher.scheduler
         # A worker that found the cluster out of reach is woken only once a look has got through.
         if ledger.current.stalled_since is not None and ledger.looked_at <= ledger.current.worked_at:
             return False
-        return needs_worker(ledger, progress_of(ledger), scheduler.throttles, scheduler.site, time.time())
+        return needs_worker(
+            ledger, progress_of(ledger), scheduler.throttles, scheduler.site, time.time(), gather=gather
+        )
 
     def _next_appointment(self) -> float | None:
         current, now = self.ledger.current, time.time()
@@ -187,5 +184,5 @@ class Tracker:
         return min((moment for moment in moments if moment > now), default=None)
 
 
-def _sentence(error: Exception) -> str:
-    return str(error).rstrip(".") + "."
+def sentence(said: object) -> str:
+    return str(said).rstrip(".") + "."

@@ -40,9 +40,11 @@ class Declaration:
 
     async def frozen(self, scheduler: Scheduler, storage: Storage) -> list[FrozenJob]:
         with without_collecting():
-            specs = list(map(scheduler.complete, job_specs(self.jobs, scheduler.site.job_defaults, self.job_defaults)))
+            specs = list(
+                map(scheduler.staging.complete, job_specs(self.jobs, scheduler.site.job_defaults, self.job_defaults))
+            )
             patterns = sorted({spec.remote_script for spec in specs if spec.remote_script})
-            remote = await scheduler.read_scripts(patterns) if patterns else {}
+            remote = await scheduler.staging.read_scripts(patterns) if patterns else {}
             return await asyncio.to_thread(freeze, specs, storage, remote, scheduler.admit, single=self.single)
 
 
@@ -72,20 +74,29 @@ async def take_stock(tracker: Tracker) -> bool:
     ledger = tracker.ledger
     if not ledger.submissions:
         return True
-    try:
-        await tracker.identify_or_abandon()
-    except OutcomeUnknown as doubt:
+    if doubt := await tracker.identify_or_abandon():
         if not ledger.current.cleared:
-            raise
+            raise OutcomeUnknown(doubt)
         # Clearing the task is how a user says that they have looked, and want to go on.
         tracker.log.warning("Going on after the clear, though an earlier job may exist: %s", doubt)
         for submission in ledger.unconfirmed():
             ledger.submissions.remove(submission)
+    _reconsider_lost(ledger)
     try:
         await tracker.look(by=time.time())
     except StageGone:
         return False
     return ledger.gone_since is None
+
+
+def _reconsider_lost(ledger: Ledger) -> None:
+    """A lost job may be running after all, or have ended well. It has had its grace, so one more look decides."""
+    later: set[int] = set()
+    for submission in reversed(ledger.submissions):
+        if lost := submission.ended.get("lost", set()) - later:
+            submission.revive(lost)
+            submission.doubted[0] = lost
+        later |= submission.slots
 
 
 def assign_slots(ledger: Ledger, jobs: Sequence[FrozenJob], earlier: Mapping[str, int]) -> None:

@@ -7,7 +7,7 @@ import math
 import random
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
@@ -18,15 +18,15 @@ from airflow_hpc_provider._core.engine.progress import cancelling, note_look
 from airflow_hpc_provider._core.engine.timetable import Appointment
 from airflow_hpc_provider._core.model.faults import AccessDenied
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
-from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest, Observation
-from airflow_hpc_provider._core.schedulers.base import Look, Scheduler
+from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest, Look, Observation
+from airflow_hpc_provider._core.schedulers.base import Cancel, Scheduler
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 _LONGEST_BACKOFF = 60
 _AFTER_DENIAL = 600
 # A job writes its record a moment before the scheduler knows of its end, and a poll that comes too soon is lost.
 _SETTLE = 0.2
-_GLANCE_EVERY = 1
+_HINT_EVERY = 1
 _GATHER = 0.02
 _GATHER_LOGS = 0.2
 _WAIT_FOR_LOGS = 10
@@ -40,7 +40,7 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(eq=False)
-class _Wish:
+class _Request:
     ledger: Ledger
     when: Appointment
     answer: asyncio.Future[Look | Exception]
@@ -53,7 +53,7 @@ class _Wish:
 class Watcher:
     """Keeps ledgers up to date, cancels what they mark, and moves their throttles.
 
-    Only the poll itself is awaited by all stages. Glances, logs, cancels and throttles run beside it.
+    Only the poll itself is awaited by all stages. Hints, logs, cancels and throttles run beside it.
     """
 
     _shared: ClassVar[WeakKeyDictionary[asyncio.AbstractEventLoop, dict[Hashable, "Watcher"]]] = WeakKeyDictionary()
@@ -62,13 +62,13 @@ class Watcher:
         self.scheduler = scheduler
         #: How long the last poll took.
         self.poll_seconds = 0.0
-        self._wishes: list[_Wish] = []
-        self._last_served: list[_Wish] = []
+        self._requests: list[_Request] = []
+        self._last_served: list[_Request] = []
         self._stirred = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._serving: asyncio.Task[None] | None = None
-        self._glancing: asyncio.Task[None] | None = None
-        self._may_glance = True
+        self._hinting: asyncio.Task[None] | None = None
+        self._may_hint = True
         self._hinted_at = math.inf
         self._polled_at = self._quiet_until = 0.0
         self._failures = 0
@@ -123,12 +123,12 @@ class Watcher:
         failed_at = self._failed_at.pop(ledger.stage_id, None)
         site = self.scheduler.site
         when = timetable.appointment(ledger, site, time.time(), by, failed_at, self.poll_seconds, self._users)
-        wish = _Wish(ledger, when, asyncio.get_running_loop().create_future())
-        self._wishes.append(wish)
+        request = _Request(ledger, when, asyncio.get_running_loop().create_future())
+        self._requests.append(request)
         self._stirred.set()
         if self._serving is None or self._serving.done():
             self._serving = self._start(self._serve())
-        look = await wish.answer
+        look = await request.answer
         if isinstance(look, Exception):
             self._failed_at[ledger.stage_id] = time.time()
             # Stages share an outage's error, and each raising would add to its traceback.
@@ -159,7 +159,7 @@ class Watcher:
             asked, self._log_requests, self._log_reading = self._log_requests, [], None
             self._logs_overdue_at = time.time() + _WAIT_FOR_LOGS
             try:
-                return await self.scheduler.read_logs(asked)
+                return await self.scheduler.staging.read_logs(asked)
             except Exception:
                 return [None] * len(asked)
             finally:
@@ -168,43 +168,47 @@ class Watcher:
     async def _serve(self) -> None:
         floor = self.scheduler.site.min_poll_interval
         while True:
-            self._wishes = [wish for wish in self._wishes if not wish.answer.done()]
+            self._requests = [request for request in self._requests if not request.answer.done()]
             self._stirred.clear()
-            if not self._wishes:
+            if not self._requests:
                 return
             now = time.time()
             if (denial := self._denial) and now < self._quiet_until:
                 # Those who ask are told, at the usual pace, without another login being tried.
                 await asyncio.sleep(min(floor, timetable.URGENT_FLOOR))
-                wishes, self._wishes = self._wishes, []
-                await _grant_all(wishes, AccessDenied(str(denial)))
+                requests, self._requests = self._requests, []
+                await _grant_all(requests, AccessDenied(str(denial)))
                 continue
             poll_at = timetable.next_poll(
-                [wish.when for wish in self._wishes], floor, self._polled_at, self._quiet_until, self._hinted_at
+                [request.when for request in self._requests], floor, self._polled_at, self._quiet_until, self._hinted_at
             )
             if now >= poll_at:
                 await self._cycle()
                 continue
-            if self._may_glance and (self._glancing is None or self._glancing.done()):
-                self._glancing = self._start(self._glance())
+            if self._may_hint and (self._hinting is None or self._hinting.done()):
+                self._hinting = self._start(self._await_hint())
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(poll_at - now):
                     await self._stirred.wait()
                     # Stages come back one by one after a look, and need not each cost a turn of this loop.
-                    await asyncio.sleep(_GATHER if len(self._wishes) > 1 else 0)
+                    await asyncio.sleep(_GATHER if len(self._requests) > 1 else 0)
 
-    async def _glance(self) -> None:
+    async def _await_hint(self) -> None:
         """Brings the next poll forward when a young stage seems to have ended."""
-        while self._may_glance and any(not wish.answer.done() for wish in self._wishes):
+        while self._may_hint and any(not request.answer.done() for request in self._requests):
             began = time.time()
             # Those that were just served count too: most are only on their way back.
-            wishes = {wish.ledger.stage_id: wish for wish in (*self._last_served, *self._wishes)}.values()
-            young = [wish.ledger for wish in wishes if began < wish.when.young_until and not wish.answer.cancelled()]
+            requests = {request.ledger.stage_id: request for request in (*self._last_served, *self._requests)}.values()
+            young = [
+                request.ledger
+                for request in requests
+                if began < request.when.young_until and not request.answer.cancelled()
+            ]
             if not young:
                 return
             try:
-                if not await self.scheduler.glance(young):
-                    await asyncio.sleep(began + _GLANCE_EVERY - time.time())
+                if not await self.scheduler.staging.hints_at_ending(young):
+                    await asyncio.sleep(began + _HINT_EVERY - time.time())
                     continue
                 self._hinted_at = time.time() + _SETTLE
             except AccessDenied as error:
@@ -213,55 +217,57 @@ class Watcher:
                 self._hinted_at = time.time()
             except Exception:
                 pass  # Whatever it is, the next poll will meet it too, and tell the stage that it concerns.
-            self._may_glance = False
+            self._may_hint = False
             self._stirred.set()
 
     async def _cycle(self) -> None:
-        self._wishes.sort(key=lambda wish: not wish.when.urgent)
-        wishes = self._wishes[: self._width]
-        del self._wishes[: self._width]
+        self._requests.sort(key=lambda request: not request.when.urgent)
+        requests = self._requests[: self._width]
+        del self._requests[: self._width]
         began = time.time()
         try:
-            looks = list(zip(wishes, await self.scheduler.poll([wish.ledger for wish in wishes]), strict=True))
+            looks = list(
+                zip(requests, await self.scheduler.poll([request.ledger for request in requests]), strict=True)
+            )
         except Exception as error:
             self._polled_at = time.time()
             if isinstance(error, HpcError):
                 self._back_off(error)
-            elif len(wishes) > 1:
+            elif len(requests) > 1:
                 # A damaged ledger, or a bug that one stage meets. Halving the next polls finds which.
-                self._wishes[:0], self._width = wishes, len(wishes) // 2
+                self._requests[:0], self._width = requests, len(requests) // 2
                 return
             self._width = None
-            await _grant_all(wishes, error)
+            await _grant_all(requests, error)
             return
         self._polled_at = time.time()
         self.poll_seconds = self._polled_at - began
         self._failures, self._quiet_until, self._denial = 0, 0, None
-        self._width = 2 * self._width if self._width and self._wishes else None
-        self._last_served, self._failed_at = wishes, {}
+        self._width = 2 * self._width if self._width and self._requests else None
+        self._last_served, self._failed_at = requests, {}
         await self._deliver(looks)
-        self._hinted_at, self._may_glance = math.inf, True
+        self._hinted_at, self._may_hint = math.inf, True
 
-    async def _deliver(self, looks: list[tuple[_Wish, Look]]) -> None:
+    async def _deliver(self, looks: list[tuple[_Request, Look]]) -> None:
         """A stage that has something to cancel or release is answered when that is done; the others at once."""
-        held: dict[_Wish, Look] = {}
-        marked: list[_Wish] = []
-        changes: dict[_Wish, list[tuple[Ledger, Submission, int | None]]] = {}
-        for count, (wish, look) in enumerate(looks, 1):
-            ledger = wish.ledger
+        held: dict[_Request, dict[int, Observation]] = {}
+        marked: list[_Request] = []
+        changes: dict[_Request, list[tuple[Ledger, Submission, int | None]]] = {}
+        for count, (request, look) in enumerate(looks, 1):
+            ledger = request.ledger
             try:
-                if isinstance(look, dict) and not wish.answer.done():
+                if isinstance(look, dict) and not request.answer.done():
                     note_look(ledger, look, self._polled_at, self.scheduler.site.grace_period)
                     moves = shares(ledger) if self.scheduler.throttles and not ledger.current.opening else ()
                     if due := [(ledger, sub, share) for sub, share in moves if sub.native_id]:
-                        held[wish], changes[wish] = look, due
+                        held[request], changes[request] = look, due
                     if cancelling(ledger):
-                        held[wish] = look
-                        marked.append(wish)
+                        held[request] = look
+                        marked.append(request)
             except Exception as error:
-                wish.grant(error)
-            if wish not in held:
-                wish.grant(look)
+                request.grant(error)
+            if request not in held:
+                request.grant(look)
             if count % _WAKE_AT_ONCE == 0 or len(ledger.slots) > 1000:
                 await asyncio.sleep(0)
         if held:
@@ -269,53 +275,67 @@ class Watcher:
 
     async def _act(
         self,
-        held: dict[_Wish, Look],
-        marked: list[_Wish],
-        changes: dict[_Wish, list[tuple[Ledger, Submission, int | None]]],
+        held: dict[_Request, dict[int, Observation]],
+        marked: list[_Request],
+        changes: dict[_Request, list[tuple[Ledger, Submission, int | None]]],
     ) -> None:
         """Whatever fails here is tried again after the next look."""
 
-        async def cancel(wishes: list[_Wish]) -> None:
-            await self.scheduler.cancel([wish.ledger for wish in wishes])
+        async def cancel(requests: list[_Request]) -> None:
+            await self.scheduler.cancel(
+                [each for request in requests for each in _cancels(request.ledger, held[request])]
+            )
 
-        async def throttle(wishes: list[_Wish]) -> None:
-            asked = [change for wish in wishes for change in changes[wish]]
-            for (ledger, submission, share), refusal in zip(asked, await self.scheduler.throttle(asked), strict=False):
+        async def throttle(requests: list[_Request]) -> None:
+            moves = [change for request in requests for change in changes[request]]
+            for (ledger, submission, share), refusal in zip(moves, await self.scheduler.throttle(moves), strict=False):
                 if refusal:
                     ledger.throttle_refusal = refusal
                 else:
                     submission.throttle = share
 
-        for wish, error in (await _blame(cancel, marked)).items():
-            wish.grant(ClusterUnreachable(f"Cancelling failed: {error}"))
-        for wish, error in (await _blame(throttle, [wish for wish in changes if not wish.answer.done()])).items():
-            wish.grant(ClusterUnreachable(str(error)))
-        for count, (wish, look) in enumerate(held.items(), 1):
-            wish.grant(look)
+        for request, error in (await _blame(cancel, marked)).items():
+            request.grant(ClusterUnreachable(f"Cancelling failed: {error}"))
+        for request, error in (
+            await _blame(throttle, [request for request in changes if not request.answer.done()])
+        ).items():
+            request.grant(ClusterUnreachable(str(error)))
+        for count, (request, look) in enumerate(held.items(), 1):
+            request.grant(look)
             if count % _WAKE_AT_ONCE == 0:
                 await asyncio.sleep(0)
 
     def _back_off(self, error: HpcError) -> None:
         self._failures += 1
-        self._may_glance = False
+        self._may_hint = False
         site = self.scheduler.site
         self._denial = error if isinstance(error, AccessDenied) else None
         pause = min(site.min_poll_interval * 1.5 ** min(self._failures, 30), _LONGEST_BACKOFF) * random.uniform(0.8, 1)
         self._quiet_until = time.time() + (_AFTER_DENIAL if self._denial else pause)
 
 
-async def _grant_all(wishes: list[_Wish], error: Exception) -> None:
-    for count, wish in enumerate(wishes, 1):
-        wish.grant(error)
+def _cancels(ledger: Ledger, look: dict[int, Observation]) -> Iterator[Cancel]:
+    for submission in ledger.watched():
+        if submission.cancelling & submission.live:
+            live = {slot: look[slot] for slot in submission.live if slot in look and look[slot].is_live}
+            seen = {slot: live[slot] for slot in live.keys() & submission.cancelling}
+            yield Cancel(ledger, submission, seen, len(seen) == len(live))
+
+
+async def _grant_all(requests: list[_Request], error: Exception) -> None:
+    for count, request in enumerate(requests, 1):
+        request.grant(error)
         if count % _WAKE_AT_ONCE == 0:
             await asyncio.sleep(0)
 
 
-async def _blame(command: Callable[[list[_Wish]], Awaitable[None]], wishes: list[_Wish]) -> dict[_Wish, Exception]:
+async def _blame(
+    command: Callable[[list[_Request]], Awaitable[None]], requests: list[_Request]
+) -> dict[_Request, Exception]:
     """Run one command for all. If it fails, halve the group until only those are left for which it does."""
-    errors: dict[_Wish, Exception] = {}
+    errors: dict[_Request, Exception] = {}
     # Shuffled, so that when the commands run out it is not always the same stages that go without.
-    groups = deque([random.sample(wishes, len(wishes))] if wishes else [])
+    groups = deque([random.sample(requests, len(requests))] if requests else [])
     for _ in range(_MOST_COMMANDS):
         if not groups:
             break
@@ -329,6 +349,6 @@ async def _blame(command: Callable[[list[_Wish]], Awaitable[None]], wishes: list
             if half := len(group) // 2:
                 groups += group[:half], group[half:]
         else:
-            for wish in group:
-                errors.pop(wish, None)
+            for request in group:
+                errors.pop(request, None)
     return errors

@@ -1,21 +1,6 @@
-"""The errors that steer the engine, beside the public ones.
-
-Four kinds drive all retrying: ``InvalidStage`` is final, ``QueueFull`` is waited for, ``ClusterUnreachable``
-is backed off from, and ``OutcomeUnknown`` is looked up but never blindly repeated.
-"""
+"""The errors that steer the engine, beside the public ones."""
 
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
-
-
-class QueueFull(HpcError):
-    """The site accepts no more jobs for now. Nothing was submitted.
-
-    Where they are known, ``room`` is how many jobs it would take, and ``limit`` how many it allows in all.
-    """
-
-    def __init__(self, message: str, room: int | None = None, limit: int | None = None) -> None:
-        super().__init__(message)
-        self.room, self.limit = room, limit
 
 
 class UnreadableReply(ClusterUnreachable):

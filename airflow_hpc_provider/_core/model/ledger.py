@@ -18,6 +18,7 @@ from airflow_hpc_provider._core.model.outcomes import RECALLED, RETRIED_BY_DEFAU
 from airflow_hpc_provider._core.model.slots import Slots
 
 FORMAT = 1
+_MOST_NOTES = 200
 
 
 class Rules(BaseModel):
@@ -35,7 +36,15 @@ class Rules(BaseModel):
     cleanup: str = "never"
 
 
-class Submission(BaseModel):
+class _Noted(BaseModel):
+    #: The adapter's own notes.
+    handle: dict[str, Any] = Field(default_factory=dict)
+
+    def note(self, handle: dict[str, Any]) -> None:
+        self.handle = handle
+
+
+class Submission(_Noted):
     """One attempt at each of some jobs, sent to the scheduler as a unit."""
 
     token: str = Field(default_factory=lambda: secrets.token_hex(8))
@@ -47,8 +56,6 @@ class Submission(BaseModel):
     native_id: str | None = None
     #: How many of its jobs may run at once; 0 is held, None is no limit.
     throttle: int | None = None
-    #: The scheduler's own notes.
-    handle: dict[str, Any] = Field(default_factory=dict)
     #: How often it has been sent.
     sends: int = 1
 
@@ -57,9 +64,13 @@ class Submission(BaseModel):
     ended: dict[str, Slots] = Field(default_factory=dict)
     #: What the scheduler said of an outcome, where nothing else will remember it.
     notes: dict[str, str] = Field(default_factory=dict)
+    #: The jobs of which it said something else than of the first with their outcome.
+    own_notes: dict[str, Slots] = Field(default_factory=dict)
     #: Jobs that seem to have ended but lack evidence, by the time at which that was first seen.
     doubted: dict[int, Slots] = Field(default_factory=dict)
     cancelling: Slots = Field(default_factory=set)
+    #: Jobs whose outputs have reached their ``download_to``.
+    downloaded: Slots = Field(default_factory=set)
 
     @property
     def label(self) -> str:
@@ -84,12 +95,20 @@ class Submission(BaseModel):
         return {slot: element for element, slot in enumerate(sorted(self.slots), 1)}
 
     def end(self, slots: set[int], outcome: str, note: str | None = None) -> None:
-        for earlier in self.ended.values():
-            earlier -= slots
+        self.revive(slots)
+        if note and not self.ended.get(outcome):
+            self.notes[outcome] = note
+        elif (note or None) != self.notes.get(outcome):
+            self.own_notes.setdefault(note if note and len(self.own_notes) < _MOST_NOTES else "", set()).update(slots)
         self.ended.setdefault(outcome, set()).update(slots)
         self.running -= slots
-        if note:
-            self.notes.setdefault(outcome, note)
+
+    def revive(self, slots: set[int]) -> None:
+        for earlier in (*self.ended.values(), *self.own_notes.values()):
+            earlier -= slots
+
+    def note_on(self, slot: int, outcome: str) -> str | None:
+        return next((note for note, slots in self.own_notes.items() if slot in slots), self.notes.get(outcome)) or None
 
 
 class Try(BaseModel):
@@ -123,7 +142,7 @@ class Try(BaseModel):
     trigger_crashes: int = 0
 
 
-class Ledger(BaseModel):
+class Ledger(_Noted):
     stage_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     stage_name: str
     scheduler: str
@@ -144,13 +163,25 @@ class Ledger(BaseModel):
     batch_limit: int = 1
     #: Why the scheduler will not change a throttle, so that the engine must keep jobs back instead.
     throttle_refusal: str | None = None
-    #: The scheduler's own notes.
-    handle: dict[str, Any] = Field(default_factory=dict)
     submissions: list[Submission] = Field(default_factory=list)
     looked_at: float = 0
     gone_since: float | None = None
     #: The result has been stored, and what the cluster held may have been removed.
     archived: bool = False
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Which stage and task it is, for whoever finds its files."""
+        return self.model_dump(include={"stage_id", "stage_name", "scheduler", "conn_id"}) | self.origin
+
+    @property
+    def timeout(self) -> float | None:
+        return self.rules.timeout_sec
+
+    @property
+    def is_spent(self) -> bool:
+        """Nothing more will be submitted from the present manifest."""
+        return self.current.opening or self.current.withdrawn >= self.slots
 
     def watched(self) -> Iterator[Submission]:
         """The submissions that the scheduler is known to have, and that have not wholly ended."""

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from airflow_hpc_provider._core.model.ledger import Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.references import SubmissionRef
+from airflow_hpc_provider.exceptions import HpcError
 
 LIVE_STATES = ("queued", "running", "unknown")
 
@@ -24,6 +26,20 @@ class Observation:
     #: For a queued job, the scheduler's estimate.
     started_at: float | None = None
     ended_at: float | None = None
+    #: What ``Scheduler.cancel`` needs to reach the job, where its submission does not tell.
+    address: str | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in LIVE_STATES
+
+
+#: One stage's live jobs by slot, or what kept the scheduler from seeing that stage.
+Look = dict[int, Observation] | HpcError
+
+
+def unknown_state(word: object) -> Observation:
+    return Observation("unknown", note=f"is in the state {word}, which this provider does not know")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +47,15 @@ class Attempt:
     """A job within a submission."""
 
     job: FrozenJob
-    submission: Submission
+    submission: SubmissionRef
     element: int
     #: None while it is live.
     outcome: str | None
+    downloaded: bool = False
+
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome not in (None, COMPLETED, "cancelled")
 
 
 @dataclass(slots=True)
@@ -64,7 +85,7 @@ class JobFiles:
 class LogRequest:
     """Asks for the last ``limit`` bytes, at most, of what an attempt's log holds beyond ``offset``."""
 
-    submission: Submission
+    submission: SubmissionRef
     slot: int
     stream: Literal["stdout", "stderr"]
     offset: int

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from airflow_hpc_provider._core.model.specs import Line, Seconds
 from airflow_hpc_provider._core.model.validation import validated
@@ -24,18 +24,28 @@ FromJson = BeforeValidator(_from_json)
 class Settings(BaseModel):
     """Some of a connection's extras. The others are ignored: they belong to another part, or provider."""
 
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True)
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True, defer_build=True)
+
+
+def shown(default: object, label: str, description: str, **form: Any) -> Any:
+    """A field that is on the connection's form. ``form`` may give its ``kind``, ``format`` and ``names``."""
+    names = form.pop("names", None)
+    alias = AliasChoices(*names) if names else None
+    hidden = form.get("format") == "password"
+    return Field(
+        default, title=label, description=description, json_schema_extra=form, validation_alias=alias, repr=not hidden
+    )
 
 
 class Site(Settings):
     """The extras of every connection type."""
 
-    job_defaults: Annotated[dict[str, Any], FromJson] = Field(default_factory=dict)
-    min_poll_interval: Seconds = 2
-    outage_limit: Seconds = 24 * 3600
-    grace_period: Seconds = 60
-    job_url: Line | None = None
-    max_submitted: PositiveInt | None = None
+    job_defaults: Annotated[dict[str, Any], FromJson] = shown({}, "Job defaults", "JSON that every job starts from")
+    min_poll_interval: Seconds = shown(2, "Minimum poll interval", "Seconds between scheduler queries, at least")
+    outage_limit: Seconds = shown(24 * 3600, "Outage limit", "Seconds for which an outage is waited out")
+    grace_period: Seconds = shown(60, "Grace period", "Seconds to wait for evidence that shows late")
+    max_submitted: PositiveInt | None = shown(None, "Most submitted jobs", "The site's cap on your live jobs")
+    job_url: Line | None = shown(None, "Job page", "A link to each job's own page, with {id} for the scheduler's id")
 
 
 @dataclass(frozen=True)

@@ -180,8 +180,10 @@ class Dispatcher:
             cpus = self.take_cpus()
             if cpus is None:
                 return
+            run = self.runs[self.waiting[0]] = Run(
+                self.folder, self.waiting[0], cpus, self.owner, self.settings["script"]
+            )
             element = self.waiting.pop(0)
-            run = self.runs[element] = Run(self.folder, element, cpus, self.owner, self.settings["script"])
             self.note(element, "running", run.started)
             self.pass_turn()
         self.pass_turn()
@@ -210,8 +212,11 @@ class Dispatcher:
                     run.stop(verdict)
         try:
             self.start_what_fits()
-        except OSError:
-            self.waiting = []
+        except OSError as error:
+            # A job that ends gives back what the next one lacks, such as a process or an open file.
+            self.pass_turn()
+            if self.waiting and not self.runs:
+                self.note(self.waiting.pop(0), "errno_{}".format(error.errno))
 
     def serve(self) -> None:
         while self.waiting or self.runs:

@@ -33,7 +33,7 @@ class _RateLimited(ClusterUnreachable):
 
 
 @dataclass(frozen=True)
-class Answer:
+class HttpReply:
     status: int
     body: bytes
 
@@ -87,7 +87,7 @@ class Http:
         body: Callable[[], AsyncIterable[bytes]] | None = None,
         sink: Sink | None = None,
         **options: Any,
-    ) -> Answer:
+    ) -> HttpReply:
         """Send a request, with httpx's ``options``, and stream a successful reply to ``sink`` if there is one.
 
         A rate limit is waited for briefly. A denial is ``AccessDenied``; no reply, a cut one, a 408 or a 5xx is
@@ -119,7 +119,7 @@ class Http:
         body: Callable[[], AsyncIterable[bytes]] | None,
         sink: Sink | None,
         options: Mapping[str, Any],
-    ) -> Answer:
+    ) -> HttpReply:
         try:
             host = httpx.URL(url).netloc.decode()
         except httpx.InvalidURL:
@@ -156,7 +156,7 @@ class Http:
             raise limited
         if response.is_server_error or status == httpx.codes.REQUEST_TIMEOUT:
             raise unclear(f"{host} failed with HTTP {status}: {self.quoted(bytes(received))}")
-        return Answer(status, bytes(received))
+        return HttpReply(status, bytes(received))
 
     def _not_connected(self, host: str, error: Exception) -> ClusterUnreachable:
         for cause in _causes(error):

@@ -1,29 +1,28 @@
 """Detached processes on one host, queued by its CPUs. The commands are those of ``remote/local_queue.py``."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Sequence
 
-from pydantic import PositiveInt
-
+from airflow_hpc_provider._core.model.faults import UnreadableReply
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Observation
-from airflow_hpc_provider._core.model.site import Endpoint, Settings
-from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect, Launch, Row, Ticket
+from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
 from airflow_hpc_provider._core.schedulers.batch.scheduler import BatchScheduler
+from airflow_hpc_provider._core.schedulers.batch.settings import LocalSettings
+from airflow_hpc_provider._core.schedulers.batch.terms import Launch, Query, Row, Submit, Target, Ticket
+from airflow_hpc_provider._core.schedulers.refusals import Refusal, RefusalTable
 from airflow_hpc_provider._core.staging.contents import remote_file
 from airflow_hpc_provider._core.transports.base import Reply
 from airflow_hpc_provider._core.transports.shell import join, quote
-from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
+from airflow_hpc_provider.exceptions import ClusterUnreachable
 
 _TOOL = "local_queue.py"
 _ROW = re.compile(r"^(\d+) (hpc-\w+) (\d+) (\w+) ([\d.]+) (\d+)$", re.MULTILINE)
 _WAITING = Observation("queued", note="waiting for a free CPU")
-
-
-class _LocalSettings(Settings):
-    cpus: PositiveInt | None = None
 
 
 class LocalDialect(Dialect):
@@ -32,12 +31,12 @@ class LocalDialect(Dialect):
     accepted = "Submitted local job ([0-9]+)"
     array_identity = lone_identity = '"$HPC_LOCAL_ID" "$HPC_LOCAL_ELEMENT"'
     tools = (_TOOL,)
-    throttles = True
+    refusals: RefusalTable = {"": Refusal.FINAL}  # noqa: RUF012 - only ever read
     bound_to_host = True
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
-        self._cpus = endpoint.settings(_LocalSettings).cpus
+        self._cpus = endpoint.settings(LocalSettings).cpus
         if not endpoint.host:
             self._paths = {"python3": sys.executable, **self._paths}
         self._python = f"{self.program('python3')} -I -S"
@@ -47,13 +46,13 @@ class LocalDialect(Dialect):
     def admit(self, job: FrozenJob) -> None:
         job.request.refuse(self.title, "nodes", "gpus", "queue", "account", "options")
 
-    def version_command(self) -> str:
+    def version(self) -> str:
         return f"{self._python} --version"
 
-    def array_limit(self, text: str) -> int:
-        return 1000
+    def arrays(self) -> Query[int]:
+        return Query(":", lambda _: 1000)
 
-    def submit_command(self, launch: Launch) -> str:
+    def submit(self, launch: Launch) -> Submit:
         request, ticket = launch.request, launch.ticket
         settings = {
             "script": launch.script,
@@ -64,42 +63,43 @@ class LocalDialect(Dialect):
             "memory": request.memory,
             "walltime": request.walltime,
         }
-        return f"{self._python} {join([f'{ticket.tools}/{_TOOL}', 'submit', ticket.folder, json.dumps(settings)])}"
+        return Submit(
+            f"{self._python} {join([f'{ticket.tools}/{_TOOL}', 'submit', ticket.folder, json.dumps(settings)])}"
+        )
 
-    def refusal(self, text: str) -> HpcError:
-        return InvalidStage(" ".join(text.split())[-600:])
+    def queue(self, tickets: Sequence[Ticket]) -> Query[list[Row]]:
+        return Query(f"printf '%s\\0' {join(ticket.folder for ticket in tickets)} | xargs -0 {self._tool} list", _rows)
 
-    def queue_command(self, tickets: Sequence[Ticket]) -> str:
-        return f"printf '%s\\0' {join(ticket.folder for ticket in tickets)} | xargs -0 {self._tool} list"
+    def history(self, tickets: Sequence[Ticket]) -> Query[list[Row] | None]:
+        return Query(self.queue(tickets).command, _rows)
 
-    def parse_queue(self, reply: Reply) -> list[Row]:
-        if reply.code or "LOCAL JOBS" not in reply.text:
-            raise ClusterUnreachable(f"Listing the local jobs failed: {reply.complaint}")
-        return [
-            Row(
-                id=job,
-                label=label,
-                observation=_WAITING if state == "queued" else Observation(state, started_at=float(started) or None),
-                elements=[int(element)],
-                peak_memory_bytes=int(peak) or None,
-            )
-            for job, label, element, state, started, peak in _ROW.findall(reply.text)
-        ]
-
-    def history_command(self, tickets: Sequence[Ticket]) -> str:
-        return self.queue_command(tickets)
-
-    def parse_history(self, reply: Reply, tickets: Sequence[Ticket]) -> list[Row]:
-        return self.parse_queue(reply)
-
-    def cancel_command(self, targets: Sequence[tuple[Ticket, str, Sequence[int] | None]]) -> str:
+    def cancel(self, targets: Sequence[Target]) -> str:
         calls = (f"hpc_cancel {join([ticket.folder, *map(str, some or ())])}" for ticket, _, some in targets)
         return "\n".join([f'hpc_cancel() {{ {self._tool} cancel "$@"; }}', *calls])
 
-    def throttle_command(self, ticket: Ticket, throttle: int | None) -> str:
+    def throttle(self, ticket: Ticket, throttle: int | None) -> str:
         path = quote(f"{ticket.folder}/throttle")
         return f"echo {sys.maxsize if throttle is None else throttle} >{path}.$$ && mv -f {path}.$$ {path}"
 
 
 class LocalScheduler(BatchScheduler):
     dialect_class = LocalDialect
+
+
+def _rows(reply: Reply) -> list[Row]:
+    if reply.code or "LOCAL JOBS" not in reply.text:
+        raise (ClusterUnreachable if reply.code else UnreadableReply)(
+            f"Listing the local jobs failed: {reply.complaint}"
+        )
+    return [
+        Row(job, label, _observation(state, float(started)), [int(element)], peak_memory_bytes=int(peak) or None)
+        for job, label, element, state, started, peak in _ROW.findall(reply.text)
+    ]
+
+
+def _observation(state: str, started: float) -> Observation:
+    if state.startswith("errno_"):
+        return Observation(
+            "node_failure", note=f"could not be started: {os.strerror(int(state.removeprefix('errno_')))}"
+        )
+    return _WAITING if state == "queued" else Observation(state, started_at=started or None)

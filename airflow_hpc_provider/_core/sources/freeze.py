@@ -12,7 +12,7 @@ from airflow_hpc_provider._core.model.specs import JobSpec
 from airflow_hpc_provider._core.sources import functions
 from airflow_hpc_provider._core.sources.inputs import INDEX, Inputs, digest_of
 from airflow_hpc_provider._core.sources.scripts import mended
-from airflow_hpc_provider._core.staging.remote import MAX_SCRIPT
+from airflow_hpc_provider._core.staging.reading import MAX_SCRIPT
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage
 

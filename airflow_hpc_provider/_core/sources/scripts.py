@@ -3,7 +3,7 @@
 import codecs
 
 from airflow_hpc_provider._core.model.units import show_size
-from airflow_hpc_provider._core.staging.remote import MAX_SCRIPT
+from airflow_hpc_provider._core.staging.reading import MAX_SCRIPT
 from airflow_hpc_provider.exceptions import InvalidStage
 
 

@@ -1,11 +1,12 @@
 """Gathers what a stage's jobs left in its folder, in a few reads however many they are."""
 
 import asyncio
+import contextlib
 import posixpath
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
@@ -33,7 +34,7 @@ class _Wanted:
     """A file that a record speaks of: an output if it has a ``spec``, and otherwise objectives."""
 
     attempt: Attempt
-    remains: JobFiles
+    left: JobFiles
     path: str
     size: int
     key: str | None
@@ -45,9 +46,9 @@ class _Wanted:
 
     def fail(self, reason: str, problem: str) -> None:
         # What a failed job wrote is a bonus, and must not hide why it failed.
-        if self.attempt.outcome == COMPLETED and self.remains.fault is None:
+        if self.attempt.outcome == COMPLETED and self.left.fault is None:
             what = f"output {self.key!r}" if self.spec else "the objectives file"
-            self.remains.fault, self.remains.message = reason, f"{what} {problem}"
+            self.left.fault, self.left.message = reason, f"{what} {problem}"
 
 
 async def collect(files: Files, attempts: Sequence[Attempt], storage: Storage, grace: float) -> dict[int, JobFiles]:
@@ -84,17 +85,15 @@ class _Collector:
         wanted: list[_Wanted] = []
         for each in attempts:
             slot = each.job.slot
-            remains = result[slot] = JobFiles(
-                work_dir=each.job.working_dir or self._files.locate(layout.work_dir(slot))
-            )
+            left = result[slot] = JobFiles(work_dir=each.job.working_dir or self._files.locate(layout.work_dir(slot)))
             if (out := found.get(tails[slot, "stdout"])) is not None:
-                remains.stdout = formats.as_log(out)
+                left.stdout = formats.as_log(out)
             if (err := found.get(tails[slot, "stderr"])) is not None:
-                remains.stderr = formats.as_log(err)
+                left.stderr = formats.as_log(err)
             if record := written.get(_key(each)):
-                wanted += self._take_record(each, record, remains)
+                wanted += self._take_record(each, record, left)
             elif each.outcome == COMPLETED:
-                remains.fault, remains.message = "lost", "its exit record has been deleted"
+                left.fault, left.message = "lost", "its exit record has been deleted"
         await self._fetch(wanted)
         return result
 
@@ -106,31 +105,31 @@ class _Collector:
         self._patience -= time.monotonic() - began
         return True
 
-    def _take_record(self, attempt: Attempt, record: Record, remains: JobFiles) -> Iterator[_Wanted]:
+    def _take_record(self, attempt: Attempt, record: Record, left: JobFiles) -> Iterator[_Wanted]:
         job = attempt.job
         folder = record.work_dir or layout.work_dir(job.slot)
-        remains.return_code, remains.cpu_seconds = record.code, round(record.cpu_seconds, 3)
-        remains.started_at, remains.ended_at = record.started_at, record.ended_at
-        remains.work_dir = _shown(self._files.locate(folder))
+        left.return_code, left.cpu_seconds = record.code, round(record.cpu_seconds, 3)
+        left.started_at, left.ended_at = record.started_at, record.ended_at
+        left.work_dir = _shown(self._files.locate(folder))
         if record.timed_out:
-            remains.message = "ran for longer than policy.timeout_sec"
+            left.message = "ran for longer than policy.timeout_sec"
         elif record.terminated and attempt.outcome == "cancelled":
-            remains.message = "was told to stop (SIGTERM) before it had finished"
+            left.message = "was told to stop (SIGTERM) before it had finished"
         for part, run, size in record.objectives:
             path = layout.objectives(job.slot, attempt.submission.attempt, run, part)
-            yield _Wanted(attempt, remains, path, size, part)
+            yield _Wanted(attempt, left, path, size, part)
         if record.outputs is None:
             if attempt.outcome == COMPLETED:
-                remains.fault, remains.message = "bad_output", "has too many output files; pack them in an archive"
+                left.fault, left.message = "bad_output", "has too many output files; pack them in an archive"
             return
         matched = {file.spec for file in record.outputs}
         if attempt.outcome == "missing_output":
             missing = [spec.path for at, spec in enumerate(job.outputs) if spec.required and at not in matched]
-            remains.message = f"did not write the required output {', '.join(map(repr, missing))}"
+            left.message = f"did not write the required output {', '.join(map(repr, missing))}"
         for file in record.outputs:
             if file.spec < len(job.outputs):
                 path = posixpath.join(folder, file.path)
-                yield _Wanted(attempt, remains, path, file.size, _shown(file.path), job.outputs[file.spec])
+                yield _Wanted(attempt, left, path, file.size, _shown(file.path), job.outputs[file.spec])
 
     async def _fetch(self, wanted: list[_Wanted]) -> None:
         def fitting(files: Iterable[_Wanted], one: int, in_all: int) -> set[_Wanted]:
@@ -140,6 +139,7 @@ class _Collector:
         inline = (each for each in wanted if each.spec and not each.destination)
         small = fitting(objectives, budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
         small |= fitting(inline, budget.INLINE_EACH, budget.INLINE_IN_ALL)
+        wanted = [each for each in wanted if not self._is_downloaded(each)]
         small |= {each for each in wanted if each.destination and each.size <= _SMALL}
 
         for group in _groups([each for each in wanted if each in small]):
@@ -184,9 +184,9 @@ class _Collector:
             if each.spec is None:
                 _take_objectives(each, data)
             elif each.spec.format:
-                each.remains.outputs[str(each.key)] = formats.parse(data, each.spec.format)
+                each.left.outputs[str(each.key)] = formats.parse(data, each.spec.format)
             else:
-                each.remains.outputs[str(each.key)] = formats.as_text(data)
+                each.left.outputs[str(each.key)] = formats.as_text(data)
         except formats.Unusable as problem:
             if each.spec:
                 self._leave(each)
@@ -194,15 +194,26 @@ class _Collector:
                 each.fail("bad_output", str(problem))
 
     def _leave(self, each: _Wanted) -> None:
-        each.remains.outputs[str(each.key)] = {
+        each.left.outputs[str(each.key)] = {
             "location": _shown(self._files.locate(each.path)),
             "size": each.size,
         }
-        each.remains.pinned |= not each.path.startswith("/")
+        each.left.pinned |= not each.path.startswith("/")
+
+    def _target(self, each: _Wanted) -> Any:
+        return self._storage.path(str(each.destination)) / _folder_name(each.attempt.job.name) / each.key
+
+    def _is_downloaded(self, each: _Wanted) -> bool:
+        """By an earlier collection. If so, it is given by that location."""
+        with contextlib.suppress(Exception):
+            if each.destination and each.attempt.downloaded and self._target(each).stat().st_size == each.size:
+                each.left.outputs[str(each.key)] = {"location": str(self._target(each)), "size": each.size}
+                return True
+        return False
 
     async def _download(self, each: _Wanted, destination: str, data: bytes | None) -> None:
         try:
-            target = self._storage.path(destination) / _folder_name(each.attempt.job.name) / each.key
+            target = self._target(each)
             with self._storage.writing(target) as file:
                 if data is None:
                     await self._files.copy(each.path, each.size, _writer(file))
@@ -214,7 +225,7 @@ class _Collector:
             # The job did its work, so it is not to be run again for this: the task fails, and its retry
             # finds the job completed and downloads again.
             raise HpcError(f"Could not download {self._files.locate(each.path)} to {destination}: {error}") from error
-        each.remains.outputs[str(each.key)] = {"location": str(target), "size": each.size}
+        each.left.outputs[str(each.key)] = {"location": str(target), "size": each.size}
 
 
 def _take_objectives(each: _Wanted, data: bytes) -> None:
@@ -224,7 +235,7 @@ def _take_objectives(each: _Wanted, data: bytes) -> None:
     if not data.strip():
         return
     value = formats.parse(data, "json")
-    each.remains.objectives = value if each.key is None else {**(each.remains.objectives or {}), each.key: value}
+    each.left.objectives = value if each.key is None else {**(each.left.objectives or {}), each.key: value}
 
 
 def _writer(file: IO[bytes]) -> Sink:
@@ -239,7 +250,9 @@ def _key(attempt: Attempt) -> tuple[str, int]:
 
 
 def _record_request(attempt: Attempt) -> Read:
-    return records.request("", *_key(attempt), len(attempt.submission.slots), records.WHOLE)
+    return records.request(
+        layout.token_dir(attempt.submission.token), attempt.element, len(attempt.submission.slots), records.WHOLE
+    )
 
 
 def _limit(size: int) -> int:

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
-from airflow_hpc_provider._core.schedulers.batch.cluster import root_of
+from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.staging.layout import root_of
 from airflow_hpc_provider._core.transports.base import Transport
 from airflow_hpc_provider._core.transports.shell import quote
 
@@ -35,7 +35,7 @@ until hpc_look "$@" || [ $((hpc_rounds -= 1)) -le 0 ]; do printf . && sleep "$hp
 
 
 class _Sign(NamedTuple):
-    submission: Submission
+    submission: SubmissionRef
     folder: str
     records: int
 
@@ -44,18 +44,18 @@ class _Sign(NamedTuple):
         return self.submission.token, self.records
 
 
-class Glancer:
+class CompletionHints:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._overhead = 0.0
         #: When each sign was first and last seen.
         self._seen: dict[tuple[str, int], tuple[float, float]] = {}
 
-    async def glance(self, ledgers: Sequence[Ledger]) -> bool:
+    async def wait(self, stages: Sequence[StageRef]) -> bool:
         """Waits some seconds for a sign."""
         began = time.time()
         self._seen = {key: times for key, times in self._seen.items() if began < times[1] + _REMEMBER}
-        signs = [sign for ledger in ledgers for sign in _signs(ledger) if self._is_heeded(sign, began)]
+        signs = [sign for stage in stages for sign in _signs(stage) if self._is_heeded(sign, began)]
         if not signs:
             return False
         age = began - max(sign.submission.submitted_at for sign in signs)
@@ -78,13 +78,13 @@ class Glancer:
         return now >= last + (last - first) / 2
 
 
-def _signs(ledger: Ledger) -> Iterator[_Sign]:
+def _signs(stage: StageRef) -> Iterator[_Sign]:
     """A submission has ended, or has room to spare that one behind it is waiting for."""
-    watched = list(ledger.watched())
+    watched = list(stage.watched())
     for submission in watched:
         if submission.throttle == 0:
             continue
         count = len(submission.slots)
         if submission.throttle and submission is not watched[-1]:
             count -= min(submission.throttle, len(submission.live)) - 1
-        yield _Sign(submission, f"{root_of(ledger)}/{layout.ends_dir(submission.token)}", count)
+        yield _Sign(submission, f"{root_of(stage)}/{layout.ends_dir(submission.token)}", count)

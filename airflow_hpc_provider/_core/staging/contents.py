@@ -1,13 +1,11 @@
 """The files that make a stage folder ready to run jobs, whichever way they then travel."""
 
 import itertools
-import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, InputFile
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.transports.shell import quote, quote_path
@@ -41,16 +39,13 @@ def remote_file(name: str) -> bytes:
     return (resources.files("airflow_hpc_provider._core.remote") / name).read_bytes()
 
 
-def origin(ledger: Ledger) -> bytes:
-    own = {field: getattr(ledger, field) for field in ("stage_id", "stage_name", "scheduler", "conn_id")}
-    return json.dumps({**own, **ledger.origin}).encode()
-
-
-def revision_entries(revision: str, jobs: Sequence[FrozenJob], *, containers: bool = True) -> Iterator[Entry]:
+def revision_entries(
+    revision: str, jobs: Sequence[FrozenJob], *, containers: bool = True, tools: Sequence[str] = ()
+) -> Iterator[Entry]:
     """All that ``jobs`` need. Without ``containers``, their images are the scheduler's business."""
     here = layout.revision_dir(revision)
     functions = any(job.definition.kind == "function" for job in jobs)
-    for name in ("wrapper.sh", "payload.sh", *(["call_function.py"] if functions else [])):
+    for name in ("wrapper.sh", "payload.sh", *(["call_function.py"] if functions else []), *tools):
         yield Entry(f"{here}/{name}", remote_file(name))
 
     by_slot = sorted(jobs, key=lambda job: job.slot)
@@ -74,11 +69,13 @@ def revision_entries(revision: str, jobs: Sequence[FrozenJob], *, containers: bo
         yield Entry(f"{here}/bundles/{bundle.digest}", text.encode(errors="surrogateescape"))
 
 
-def plan(ledger: Ledger, submission: Submission, grace: float, *, as_script: bool = False) -> bytes:
+def plan(
+    slots: Iterable[int], attempt: int, timeout: float | None, grace: float = 0, *, as_script: bool = False
+) -> bytes:
     """Tells the wrapper which jobs a token's elements are. The folder ``ends`` must exist beside it."""
     patience = math.ceil(min(grace, _LONGEST_WAIT_FOR_OUTPUTS))
-    head = f"{submission.attempt} {ledger.rules.timeout_sec or 0} {patience} {as_script:d} {_SPECS_PER_FILE}"
-    return f"{head}\n{' '.join(map(str, sorted(submission.slots)))}\n".encode()
+    head = f"{attempt} {timeout or 0} {patience} {as_script:d} {_SPECS_PER_FILE}"
+    return f"{head}\n{' '.join(map(str, sorted(slots)))}\n".encode()
 
 
 def _bundles(jobs: Sequence[FrozenJob]) -> list[Bundle]:

@@ -10,10 +10,37 @@
     jobs/<slot>/                    one job: work/, and <attempt>.out, .err, .payload, .objectives...
 """
 
+import re
+
+from airflow_hpc_provider._core.model.references import Notes, StageRef
+
 FORMAT = 1
 MARKER = f"format-{FORMAT}"
 ANY_MARKER = "format-*"
 ORIGIN = "origin.json"
+LAUNCHER = "launch.sh"
+#: A line for each element that must not start, or the line ``all``.
+CANCELLED = "cancelled"
+
+
+class FolderNotes(Notes):
+    #: The stage folder's absolute path, once it has been made.
+    folder: str = ""
+    #: Set if no other host can see the stage's jobs.
+    host: str | None = None
+
+
+def root_of(stage: StageRef) -> str:
+    return FolderNotes.of(stage).folder
+
+
+def safe_name(name: str, limit: int = 32) -> str:
+    """In characters that are harmless in a path, a job's name, a shell line and a URL."""
+    return "-".join(re.findall(r"[A-Za-z0-9_]+", name))[:limit]
+
+
+def folder_name(stage_name: str, stage_id: str) -> str:
+    return f"{safe_name(stage_name) or 'stage'}-{stage_id[:12]}"
 
 
 def revision_dir(revision: str) -> str:
@@ -36,17 +63,12 @@ def owner(token: str) -> str:
     return f"{token_dir(token)}/owner"
 
 
-def cancelled(token: str) -> str:
-    """A line for each element that must not start, or the line ``all``."""
-    return f"{token_dir(token)}/cancelled"
-
-
 def plan(token: str) -> str:
     return f"{token_dir(token)}/plan"
 
 
 def launcher(token: str) -> str:
-    return f"{token_dir(token)}/launch.sh"
+    return f"{token_dir(token)}/{LAUNCHER}"
 
 
 def ends_dir(token: str) -> str:

@@ -1,7 +1,7 @@
-"""A stage folder for one job, to travel to a service that shares no file system with us, and its way back.
+"""Staging where no file system is shared: a stage folder for one job goes out with it, and its results come back.
 
 ``bash run.sh`` runs the job, from anywhere, and exits with its code. Of the folder, only ``homeward`` need come
-back; put at their ``home_path``, those files make a stage folder that ``collect`` can read.
+back. ``ReturnedFiles`` puts those files together as a stage folder that ``collect`` can read.
 """
 
 import asyncio
@@ -10,12 +10,14 @@ import io
 import os
 import time
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.observations import Attempt
+from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.staging import contents, layout, records
 from airflow_hpc_provider._core.staging.contents import Entry
 from airflow_hpc_provider._core.staging.files import Read
@@ -31,9 +33,11 @@ VERDICT = "verdict.txt"
 RESULTS = "results"
 
 
-def entries(ledger: Ledger, submission: Submission, job: FrozenJob, header: str = "") -> list[Entry]:
+def entries(
+    stage: StageRef, submission: SubmissionRef, job: FrozenJob, timeout: float | None, header: str = ""
+) -> list[Entry]:
     """For a submission of this one job. ``header`` is shell text to run first. Images are the service's business."""
-    revision = str(ledger.revision)
+    revision = str(stage.revision)
     script = f"{layout.revision_dir(revision)}/sealed.sh"
     files = list(contents.revision_entries(revision, [job], containers=False))
     executables = [entry.path for entry in files if entry.mode & 0o100]
@@ -48,7 +52,7 @@ def entries(ledger: Ledger, submission: Submission, job: FrozenJob, header: str 
     return [
         Entry(LAUNCHER, "".join(f"{line}\n" for line in launcher).encode()),
         Entry(script, contents.remote_file("sealed.sh")),
-        Entry(layout.plan(submission.token), contents.plan(ledger, submission, 0)),
+        Entry(layout.plan(submission.token), contents.plan([job.slot], submission.attempt, timeout)),
         *files,
     ]
 
@@ -78,25 +82,41 @@ def homeward(slot: int, attempt: int) -> list[str]:
     return [RESULTS, VERDICT, *logs(slot, attempt)]
 
 
-def home_path(name: str, slot: int, token: str) -> str | None:
-    """Where a file that came back belongs in the stage folder. None for all that is not this job's to write."""
-    path = PurePosixPath(name.removeprefix(f"{RESULTS}/"))
-    own = (PurePosixPath(layout.work_dir(slot)).parent, PurePosixPath(layout.ends_dir(token)))
-    return str(path) if ".." not in path.parts and any(folder in path.parents for folder in own) else None
-
-
 def parse_verdict(data: bytes) -> Record | None:
     """The record that ``VERDICT``, or the record itself, begins with."""
     return records.parse_all({layout.record("token", 1): data}).get(("token", 1))
 
 
-class LocalFiles:
-    """A stage folder that came back: on this machine, or in memory as ``held``. Nothing outside it is read."""
+class BadParcel(HpcError):
+    """The text completes a sentence that begins with "its result archive"."""
 
-    def __init__(self, root: Path | str, held: Mapping[str, bytes] | None = None) -> None:
-        """With ``held``, ``root`` only tells users where the files are."""
+
+class ReturnedFiles:
+    """A stage folder that came back: on this machine, or else in memory. Nothing outside it is read or written."""
+
+    def __init__(self, root: Path | str) -> None:
+        """A ``root`` that is text only tells users where the files are."""
         self._root = root
-        self._held = held
+        self.held: dict[str, bytes] | None = None if isinstance(root, Path) else {}
+
+    def unpack(self, attempt: Attempt, members: Iterable[tuple[str, IO[bytes]]], limit: int) -> None:
+        """Take in, as plain files, those that are the job's to write. They are from outside. It blocks."""
+        slot, token, room = attempt.job.slot, attempt.submission.token, limit
+        own = (PurePosixPath(layout.work_dir(slot)).parent, PurePosixPath(layout.ends_dir(token)))
+        for name, source in members:
+            home = PurePosixPath(name.removeprefix(f"{RESULTS}/"))
+            if ".." in home.parts or not any(folder in home.parents for folder in own):
+                continue
+            # On its node, each job is its submission's only element.
+            path = layout.record(token, attempt.element) if str(home) == layout.record(token, 1) else str(home)
+            with self._writing(path) as target:
+                while chunk := source.read(CHUNK):
+                    if (room := room - len(chunk)) < 0:
+                        raise BadParcel(f"unpacks to more than {show_size(limit)}")
+                    target.write(chunk)
+
+    def has_record(self, attempt: Attempt) -> bool:
+        return layout.record(attempt.submission.token, attempt.element) in (self.held or ())
 
     def locate(self, path: str) -> str:
         return f"{self._root}/{path}"
@@ -114,24 +134,34 @@ class LocalFiles:
 
     def _read(self, reads: list[Read]) -> dict[str, bytes]:
         folders: dict[str, list[str]] = {}
-        for path in self._held or ():
+        for path in self.held or ():
             folders.setdefault(f"{path.rpartition('/')[0]}/", []).append(path)
         found = {}
         for read in reads:
             paths = [read.path]
             if read.path.endswith("/"):
-                paths = self._listed(read.path) if self._held is None else folders.get(read.path, [])
+                paths = self._listed(read.path) if self.held is None else folders.get(read.path, [])
             for path in paths:
                 with contextlib.suppress(OSError), self._open(path) as file:
                     file.seek(max(file.seek(0, os.SEEK_END) - read.limit, 0) if read.tail else 0)
                     found[path] = file.read(read.limit)
         return found
 
+    @contextlib.contextmanager
+    def _writing(self, path: str) -> Iterator[IO[bytes]]:
+        if self.held is None:
+            Path(self._root, path).parent.mkdir(parents=True, exist_ok=True)
+            with Path(self._root, path).open("wb") as file:
+                yield file
+        else:
+            yield (buffer := io.BytesIO())
+            self.held[path] = buffer.getvalue()
+
     def _listed(self, folder: str) -> list[str]:
         return [folder + each.name for each in Path(self._root, folder).glob("*")]
 
     def _open(self, path: str) -> IO[bytes]:
         # Paths come from exit records, which a job can write as it likes.
-        if path.startswith("/") or ".." in path.split("/") or (self._held is not None and path not in self._held):
+        if path.startswith("/") or ".." in path.split("/") or (self.held is not None and path not in self.held):
             raise FileNotFoundError(path)
-        return Path(self._root, path).open("rb") if self._held is None else io.BytesIO(self._held[path])
+        return Path(self._root, path).open("rb") if self.held is None else io.BytesIO(self.held[path])

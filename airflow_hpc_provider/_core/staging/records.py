@@ -12,7 +12,6 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
-from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.files import Read
 
 # Enough for the first line, which decides the verdict; and for a listing of some 20,000 outputs.
@@ -66,9 +65,9 @@ class Record:
         return "missing_output" if self.missing_output else COMPLETED
 
 
-def request(root: str, token: str, element: int, size: int, limit: int) -> Read:
+def request(token_dir: str, element: int, size: int, limit: int) -> Read:
     """What to read for one element of a submission of ``size`` jobs. A lone job may be its own array."""
-    return Read(root + (f"{layout.ends_dir(token)}/" if size == 1 else layout.record(token, element)), limit)
+    return Read(f"{token_dir}/ends/{'' if size == 1 else element}", limit)
 
 
 def parse_all(found: Mapping[str, bytes]) -> dict[tuple[str, int], Record]:

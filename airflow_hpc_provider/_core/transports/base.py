@@ -9,8 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from airflow_hpc_provider._core.model.site import Settings
-from airflow_hpc_provider._core.model.specs import Seconds
+from airflow_hpc_provider._core.transports.settings import TransportSettings
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 # All that the login shell ever sees, whichever shell it is.
@@ -23,10 +22,6 @@ _MAX_REPLY = 256 * 1024**2
 _MAX_ERRORS = 64 * 1024
 
 Sink = Callable[[bytes], Awaitable[None]]
-
-
-class TransportSettings(Settings):
-    command_timeout: Seconds = 300
 
 
 class Reader(Protocol):

@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
 from airflow_hpc_provider._core.model.site import Endpoint
-from airflow_hpc_provider._core.transports.base import REMOTE_COMMAND, Channel, Transport, TransportSettings
+from airflow_hpc_provider._core.transports.base import REMOTE_COMMAND, Channel, Transport
+from airflow_hpc_provider._core.transports.settings import TransportSettings
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 
 # What a fresh login would have. The rest of Airflow's environment holds its secrets.

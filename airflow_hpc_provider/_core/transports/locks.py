@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import stat
 from collections.abc import AsyncIterator
 from pathlib import Path
+
+import filelock
 
 from airflow_hpc_provider.exceptions import HpcError
 
@@ -26,23 +27,11 @@ async def one_of(count: int, stem: Path) -> AsyncIterator[None]:
     """Wait until fewer than ``count`` holders have the lock called ``stem``, and hold it too."""
     while True:
         for number in range(count):
-            descriptor = os.open(f"{stem}.{number}", os.O_CREAT | os.O_RDWR, 0o600)
             try:
-                if _taken(descriptor):
-                    try:
-                        yield
-                    finally:
-                        # A child forked meanwhile shares the descriptor, so closing it would not be enough.
-                        fcntl.flock(descriptor, fcntl.LOCK_UN)
-                    return
-            finally:
-                os.close(descriptor)
+                held = filelock.FileLock(f"{stem}.{number}", mode=0o600).acquire(blocking=False)
+            except filelock.Timeout:
+                continue
+            with held:
+                yield
+            return
         await asyncio.sleep(0.05)
-
-
-def _taken(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

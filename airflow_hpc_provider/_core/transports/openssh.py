@@ -21,7 +21,7 @@ from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.transports.base import REMOTE_COMMAND, Channel, Transport
 from airflow_hpc_provider._core.transports.local import clean_environment, process_channel
 from airflow_hpc_provider._core.transports.locks import one_of, private_folder
-from airflow_hpc_provider._core.transports.login import SESSIONS, SshSettings
+from airflow_hpc_provider._core.transports.settings import SESSIONS, SshSettings
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
 
 # How ssh finds credentials.

@@ -16,7 +16,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt,
 from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.transports.base import REMOTE_COMMAND, Channel, Transport
-from airflow_hpc_provider._core.transports.login import SESSIONS, Hop, SshSettings, hops
+from airflow_hpc_provider._core.transports.settings import SESSIONS, Hop, SshSettings, hops
 from airflow_hpc_provider._core.transports.user_config import UserConfig
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import asyncssh
 
-from airflow_hpc_provider._core.transports.login import Hop, hops
+from airflow_hpc_provider._core.transports.settings import Hop, hops
 
 _KNOWN_HOSTS = {
     "UserKnownHostsFile": ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"],

@@ -2,10 +2,10 @@ import pytest
 
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.site import Endpoint, Site
-from airflow_hpc_provider._core.schedulers.bohrium import BohriumScheduler
 from airflow_hpc_provider._core.schedulers.bohrium.order import Options
+from airflow_hpc_provider._core.schedulers.bohrium.scheduler import BohriumScheduler
 from airflow_hpc_provider._core.schedulers.bohrium.settings import BohriumSettings, address_of
-from airflow_hpc_provider._provider.bohrium import FORM
+from airflow_hpc_provider._provider import get_provider_info
 from airflow_hpc_provider.exceptions import InvalidStage
 from tests.conftest import EXAMPLES
 
@@ -74,5 +74,6 @@ def test_job_page_has_a_default():
 
 def test_form_and_docs_cover_every_setting():
     page = (EXAMPLES.parent / "docs/schedulers/bohrium.md").read_text()
-    assert set(BohriumSettings.model_fields) <= set(FORM.fields) <= {*BohriumSettings.model_fields, *Site.model_fields}
+    (form,) = (each for each in get_provider_info()["connection-types"] if each["connection-type"] == "bohrium")
+    assert set(form["conn-fields"]) == {*BohriumSettings.model_fields, *Site.model_fields}
     assert [name for name in (*BohriumSettings.model_fields, *Options.model_fields) if f"`{name}`" not in page] == []

@@ -7,10 +7,13 @@ from airflow_hpc_provider import Job, Policy
 from airflow_hpc_provider._core.model.ledger import Submission
 from airflow_hpc_provider._core.model.observations import LogRequest
 from airflow_hpc_provider._core.model.site import Endpoint
-from airflow_hpc_provider._core.schedulers.bohrium import BohriumScheduler, verdict
+from airflow_hpc_provider._core.schedulers.bohrium import states
+from airflow_hpc_provider._core.schedulers.bohrium.scheduler import BohriumScheduler
 from airflow_hpc_provider._core.staging import parcel
+from airflow_hpc_provider._core.staging.verdict import verdict
 from tests.contract.suite import endings, finish
 from tests.rigs.waiting import wait_for
+from tests.scale.stages import ledger_of
 from tests.standins.bohrium import PROFILES
 
 FAST = {"poll_interval": 0.2}
@@ -29,11 +32,6 @@ def ask(bohrium, question, **extras):
             await scheduler.close()
 
     return asyncio.run(run())
-
-
-def ledger_of(hook, stage_id):
-    with hook._holding(stage_id) as stage:
-        return stage.ledger
 
 
 def look_again(bohrium, hook, stage_id, call="list", times=3):
@@ -171,7 +169,7 @@ def test_live_log_gives_only_what_is_new_and_only_so_much(bohrium, hook, trace):
 
     def read(offset, **extras):
         request = LogRequest(ledger.submissions[0], 0, "stdout", offset, 10_000)
-        return ask(bohrium, lambda scheduler: scheduler.read_logs([(ledger, request)]), **extras)[0]
+        return ask(bohrium, lambda scheduler: scheduler.staging.read_logs([(ledger, request)]), **extras)[0]
 
     wait_for(trace.runs)
     first = read(0)
@@ -207,12 +205,12 @@ def test_live_log_gives_only_what_is_new_and_only_so_much(bohrium, hook, trace):
 def test_verdict(detail, record, state):
     line = f"1 {record} timeout=0 missing=0 restarts=0 parts=1 run=0 objectives=-1 start=1 end=2\n"
     submission = Submission(slots={0}, attempt=1, try_number=1, submitted_at=0, handle={"minutes": 10})
-    assert verdict.judge(detail, parcel.parse_verdict(line.encode()), submission).state == state
+    assert verdict(states.evidence(detail, parcel.parse_verdict(line.encode()), submission)).state == state
 
 
 def test_every_status_is_known():
-    states = {status: verdict.while_live({"status": status}) for status in range(-1, 10)}
-    assert [status for status, seen in states.items() if seen is None] == [-1, 2, 5]
-    assert [status for status, seen in states.items() if seen and seen.state == "queued"] == [0, 3, 9]
-    assert [status for status, seen in states.items() if seen and seen.state == "running"] == [1, 4, 6, 7, 8]
-    assert verdict.while_live({"status": 2, "webStatus": 8}).state == "running"
+    live = {status: states.while_live({"status": status}) for status in range(-1, 10)}
+    assert [status for status, seen in live.items() if seen is None] == [-1, 2, 5]
+    assert [status for status, seen in live.items() if seen and seen.state == "queued"] == [0, 3, 9]
+    assert [status for status, seen in live.items() if seen and seen.state == "running"] == [1, 4, 6, 7, 8]
+    assert states.while_live({"status": 2, "webStatus": 8}).state == "running"

@@ -1,11 +1,16 @@
 """Each job runs once and nothing is left running, whatever becomes of a call."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from airflow_hpc_provider import Job, Policy
 from airflow_hpc_provider._airflow import portal
+from airflow_hpc_provider._airflow.connections import storage_at
+from airflow_hpc_provider._core.engine.stage import Stage
+from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
+from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration, begin_try
 from airflow_hpc_provider._core.model.ledger import Try
 from airflow_hpc_provider._core.schedulers.panda.client import Client
@@ -14,9 +19,11 @@ from tests.contract.suite import FAST, endings, finish
 
 def next_try(hook, stage_id, jobs):
     """Open a new try at a stage, as Airflow's retry does."""
-    with hook._holding(stage_id) as stage:
-        begin_try(stage.ledger, Try())
-        portal.run(stage.advance(lambda: Declaration(jobs, None, FAST)))
+    store = FolderStore(hook.state_dir / stage_id)
+    hook._close()
+    stage = Stage(Tracker(hook._watcher, load_ledger(store), hook.log), store, storage_at(Path.cwd()))
+    begin_try(stage.ledger, Try())
+    portal.run(stage.run(lambda: Declaration(jobs, None, FAST), until=lambda: True))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from airflow_hpc_provider._core.model.ledger import Submission
 from airflow_hpc_provider._core.model.site import Endpoint
-from airflow_hpc_provider._core.schedulers.batch.dialect import Ticket
+from airflow_hpc_provider._core.schedulers.batch.terms import Ticket
 from airflow_hpc_provider._core.schedulers.slurm.dialect import SlurmDialect
 from tests.rigs.slurm import SlurmRig
 from tests.rigs.waiting import wait_for
@@ -48,12 +48,15 @@ def record(rig):
     rig.run("scancel", "--name=doomed")
     wait_for(lambda: len(rig.live_jobs()) == 5 and "CANCELLED" in rig.run("sacct", "-nXPoState"))
     tickets = [ticket(*each) for each in ids.items()]
-    said = {"ids": ids, "squeue": ask(DIALECT.queue_command(tickets)), "sacct": ask(DIALECT.history_command(tickets))}
+    said = {"ids": ids, "squeue": ask(DIALECT.queue(tickets).command), "sacct": ask(DIALECT.history(tickets).command)}
     for name, options in {"partition": "-p nowhere", "array": "-a 0-5000", "time": "-t 9-0"}.items():
         said[name] = ask(f"sbatch {options} --wrap=true")
     for on in ("association", "qos", "group"):
         rig.cap_submissions(7, on)
-        said[on], said[f"caps of {on}"] = ask("sbatch -a 1-3 --wrap=true"), ask(DIALECT.caps_command(tickets[0]))
+        said[on], said[f"caps of {on}"] = (
+            ask("sbatch -a 1-3 --wrap=true"),
+            ask(DIALECT.site.caps(tickets[0], "").command),
+        )
         rig.lift_cap()
     text = json.dumps(said, indent=1).replace(str(rig.folder), "/work_dir").replace(socket.gethostname(), "login")
     return text.replace(getpass.getuser(), "user") + "\n"

@@ -12,7 +12,7 @@ GB = 1024**3
 
 
 def admitted(script, **resources):
-    return options.admit(script and options.directives(script.encode()), Request(**resources))
+    return options.admit(script and options.SYNTAX.header(script.encode()), Request(**resources))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_resources_and_options_replace_every_other_spelling(script, resources, l
         ("#SBATCH -W", {}, "--wait cannot be used"),
         ("#SBATCH --test", {}, "--test-only cannot be used"),
         ("#SBATCH -M all", {}, "Name the clusters"),
-        (None, {"arr": "1-4"}, "cannot set --array"),
+        (None, {"arr": "1-4"}, "cannot set Slurm's --array"),
         (None, {"x": 1}, "long options"),
         (None, {"qos": "a\nb"}, "one line"),
     ],

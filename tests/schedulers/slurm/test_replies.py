@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from airflow_hpc_provider._core.model.faults import QueueFull, UnreadableReply
-from airflow_hpc_provider._core.schedulers.batch.dialect import ArrayTooLarge, OwnQueueFull
-from airflow_hpc_provider._core.schedulers.batch.queue import by_token
+from airflow_hpc_provider._core.model.faults import UnreadableReply
+from airflow_hpc_provider._core.schedulers.batch.login_node import by_token
+from airflow_hpc_provider._core.schedulers.refusals import Refusal, meaning_of
 from airflow_hpc_provider._core.transports.base import Reply
-from airflow_hpc_provider.exceptions import InvalidStage
 from tests.schedulers.slurm.record import DIALECT, FOLDER, ticket
 
 
@@ -22,7 +21,7 @@ def reply(saved):
 
 
 def test_queue_gives_each_jobs_state_and_code_by_its_token(said):
-    rows = by_token(DIALECT.parse_queue(reply(said["squeue"])))
+    rows = by_token(DIALECT.queue([]).read(reply(said["squeue"])))
     assert {token: {row.id for row in group} for token, group in rows.items()} == {
         token: {id_} for token, id_ in said["ids"].items()
     }
@@ -40,7 +39,7 @@ def test_queue_gives_each_jobs_state_and_code_by_its_token(said):
 
 
 def test_history_gives_the_same_endings(said):
-    rows = DIALECT.parse_history(reply(said["sacct"]), [ticket(*each) for each in said["ids"].items()])
+    rows = DIALECT.history([ticket(*each) for each in said["ids"].items()]).read(reply(said["sacct"]))
     endings = {row.id: (row.observation.state, row.code) for row in rows}
     ok, failed, crashed, *_, doomed = said["ids"].values()
     assert [endings[ok], endings[failed], endings[crashed]] == [("completed", 0), ("exit_code", 3), ("exit_code", 139)]
@@ -48,17 +47,18 @@ def test_history_gives_the_same_endings(said):
 
 
 def test_refusals_are_told_by_what_they_mean(said):
-    kinds = {"partition": InvalidStage, "time": InvalidStage, "array": ArrayTooLarge}
-    kinds |= {"association": OwnQueueFull, "qos": OwnQueueFull, "group": QueueFull}
-    assert {name: type(DIALECT.refusal(said[name]["err"])) for name in kinds} == kinds
+    kinds = {"partition": Refusal.FINAL, "time": Refusal.FINAL, "array": Refusal.ARRAY_SIZE}
+    kinds |= {"association": Refusal.OWN_CAP, "qos": Refusal.OWN_CAP, "group": Refusal.FULL}
+    assert {name: meaning_of(said[name]["err"], DIALECT.refusals) for name in kinds} == kinds
 
 
 @pytest.mark.parametrize("on", ["association", "qos", "group"])
 def test_the_cap_behind_a_refusal_is_found(said, on):
-    assert (7, 5) in [cap[1:] for cap in DIALECT.parse_caps(said[f"caps of {on}"]["out"], said[on]["err"])]
+    caps = DIALECT.site.caps(ticket("0" * 16, "1"), said[on]["err"]).read(reply(said[f"caps of {on}"]))
+    assert (7, 5) in [(cap.limit, cap.used) for cap in caps]
 
 
 def test_row_of_ours_in_a_new_shape_is_quoted(said):
     changed = {**said["squeue"], "out": said["squeue"]["out"].replace("|FAILED|", "|FAILED|exit=")}
     with pytest.raises(UnreadableReply, match=r"FAILED\|exit="):
-        DIALECT.parse_queue(reply(changed))
+        DIALECT.queue([]).read(reply(changed))

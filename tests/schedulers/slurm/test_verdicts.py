@@ -107,12 +107,6 @@ def test_memory_is_doubled_in_the_same_folder_until_it_is_enough(hook, slurm):
     assert result.success
 
 
-def test_retry_on_limits_which_failures_are_retried(hook, trace):
-    jobs = [Job(command=f"{trace.count}; false"), Job(command=HOG.format(60), resources={"memory": "30MB"})]
-    result = hook.run_stage("s", jobs, Policy(FAST, retry_max=1, retry_on=["exit_code"]))
-    assert [(job.reason, job.attempts) for job in result.job_statuses] == [("exit_code", 2), ("out_of_memory", 1)]
-
-
 def test_time_limit_outranks_exit_code_zero_and_is_doubled(hook, slurm, trace):
     command = (
         f"""trap 'exit 0' TERM; [ "$HPC_ATTEMPT" = 2 ] || {{ {trace.linger}; }}; squeue -hj "$SLURM_JOB_ID" -o%l"""

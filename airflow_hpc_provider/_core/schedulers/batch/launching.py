@@ -1,11 +1,15 @@
 """The shell text of a submission: it writes the launcher, and hands that to the scheduler."""
 
-from airflow_hpc_provider._core.model.ledger import Ledger
+import posixpath
+import re
+from collections.abc import Sequence
+
+from airflow_hpc_provider._core.model.references import StageRef
 from airflow_hpc_provider._core.schedulers.base import Batch
-from airflow_hpc_provider._core.schedulers.batch.cluster import root_of, stem_of, ticket_of
-from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect, Launch
-from airflow_hpc_provider._core.schedulers.batch.log_folders import make_log_folders
+from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
+from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Launch, Ticket
 from airflow_hpc_provider._core.staging import contents, layout
+from airflow_hpc_provider._core.staging.layout import root_of, safe_name
 from airflow_hpc_provider._core.transports.shell import quote, quote_path
 
 UNWRITABLE = "unwritable"
@@ -31,23 +35,31 @@ trap '' HUP PIPE
 """
 
 
-def send(dialect: Dialect, ledger: Ledger, batch: Batch, grace: float) -> str:
-    root, submission, first = root_of(ledger), batch.submission, batch.jobs[0]
-    ticket = ticket_of(ledger, submission)
+def send(dialect: Dialect, stage: StageRef, batch: Batch, grace: float) -> str:
+    root, submission, first = root_of(stage), batch.submission, batch.jobs[0]
+    ticket = Ticket.of(stage, submission)
     script = first if first.header is not None else None
-    launch = Launch(ticket, batch.request, stem_of(ledger), f"{root}/{layout.launcher(submission.token)}", script)
-    submission.handle.update(dialect.notes(launch))
+    submit = dialect.submit(
+        Launch(ticket, batch.request, first.request, safe_name(stage.stage_name) or "stage", script)
+    )
+    with BatchNotes.editing(submission) as notes:
+        notes.name, notes.walltime = submit.name, submit.walltime
     identity = dialect.array_identity if ticket.is_array else dialect.lone_identity
-    call = f"exec bash {quote(f'{root}/{layout.wrapper(str(ledger.revision))}')} {submission.token} {identity}"
-    if script:
-        # In a variable, which the wrapper of an older stage folder ignores.
-        call = f"hpc_spooled=$0 {call}"
-    start = (script.working_dir or f"{root}/{layout.work_dir(script.slot)}") if script else root
+    call = f"exec bash {quote(f'{root}/{layout.wrapper(str(stage.revision))}')} {submission.token} {identity}"
     words = [
         quote(ticket.folder),
-        quote(contents.plan(ledger, submission, grace, as_script=script is not None)),
-        quote("\n".join([*dialect.launcher_head(launch), call, ""])),
-        quote_path(start),
-        quote(make_log_folders(launch) + dialect.submit_command(launch)),
+        quote(contents.plan(submission.slots, submission.attempt, stage.timeout, grace, as_script=bool(script))),
+        # The script's own path is in a variable, which the wrapper of an older stage folder ignores.
+        quote("\n".join([*submit.head, f"hpc_spooled=$0 {call}" if script else call, ""])),
+        quote_path((script.working_dir or f"{root}/{layout.work_dir(script.slot)}") if script else root),
+        quote(_make_folders(submit.logs) + submit.command),
     ]
     return f"hpc_send {' '.join(words)}"
+
+
+def _make_folders(logs: Sequence[str]) -> str:
+    """Without them a scheduler fails the job in silence. One that only the nodes can make is no reason to stop."""
+    # The job's id is not known yet, and a directive's ~ or $ is a mistake that no shell expands.
+    folders = {posixpath.dirname(re.split(r"%(?!u)|\$|^~", path)[0]) for path in logs}
+    paths = ('"$(id -un)"'.join(map(quote, folder.split("%u"))) for folder in sorted(folders) if folder)
+    return "".join(f"mkdir -p -- {path} 2>/dev/null; " for path in paths)

@@ -6,10 +6,10 @@ import re
 import time
 from collections.abc import Collection, Iterator
 
-from airflow_hpc_provider._core.model.site import Endpoint
-from airflow_hpc_provider._core.model.specs import BASH_VARIABLES, Lines
+from airflow_hpc_provider._core.model.specs import BASH_VARIABLES
+from airflow_hpc_provider._core.schedulers.batch.settings import BatchSettings
 from airflow_hpc_provider._core.staging.contents import remote_file
-from airflow_hpc_provider._core.transports.base import Transport, TransportSettings
+from airflow_hpc_provider._core.transports.base import Transport
 from airflow_hpc_provider._core.transports.local import LocalTransport
 from airflow_hpc_provider._core.transports.shell import quote
 
@@ -21,14 +21,9 @@ _FUNCTION = re.compile(r"BASH_FUNC_([\w.:-]+)(?:%%|\(\))", re.ASCII)
 _logger = logging.getLogger(__name__)
 
 
-class _Settings(TransportSettings):
-    login_setup: Lines = ()
-    login_shell: bool = True
-
-
 class Login:
-    def __init__(self, endpoint: Endpoint, transport: Transport, programs: Collection[str]) -> None:
-        self._settings = endpoint.settings(_Settings)
+    def __init__(self, settings: BatchSettings, transport: Transport, programs: Collection[str]) -> None:
+        self._settings = settings
         self._transport = transport
         self._programs = programs
         self._lock = asyncio.Lock()

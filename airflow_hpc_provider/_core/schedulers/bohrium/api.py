@@ -14,7 +14,7 @@ from airflow_hpc_provider._core.schedulers.bohrium.settings import (
     access_key_of,
     address_of,
 )
-from airflow_hpc_provider._core.schedulers.http import Answer, Http
+from airflow_hpc_provider._core.schedulers.http import Http, HttpReply
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage, OutcomeUnknown
 
 PAGE = 100
@@ -45,7 +45,7 @@ def number(value: object) -> int | None:
     return int(str(value)) if re.fullmatch(r"-?[0-9]{1,20}", str(value)) else None
 
 
-def unwrap(http: Http, answer: Answer, title: str, action: str, *, once: bool = False) -> Any:
+def unwrap(http: Http, answer: HttpReply, title: str, action: str, *, once: bool = False) -> Any:
     """The ``data`` of a reply, from either host. ``action`` completes "refused to"."""
     unclear = OutcomeUnknown if once else ClusterUnreachable
     reply = answer.json()

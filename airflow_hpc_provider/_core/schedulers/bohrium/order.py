@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
-from airflow_hpc_provider._core.model.ledger import Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
+from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.model.specs import InnerPath, Line, Lines, as_list
 from airflow_hpc_provider._core.model.units import minutes, show_size
 from airflow_hpc_provider._core.model.validation import Strict, validated
@@ -56,10 +56,10 @@ class Order:
     def header(self) -> str:
         return "\n".join(self.options.header).strip()
 
-    def name(self, submission: Submission) -> str:
+    def name(self, submission: SubmissionRef) -> str:
         return f"{tidy(self.options.job_name or self.job.name)}-{submission.label}"
 
-    def body(self, submission: Submission, job_id: int, upload: str) -> dict[str, Any]:
+    def body(self, submission: SubmissionRef, job_id: int, upload: str) -> dict[str, Any]:
         options, slot = self.options, self.job.slot
         work = layout.work_dir(slot)
         logs = [*parcel.logs(slot, submission.attempt), parcel.VERDICT, *(f"{work}/{p}" for p in options.log_files)]

@@ -11,18 +11,20 @@ from typing import IO
 
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_random_exponential
 
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
-from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
+from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS
-from airflow_hpc_provider._core.schedulers.base import Workspace
+from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.schedulers.bohrium import logs
 from airflow_hpc_provider._core.schedulers.bohrium.api import Api, Json, together
 from airflow_hpc_provider._core.schedulers.bohrium.order import tidy
 from airflow_hpc_provider._core.schedulers.bohrium.settings import BohriumSettings
-from airflow_hpc_provider._core.schedulers.bohrium.transfer import BadArchive, Transfer
+from airflow_hpc_provider._core.schedulers.bohrium.states import JobNotes
+from airflow_hpc_provider._core.schedulers.bohrium.transfer import Transfer
 from airflow_hpc_provider._core.schedulers.bohrium.unpacking import Damaged, read_verdict, unpack
 from airflow_hpc_provider._core.staging import budget, layout, parcel, records
+from airflow_hpc_provider._core.staging.base import Staging, Workspace
 from airflow_hpc_provider._core.staging.collect import collect
+from airflow_hpc_provider._core.staging.parcel import BadParcel, ReturnedFiles
 from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
@@ -30,11 +32,11 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 _MOST_EXPLAINED = 20
 
 
-class Results:
+class Results(Staging):
     def __init__(self, api: Api, transfer: Transfer, settings: BohriumSettings) -> None:
         self._api, self._transfer, self._settings = api, transfer, settings
 
-    async def record(self, submission: Submission, detail: Json) -> Record | None:
+    async def record(self, submission: SubmissionRef, detail: Json) -> Record | None:
         """The verdict is registered as a log, so that a look need not download an archive, which may be huge."""
         link = _archive_link(detail)
         if not link:
@@ -51,38 +53,48 @@ class Results:
                 if not await self._transfer.download(link, file, self._settings.max_result_size):
                     return None
                 return parcel.parse_verdict(await asyncio.to_thread(read_verdict, file))
-        except (BadArchive, OSError) as error:
+        except (BadParcel, OSError) as error:
             raise ClusterUnreachable(
                 f"The result archive of job {submission.native_id} cannot be read: {error}."
             ) from None
 
     async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
-        root, width = self._root(workspace.ledger), self._settings.parallel_requests
+        root, width = self._root(workspace.stage), self._settings.parallel_requests
         ended = [each for each in attempts if each.outcome is not None]
-        bad: dict[int, BadArchive] = {}
+        bad: dict[int, BadParcel] = {}
         for each, error in zip(ended, await together((self._bring(root, e) for e in ended), width), strict=False):
-            if isinstance(error, BadArchive):
+            if isinstance(error, BadParcel):
                 bad[each.job.slot] = error
             elif error:
                 raise error
-        remains = await collect(parcel.LocalFiles(root), ended, workspace.storage, 0)
+        files = await collect(ReturnedFiles(root), ended, workspace.storage, 0)
         for each in ended:
-            _explain(each, remains[each.job.slot], bad.get(each.job.slot))
-        silent = [each for each in ended if each.outcome != COMPLETED and remains[each.job.slot].stderr is None]
+            _explain(each, files[each.job.slot], bad.get(each.job.slot))
+        silent = [each for each in ended if each.outcome != COMPLETED and files[each.job.slot].stderr is None]
         silent.sort(key=lambda each: each.outcome == "cancelled")
-        await together((self._ask_for_logs(each, remains[each.job.slot]) for each in silent[:_MOST_EXPLAINED]), width)
-        return remains
+        await together((self._ask_for_logs(each, files[each.job.slot]) for each in silent[:_MOST_EXPLAINED]), width)
+        return files
 
-    async def remove(self, ledger: Ledger) -> None:
+    async def read_logs(self, requests: Sequence[tuple[StageRef, LogRequest]]) -> Sequence[LogPiece | None]:
+        async def read(ask: LogRequest) -> LogPiece | None:
+            file = layout.log(ask.slot, ask.submission.attempt, ask.stream)
+            return await logs.read(self._api, ask.submission.native_id, file, ask.offset, ask.limit)
+
+        asked = requests if self._settings.output_log else ()
+        answers = await together((read(ask) for _, ask in asked), self._settings.parallel_requests)
+        pieces = [answer if isinstance(answer, LogPiece) else None for answer in answers]
+        return pieces + [None] * (len(requests) - len(pieces))
+
+    async def remove(self, stage: StageRef) -> None:
         try:
-            await asyncio.to_thread(shutil.rmtree, self._root(ledger))
+            await asyncio.to_thread(shutil.rmtree, self._root(stage))
         except FileNotFoundError:
             pass
         except OSError as error:
-            raise HpcError(f"Could not remove {self._root(ledger)}: {error}") from None
+            raise HpcError(f"Could not remove {self._root(stage)}: {error}") from None
 
-    def _root(self, ledger: Ledger) -> Path:
-        name = f"{tidy(ledger.stage_name)}-{tidy(ledger.stage_id)[:12]}"
+    def _root(self, stage: StageRef) -> Path:
+        name = f"{tidy(stage.stage_name)}-{tidy(stage.stage_id)[:12]}"
         return Path(self._settings.results_dir).expanduser().absolute() / name
 
     async def _bring(self, root: Path, attempt: Attempt) -> None:
@@ -115,7 +127,7 @@ class Results:
             if self._settings.keep_archive:
                 name = f"{tidy(attempt.job.name)}-{submission.native_id}.zip"
                 await asyncio.to_thread(_keep, file, root / "backup" / name)
-            await asyncio.to_thread(unpack, file, root, attempt.job.slot, submission.token, limit)
+            await asyncio.to_thread(unpack, file, root, attempt, limit)
         return True
 
     async def _ask_for_logs(self, attempt: Attempt, left: JobFiles) -> None:
@@ -127,14 +139,14 @@ class Results:
         left.stderr = left.stderr or await logs.tail(self._api, job_id, logs.CONSOLE, budget.TAIL_EACH)
 
 
-def _explain(attempt: Attempt, left: JobFiles, bad: BadArchive | None) -> None:
-    handle = attempt.submission.handle
+def _explain(attempt: Attempt, left: JobFiles, bad: BadParcel | None) -> None:
+    notes, outcome = JobNotes.of(attempt.submission), str(attempt.outcome)
     if left.return_code is None:
-        left.return_code, left.work_dir = handle.get("code"), None
+        left.return_code, left.work_dir = notes.code, None
     if attempt.outcome != COMPLETED:
-        if said := handle.get("said"):
-            known = attempt.submission.notes.get(str(attempt.outcome)) or REASONS.get(str(attempt.outcome))
-            left.message = f"{known}. Bohrium says: {said}"
+        if notes.said:
+            known = attempt.submission.note_on(attempt.job.slot, outcome) or REASONS.get(outcome)
+            left.message = f"{known}. Bohrium says: {notes.said}"
     elif bad:
         left.fault, left.message = "bad_output", f"its result archive {bad}"
     elif left.fault == "lost":

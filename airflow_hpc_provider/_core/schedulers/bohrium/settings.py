@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
-from airflow_hpc_provider._core.model.site import Endpoint, Settings
+from airflow_hpc_provider._core.model.site import Endpoint, Settings, shown
 from airflow_hpc_provider._core.model.specs import Line, Memory, Seconds
 from airflow_hpc_provider.exceptions import InvalidStage
 
@@ -46,27 +46,29 @@ def _names(value: object) -> object:
 
 
 MachineTypes = Annotated[tuple[Line, ...], BeforeValidator(_names)]
+_Url = Annotated[str, AfterValidator(base_url)]
+_Folder = Annotated[Line, AfterValidator(_local)]
 
 
 class BohriumSettings(Settings):
-    project_id: PositiveInt | None = None
-    image: Line | None = None
-    machine_type: MachineTypes = ()
-    platform: Line = "ali"
+    project_id: PositiveInt | None = shown(None, "Project", "The project that pays, unless a job has an account")
+    image: Line | None = shown(None, "Image", "The full address of the image for jobs that name none")
+    machine_type: MachineTypes = shown((), "Machine type", "Such as c2_m4_cpu. Of several, the first that fits")
+    platform: Line = shown("ali", "Platform", "Whose machines to use")
 
-    api_version: Literal["v1", "v4"] | None = None
-    sandbox: bool = False
-    app_key: Annotated[str, AfterValidator(_key)] | None = Field(default=None, repr=False)
-    storage_url: Annotated[str, AfterValidator(base_url)] = "https://tiefblue.dp.tech"
-    request_timeout: Seconds = 60
-    parallel_requests: Annotated[int, Field(ge=1, le=64)] = 8
-    part_size: Memory = 50 * 1024**2
+    api_version: Literal["v1", "v4"] | None = shown(None, "API version", "Default: v1 on openapi.dp.tech, else v4")
+    sandbox: bool = shown(False, "Sandbox", "Use the sandbox's job routes")
+    app_key: Annotated[str, AfterValidator(_key)] | None = shown(None, "App key", "For an app", format="password")
+    storage_url: _Url = shown("https://tiefblue.dp.tech", "Storage host", "For when Bohrium names none")
+    request_timeout: Seconds = shown(60, "Request timeout", "Seconds of silence that end a request")
+    parallel_requests: Annotated[int, Field(ge=1, le=64)] = shown(8, "Parallel requests", "For one stage")
+    part_size: Memory = shown(50 * 1024**2, "Upload part size", "A larger upload goes in parts", kind="size")
 
-    grouped: bool = True
-    output_log: bool = True
-    results_dir: Annotated[Line, AfterValidator(_local)] = "~/.airflow-hpc/bohrium"
-    keep_archive: bool = True
-    max_result_size: Memory = 100 * 1024**3
+    grouped: bool = shown(True, "Job groups", "Put a stage's jobs in a group, and poll that")
+    output_log: bool = shown(True, "Live log", "Read running jobs' output")
+    results_dir: _Folder = shown("~/.airflow-hpc/bohrium", "Results folder", "Where the worker unpacks results")
+    keep_archive: bool = shown(True, "Keep archives", "Keep each job's result zip")
+    max_result_size: Memory = shown(100 * 1024**3, "Largest result", "Of one job, packed or unpacked", kind="size")
 
 
 def address_of(endpoint: Endpoint) -> str:

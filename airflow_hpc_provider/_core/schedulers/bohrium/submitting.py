@@ -1,27 +1,28 @@
 """Creates, uploads and adds jobs, so that none is ever paid for twice.
 
-Only add starts a job, and Bohrium has no way to make it safe to repeat. So a submission's handle gets ``job``, the
-id from create, and is stored just before the add. Without it, the submission can be sent again; with it, never.
+Only add starts a job, and Bohrium has no way to make it safe to repeat. So a submission's notes get ``job``, the
+id from create, and are stored just before the add. Without it, the submission can be sent again; with it, never.
 """
 
 import contextlib
 import re
 import tempfile
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from airflow_hpc_provider._core.model.faults import QueueFull
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
-from airflow_hpc_provider._core.schedulers.base import Batch, Workspace
-from airflow_hpc_provider._core.schedulers.bohrium import verdict
+from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full, NotSent, Rejected, Unknown
+from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.schedulers.base import Batch
+from airflow_hpc_provider._core.schedulers.bohrium import states
 from airflow_hpc_provider._core.schedulers.bohrium.api import Api, Json, Refused, number, together
 from airflow_hpc_provider._core.schedulers.bohrium.listing import Lister
 from airflow_hpc_provider._core.schedulers.bohrium.order import order_of
 from airflow_hpc_provider._core.schedulers.bohrium.settings import BohriumSettings
+from airflow_hpc_provider._core.schedulers.bohrium.states import GroupNotes, JobNotes
 from airflow_hpc_provider._core.schedulers.bohrium.transfer import Transfer
 from airflow_hpc_provider._core.staging import parcel
-from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage, OutcomeUnknown
+from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider.exceptions import HpcError, InvalidStage, OutcomeUnknown
 
 # A cap on the number of jobs clears by itself, unlike one on a job's size or on money.
 _CAP = re.compile(
@@ -32,104 +33,91 @@ _CAP = re.compile(
 
 
 class _Uploaded(NamedTuple):
-    submission: Submission
+    submission: SubmissionRef
     body: Json
-    handle: Json
+    notes: JobNotes
 
 
 class Submitter:
     def __init__(self, api: Api, transfer: Transfer, lister: Lister, settings: BohriumSettings) -> None:
         self._api, self._transfer, self._lister, self._settings = api, transfer, lister, settings
 
-    async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> dict[str, str | HpcError]:
+    async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> dict[str, Answer]:
         """In waves, which bound what a crash leaves in doubt. They start small, as a cap wastes a wave's uploads."""
-        answers: dict[str, str | HpcError] = {}
+        answers: dict[str, Answer] = {}
         width = 1
-        while batches and all(isinstance(answer, str | InvalidStage) for answer in answers.values()):
+        while batches and all(isinstance(answer, Accepted | Rejected) for answer in answers.values()):
             wave, batches = batches[:width], batches[width:]
             uploads = await together((self._upload(workspace, batch) for batch in wave), width)
             ready = []
             for batch, upload in zip(wave, uploads, strict=False):
                 if isinstance(upload, HpcError):
-                    answers[batch.submission.token] = _unsent(batch.submission, upload)
+                    answers[batch.submission.token] = _unsent(upload)
                 else:
-                    batch.submission.handle, batch.submission.submitted_at = upload.handle, time.time()
+                    upload.notes.put(batch.submission)
                     ready.append(upload)
-            if ready:
-                workspace.save()
+            workspace.save(*(each.submission for each in ready))
             for each, answer in zip(ready, await together(map(self._add, ready), width), strict=True):
-                answers[each.submission.token] = answer
+                answers[each.submission.token] = _unsent(answer) if isinstance(answer, HpcError) else answer
             width = min(2 * width, self._settings.parallel_requests)
         return answers
 
-    async def find(self, ledger: Ledger, submission: Submission, *, abandon: bool) -> str | None:
-        handle = submission.handle
-        if "job" not in handle:
-            return None
-        if handle.get("added"):
-            return str(handle["job"])
-        job_id = handle["job"]
-        detail = await self._api.detail(job_id)
-        if not (detail and verdict.was_added(detail)):
-            rows = await self._lister.rows(handle.get("group", ()), {submission.label}, len(ledger.submissions))
-            if rows:
-                job_id = number(rows[submission.label]["id"])
-                detail = await self._api.detail(job_id)
-        if detail and verdict.was_added(detail) and verdict.is_ours(detail, submission):
-            _note_ids(handle, {**detail, "jobId": job_id, "bohrJobId": detail.get("bohrId")})
-            return str(job_id)
-        if detail and abandon and submission.cancelling and verdict.is_ours(detail, submission):
-            # It may be a job that is waiting for a machine.
-            with contextlib.suppress(Refused):
-                await self._api.kill(job_id)
-        raise OutcomeUnknown(
-            f"{self._api.title} does not show that job {handle['job']} was started, but cannot rule that out."
-        )
+    async def find(self, stage: StageRef, submission: SubmissionRef, *, abandon: bool) -> Accepted | Unknown | None:
+        notes = JobNotes.of(submission)
+        if notes.added or notes.job is None:
+            return Accepted(str(notes.job)) if notes.added else None
+        job_id, detail = notes.job, await self._api.detail(notes.job)
+        if not (detail and states.was_added(detail)) and (
+            rows := await self._lister.rows(notes.group, {submission.label}, len(stage.submissions))
+        ):
+            job_id = int(rows[submission.label]["id"])
+            detail = await self._api.detail(job_id)
+        if detail and states.is_ours(detail, submission):
+            if states.was_added(detail):
+                _with_ids(notes, {**detail, "jobId": job_id, "bohrJobId": detail.get("bohrId")}).put(submission)
+                return Accepted(str(job_id))
+            if abandon and submission.cancelling:
+                # It may be a job that is waiting for a machine.
+                with contextlib.suppress(Refused):
+                    await self._api.kill(job_id)
+        return Unknown(f"{self._api.title} does not show that job {notes.job} was started, but cannot rule that out.")
 
     async def _upload(self, workspace: Workspace, batch: Batch) -> _Uploaded:
-        ledger, submission, (job,) = workspace.ledger, batch.submission, batch.jobs
+        stage, submission, (job,) = workspace.stage, batch.submission, batch.jobs
         order = order_of(job, batch.request, self._settings)
-        group = ledger.handle["groups"].get(str(order.project))
+        group = (GroupNotes.of(stage).groups or {}).get(str(order.project))
+        entries = parcel.entries(stage, submission, job, stage.timeout, order.header)
         try:
             with tempfile.TemporaryFile() as file:
-                await parcel.write_zip(file, parcel.entries(ledger, submission, job, order.header), workspace.storage)
+                await parcel.write_zip(file, entries, workspace.storage)
                 created = await self._api.create(order.project, order.name(submission), group)
                 key = await self._transfer.upload(created, file)
         except OSError as error:
             raise HpcError(f"Could not pack job {job.name!r} in {tempfile.gettempdir()}: {error}") from None
         body = order.body(submission, int(created["jobId"]), key)
-        notes = {
-            "group": group and [group],
-            "minutes": body.get("maxRunTime"),
-            "ignore_exit_code": order.options.ignore_exit_code,
-        }
-        handle = {name: value for name, value in notes.items() if value}
-        _note_ids(handle, created)
-        return _Uploaded(submission, body, handle)
+        notes = JobNotes(minutes=body.get("maxRunTime"), ignore_exit_code=order.options.ignore_exit_code)
+        notes.group = [group] if group else []
+        return _Uploaded(submission, body, _with_ids(notes, created))
 
-    async def _add(self, upload: _Uploaded) -> str | HpcError:
-        submission = upload.submission
+    async def _add(self, upload: _Uploaded) -> Answer:
         try:
             added = await self._api.add(upload.body)
         except OutcomeUnknown as doubt:
-            return doubt
-        except (Refused, ClusterUnreachable) as error:
-            return _unsent(submission, error)
-        _note_ids(submission.handle, added)
-        submission.handle["added"] = True
-        return str(submission.handle["job"])
+            return Unknown(str(doubt))
+        upload.notes.added = True
+        _with_ids(upload.notes, added).put(upload.submission)
+        return Accepted(str(upload.notes.job))
 
 
-def _note_ids(handle: Json, reply: Json) -> None:
-    handle["job"] = number(reply["jobId"])
-    if other := number(reply.get("bohrJobId")):
-        handle["bohr_job"] = other
-    if "group" in handle and (other := number(reply.get("jobGroupId"))):
-        handle["group"] = [handle["group"][0], other]
+def _with_ids(notes: JobNotes, reply: Json) -> JobNotes:
+    notes.job, notes.bohr_job = number(reply["jobId"]), number(reply.get("bohrJobId")) or notes.bohr_job
+    if notes.group and (other := number(reply.get("jobGroupId"))):
+        notes.group = [notes.group[0], other]
+    return notes
 
 
-def _unsent(submission: Submission, error: HpcError) -> HpcError:
+def _unsent(error: HpcError) -> Answer:
     """For a submission that is known not to have started a job."""
-    # Such a try is not one of the unclear sends that the engine counts: an outage has a limit of its own.
-    submission.handle, submission.sends = {}, 1
-    return QueueFull(str(error)) if isinstance(error, Refused) and _CAP.search(error.said) else error
+    if isinstance(error, Refused) and _CAP.search(error.said):
+        return Full(str(error))
+    return Rejected(str(error)) if isinstance(error, InvalidStage) else NotSent(error)

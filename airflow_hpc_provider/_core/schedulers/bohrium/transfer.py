@@ -12,18 +12,15 @@ from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.schedulers.bohrium.api import Json, Refused, unwrap
 from airflow_hpc_provider._core.schedulers.bohrium.settings import BohriumSettings, base_url
 from airflow_hpc_provider._core.schedulers.http import Http
+from airflow_hpc_provider._core.staging.parcel import BadParcel
 from airflow_hpc_provider._core.staging.storage import CHUNK
 from airflow_hpc_provider._core.staging.upload import resuming
-from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
+from airflow_hpc_provider.exceptions import ClusterUnreachable
 
 _TITLE = "Bohrium's storage"
 _NAME = "job.zip"
 _OPTION = {"contentDisposition": f'attachment; filename="{_NAME}"'}
 _MOST_PARTS = 9999
-
-
-class BadArchive(HpcError):
-    """The text completes a sentence that begins with "its result archive"."""
 
 
 class Transfer:
@@ -77,7 +74,7 @@ class Transfer:
 
         async def write(chunk: bytes) -> None:
             if file.tell() + len(chunk) > limit:
-                raise BadArchive(f"is larger than {show_size(limit)}; see the connection's max_result_size")
+                raise BadParcel(f"is larger than {show_size(limit)}; see the connection's max_result_size")
             await asyncio.to_thread(file.write, chunk)
 
         answer = await self.http.request("GET", link, sink=write, follow_redirects=True)

@@ -7,14 +7,15 @@ import zlib
 from pathlib import Path
 from typing import IO
 
+from airflow_hpc_provider._core.model.observations import Attempt
 from airflow_hpc_provider._core.model.units import show_size
-from airflow_hpc_provider._core.schedulers.bohrium.transfer import BadArchive
 from airflow_hpc_provider._core.staging import layout, parcel, records
+from airflow_hpc_provider._core.staging.parcel import BadParcel, ReturnedFiles
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 
 
-class Damaged(BadArchive):
+class Damaged(BadParcel):
     """Perhaps on the way, so another download may be whole."""
 
 
@@ -28,27 +29,23 @@ def read_verdict(file: IO[bytes]) -> bytes:
         raise Damaged("is not a whole zip") from None
 
 
-def unpack(file: IO[bytes], root: Path, slot: int, token: str, limit: int) -> None:
-    """Write a job's own files into the stage folder, as plain files. An unsafe archive writes nothing."""
+def unpack(file: IO[bytes], root: Path, attempt: Attempt, limit: int) -> None:
+    """An unsafe archive writes nothing."""
     try:
         with _opened(file) as archive:
             members = archive.infolist()
             for member in members:
                 name = member.filename
                 if name.startswith("/") or ".." in name.split("/") or stat.S_ISLNK(member.external_attr >> 16):
-                    raise BadArchive(f"was not unpacked, as {name[:200]!r} in it is a link or leads out of its folder")
-            # zipfile never gives more of a member than its stated size.
+                    raise BadParcel(f"was not unpacked, as {name[:200]!r} in it is a link or leads out of its folder")
             if sum(member.file_size for member in members) > limit:
-                raise BadArchive(f"unpacks to more than {show_size(limit)}; see the connection's max_result_size")
+                raise BadParcel(f"unpacks to more than {show_size(limit)}; see the connection's max_result_size")
             # An earlier attempt's outputs must not pass for this one's.
-            shutil.rmtree(root / layout.work_dir(slot), ignore_errors=True)
-            for member in members:
-                if not member.is_dir() and (path := parcel.home_path(member.filename, slot, token)):
-                    (root / path).parent.mkdir(parents=True, exist_ok=True)
-                    with archive.open(member) as source, (root / path).open("wb") as target:
-                        shutil.copyfileobj(source, target)
+            shutil.rmtree(root / layout.work_dir(attempt.job.slot), ignore_errors=True)
+            files = ((member.filename, archive.open(member)) for member in members if not member.is_dir())
+            ReturnedFiles(root).unpack(attempt, files, limit)
     except (FileExistsError, IsADirectoryError, NotADirectoryError):
-        raise BadArchive("holds a file and a folder of the same name") from None
+        raise BadParcel("holds a file and a folder of the same name") from None
     except _DAMAGE:
         raise Damaged("is not a whole zip") from None
 

@@ -2,15 +2,13 @@
 
 import json
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
-
-from pydantic import Field, PositiveInt
+from typing import Any
 
 from airflow_hpc_provider._core.model.faults import UnreadableReply
 from airflow_hpc_provider._core.model.site import Endpoint
-from airflow_hpc_provider._core.model.specs import Line, Lines, Seconds
-from airflow_hpc_provider._core.schedulers.refusals import Refusals
+from airflow_hpc_provider._core.schedulers.clusterx.settings import ClusterxSettings
 from airflow_hpc_provider._core.staging.contents import remote_file
+from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider._core.transports.choice import transport_for
 from airflow_hpc_provider._core.transports.shell import quote, quote_path
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
@@ -22,26 +20,13 @@ class CallFailed(ClusterUnreachable):
     """The bridge ran, and says that it got nowhere. For ``run``, that is before any job was sent."""
 
 
-class ClusterxSettings(Refusals):
-    python: Line = "python3"
-    login_setup: Lines = ()
-    #: A folder that the jobs see under the same path.
-    work_dir: Line | None = None
-    call_timeout: Seconds = 60
-    keep_proxy: bool = False
-    list_size: PositiveInt = 100
-    lookup_tries: PositiveInt = 6
-    lookup_interval: Seconds = 5
-    log_delay: Seconds = 10
-    max_name_length: Annotated[int, Field(ge=24)] = 50
-    rank_variable: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
-
-
 class Bridge:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, grace: float) -> None:
         self.settings = settings = endpoint.settings(ClusterxSettings)
         self.transport = transport_for(endpoint)
         self.title = f"clusterx on {self.transport.where}"
+        # A stage keeps the folder that it has, whatever the connection says by now.
+        self.folder = SharedFolder(self.transport, settings.work_dir or "", grace)
         setup = quote("\n".join(settings.login_setup))
         self._script = f"eval {setup} </dev/null >&2\n{quote_path(settings.python)} -c "
 

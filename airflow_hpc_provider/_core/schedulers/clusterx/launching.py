@@ -2,12 +2,13 @@
 
 import base64
 
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
+from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.units import show_size
-from airflow_hpc_provider._core.schedulers.base import Batch, Workspace
-from airflow_hpc_provider._core.schedulers.batch.cluster import root_of
+from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.staging import budget, contents, layout, parcel
+from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider._core.staging.layout import root_of
 from airflow_hpc_provider._core.staging.upload import archive
 from airflow_hpc_provider._core.transports.shell import quote
 from airflow_hpc_provider.exceptions import InvalidStage
@@ -33,28 +34,26 @@ def require_portable(job: FrozenJob) -> None:
         )
 
 
-def time_limit(ledger: Ledger, request: Request) -> float | None:
+def time_limit(stage: StageRef, request: Request) -> float | None:
     """clusterx has no wall time, so the wrapper keeps that too."""
-    return min(filter(None, [ledger.rules.timeout_sec, request.walltime]), default=None)
+    return min(filter(None, [stage.timeout, request.walltime]), default=None)
 
 
-def mark(submission: Submission) -> str:
+def mark(submission: SubmissionRef) -> str:
     """Begins the lines of a job's log that are meant for us."""
     return f"{submission.label}:"
 
 
-def plan(ledger: Ledger, batch: Batch, grace: float) -> bytes:
+def plan(stage: StageRef, batch: Batch, grace: float) -> bytes:
     """Each node is an element of its own, with the same job. The first one speaks for the job."""
-    others = f" {batch.jobs[0].slot}" * ((batch.request.nodes or 1) - 1)
-    return contents.plan(_limited(ledger, batch), batch.submission, grace).rstrip() + f"{others}\n".encode()
+    slots = [batch.jobs[0].slot] * (batch.request.nodes or 1)
+    return contents.plan(slots, batch.submission.attempt, time_limit(stage, batch.request), grace)
 
 
-def shared_command(ledger: Ledger, batch: Batch, rank_variable: str | None) -> str:
+def shared_command(stage: StageRef, batch: Batch, rank_variable: str | None) -> str:
     submission = batch.submission
-    wrapper = quote(f"{root_of(ledger)}/{layout.wrapper(str(ledger.revision))}")
-    unseen = quote(
-        f"airflow-hpc: this job cannot see {root_of(ledger)}; the connection's work_dir must be mounted here"
-    )
+    wrapper = quote(f"{root_of(stage)}/{layout.wrapper(str(stage.revision))}")
+    unseen = quote(f"airflow-hpc: this job cannot see {root_of(stage)}; the connection's work_dir must be mounted here")
     return (
         f"{_rank(batch, rank_variable)}\n"
         f"[ -e {wrapper} ] || {{ echo {unseen} >&2; exit 1; }}\n"
@@ -64,7 +63,7 @@ def shared_command(ledger: Ledger, batch: Batch, rank_variable: str | None) -> s
 
 async def carrying_command(workspace: Workspace, batch: Batch, rank_variable: str | None) -> str:
     submission, job = batch.submission, batch.jobs[0]
-    entries = parcel.entries(_limited(workspace.ledger, batch), submission, job)
+    entries = parcel.entries(workspace.stage, submission, job, time_limit(workspace.stage, batch.request))
     packed = b"".join([chunk async for chunk in archive(entries, workspace.storage)])
     out, err = parcel.logs(job.slot, submission.attempt)
     return (
@@ -72,11 +71,6 @@ async def carrying_command(workspace: Workspace, batch: Batch, rank_variable: st
         f"hpc_mark={mark(submission)} hpc_out={out} hpc_err={err} hpc_objectives_limit={budget.OBJECTIVES_EACH}\n"
         f"hpc_archive={base64.b64encode(packed).decode()}\n{contents.remote_file('clusterx_node.sh').decode()}"
     )
-
-
-def _limited(ledger: Ledger, batch: Batch) -> Ledger:
-    rules = ledger.rules.model_copy(update={"timeout_sec": time_limit(ledger, batch.request)})
-    return ledger.model_copy(update={"rules": rules})
 
 
 def _rank(batch: Batch, variable: str | None) -> str:

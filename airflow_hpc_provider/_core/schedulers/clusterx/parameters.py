@@ -4,8 +4,8 @@ import math
 import re
 from typing import Any
 
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
+from airflow_hpc_provider._core.model.references import Notes, StageRef, SubmissionRef
 from airflow_hpc_provider.exceptions import InvalidStage
 
 _GIB = 1024**3
@@ -20,6 +20,21 @@ _RESOURCES = {
     "image": "resources.image",
     "cmd": "command",
 }
+
+
+class JobNotes(Notes):
+    #: Stored before the job is sent, so without it there is none.
+    name: str | None = None
+    #: Stored as soon as the platform has given it.
+    id: str | None = None
+    shared: bool = False
+    nodes: int | None = None
+    #: Its time limit in seconds, and how it stands against that.
+    limit: float | None = None
+    running_since: int | None = None
+    overdue: bool = False
+    #: What submitting it failed with.
+    error: str | None = None
 
 
 def check(request: Request) -> None:
@@ -49,17 +64,17 @@ def of_request(request: Request) -> dict[str, Any]:
     return {"no_env": True, **{key: value for key, value in given.items() if value}, **request.options}
 
 
-def job_name(ledger: Ledger, submission: Submission, job: FrozenJob, longest: int) -> str:
+def job_name(stage: StageRef, submission: SubmissionRef, job: FrozenJob, longest: int) -> str:
     """It ends with the number of the send and the token: a job is not told its id, so these are its identity."""
     tail = f"-{submission.sends}-{submission.label}"
     words = re.findall(
-        r"[a-z0-9]+", str(job.request.options.get("job_name") or f"{ledger.stage_name} {job.name}").lower()
+        r"[a-z0-9]+", str(job.request.options.get("job_name") or f"{stage.stage_name} {job.name}").lower()
     )
     stem = "-".join(words if words and words[0][0].isalpha() else ["job", *words])
     return stem[: longest - len(tail)].rstrip("-") + tail
 
 
-def send_of(submission: Submission, job: dict[str, Any]) -> str | None:
+def send_of(submission: SubmissionRef, job: dict[str, Any]) -> str | None:
     """Which send made a listed job. The server may have added a suffix to its name."""
     match = re.search(rf"-(\d+)-{submission.label}(?:-|\s|$)", f"{job['name']} {job['id']}")
     return match[1] if match else None

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+from airflow_hpc_provider._core.model.answers import Rejected
 from airflow_hpc_provider._core.schedulers.panda.credentials import Credentials
 from airflow_hpc_provider._core.schedulers.panda.server import Server
 from airflow_hpc_provider._core.schedulers.panda.settings import Connection
@@ -61,7 +62,7 @@ class Client:
             raise ClusterUnreachable(f"The sandbox did not reach {self._server.title}: {text}")
         raise HpcError(f"{self._server.title} refused the sandbox: {text}")
 
-    async def submit(self, what: str, **arguments: Any) -> int | InvalidStage:
+    async def submit(self, what: str, **arguments: Any) -> int | Rejected:
         """A ``workflow`` or a ``work``: its id, or the refusal. Raises ``OutcomeUnknown`` for all else."""
         reply = await self._call(f"submit_{what}", **arguments)
         match reply:
@@ -71,7 +72,7 @@ class Client:
                 # The rest is a dump of the SQL statement, with the whole work in it.
                 text = self._server.quoted(said)
                 if not _PASSING.search(text):
-                    return InvalidStage(f"{self._server.title} refused the {what}: {text}")
+                    return Rejected(f"{self._server.title} refused the {what}: {text}")
         raise OutcomeUnknown(f"{self._server.title} did not confirm a {what}: {self._server.quoted(reply[1])}")
 
     async def _call(self, name: str, **arguments: Any) -> Any:

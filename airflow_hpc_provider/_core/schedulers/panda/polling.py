@@ -6,14 +6,16 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
-from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider._core.model.observations import Look, Observation
+from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.site import Site
-from airflow_hpc_provider._core.schedulers.base import Look
+from airflow_hpc_provider._core.schedulers.base import Cancel, require_an_answer
+from airflow_hpc_provider._core.schedulers.panda.notes import WorkNotes
 from airflow_hpc_provider._core.schedulers.panda.replies import Key, Work
 from airflow_hpc_provider._core.schedulers.panda.server import Server
-from airflow_hpc_provider._core.schedulers.panda.verdict import Evidence, judge
+from airflow_hpc_provider._core.schedulers.panda.states import Facts, observe
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 # Only PanDA knows of a task that someone has killed, and it tells of one task a call. So each look asks about
@@ -26,14 +28,14 @@ _ON_ITS_WAY = Observation("queued", note="its submission was not answered, and m
 _VANISHED = Observation("lost", provisional=True, note="is no longer known to iDDS")
 
 
-def by_request(submissions: Iterable[Submission]) -> dict[int, list[Submission]]:
+def by_request(submissions: Iterable[SubmissionRef]) -> dict[int, list[SubmissionRef]]:
     grouped = defaultdict(list)
     for submission in submissions:
         grouped[int(str(submission.native_id))].append(submission)
     return grouped
 
 
-def keys_of(submissions: Iterable[Submission]) -> dict[Key, tuple[Submission, int]]:
+def keys_of(submissions: Iterable[SubmissionRef]) -> dict[Key, tuple[SubmissionRef, int]]:
     """Each live job's submission and slot."""
     keys = {}
     for submission in submissions:
@@ -42,7 +44,7 @@ def keys_of(submissions: Iterable[Submission]) -> dict[Key, tuple[Submission, in
     return keys
 
 
-async def explain(server: Server, cases: Collection[Evidence]) -> None:
+async def explain(server: Server, cases: Collection[Facts]) -> None:
     """Add why works failed, or gave no result. That never keeps them from ending."""
     if failed := [each for each in cases if each.has_failed and each.work.task]:
         try:
@@ -59,7 +61,7 @@ async def explain(server: Server, cases: Collection[Evidence]) -> None:
                 each.site_has_broker = has_broker
 
 
-async def check_tasks(server: Server, cases: Sequence[Evidence]) -> None:
+async def check_tasks(server: Server, cases: Sequence[Facts]) -> None:
     statuses = await asyncio.gather(*(server.task_status(each.work.task or 0) for each in cases))
     for each, status in zip(cases, statuses, strict=True):
         each.task_status = status
@@ -69,35 +71,29 @@ class Poller:
     def __init__(self, server: Server, site: Site) -> None:
         self._server = server
         self._site = site
-        #: The tasks of the jobs to be cancelled that the last poll saw live.
-        self._doomed: dict[Key, int] = {}
         #: When each kill or abort was accepted. Either takes minutes, and is not repeated at every look.
         self._asked: dict[tuple[str, int], float] = {}
 
-    async def poll(self, ledgers: Sequence[Ledger]) -> list[Look]:
-        self._doomed = {}
-        found = await asyncio.gather(*map(self._look, ledgers), return_exceptions=True)
+    async def poll(self, stages: Sequence[StageRef]) -> list[Look]:
+        found = await asyncio.gather(*map(self._look, stages), return_exceptions=True)
         looks: list[Look] = []
         for look in found:
             if isinstance(look, BaseException) and not isinstance(look, HpcError):
                 raise look
             looks.append(look)
-        # One stage's trouble leaves the others alone, but the server's is an outage to back off from.
-        errors = [look for look in looks if isinstance(look, HpcError)]
-        if errors and len(errors) == sum(any(ledger.watched()) for ledger in ledgers):
-            raise errors[0]
+        require_an_answer(looks, sum(any(stage.watched()) for stage in stages))
         return looks
 
-    async def cancel(self, ledger: Ledger) -> None:
+    async def cancel(self, cancels: Sequence[Cancel]) -> None:
         """iDDS's abort reaches works that have no task yet, but its own kill fails with some client releases."""
-        now = time.time()
+        now, requests = time.time(), defaultdict(list)
         self._asked = {what: at for what, at in self._asked.items() if now < at + _ASK_AGAIN_AFTER}
-        # A try that is opening makes a workflow of its own.
-        spent = ledger.current.opening or ledger.current.withdrawn >= ledger.slots
-        for request, submissions in by_request(ledger.watched()).items():
-            marked = [key for key, (sub, slot) in keys_of(submissions).items() if slot in sub.cancelling]
-            whole = spent and all(sub.cancelling >= sub.live for sub in submissions)
-            tasks = [self._doomed[key] for key in marked if key in self._doomed]
+        for each in cancels:
+            requests[int(str(each.submission.native_id))].append(each)
+        for request, some in requests.items():
+            stage = some[0].stage
+            whole = stage.is_spent and all(sub.cancelling >= sub.live for sub in by_request(stage.watched())[request])
+            tasks = [int(seen.address) for each in some for seen in each.seen.values() if seen.address]
             aborted, *refusals = await asyncio.gather(self._abort(request, whole), *map(self._kill, tasks))
             # A task that has just ended refuses too.
             if not aborted and (denial := next((said for said in refusals if "permission" in str(said).lower()), None)):
@@ -116,15 +112,15 @@ class Poller:
             self._asked["kill", task] = time.time()
         return refusal
 
-    async def _look(self, ledger: Ledger) -> dict[int, Observation]:
+    async def _look(self, stage: StageRef) -> dict[int, Observation]:
         observations: dict[int, Observation] = {}
-        for request, submissions in by_request(ledger.watched()).items():
+        for request, submissions in by_request(stage.watched()).items():
             observations |= await self._look_at(request, submissions)
         return observations
 
-    async def _look_at(self, request: int, submissions: list[Submission]) -> dict[int, Observation]:
+    async def _look_at(self, request: int, submissions: list[SubmissionRef]) -> dict[int, Observation]:
         works, keys = await self._server.works(request), keys_of(submissions)
-        cases = {key: Evidence(works.owners[key]) for key in keys if key in works.owners}
+        cases = {key: Facts(works.owners[key]) for key in keys if key in works.owners}
         marked = {key for key, (sub, slot) in keys.items() if slot in sub.cancelling}
         running = {key for key, (sub, slot) in keys.items() if slot in sub.running}
         await self._check_some(cases, marked)
@@ -140,16 +136,16 @@ class Poller:
         observations = {}
         for key, (submission, slot) in keys.items():
             if key not in cases:
-                awaited = time.time() < submission.handle.get("doubted_at", 0) + self._site.grace_period
+                awaited = time.time() < WorkNotes.of(submission).doubted_at + self._site.grace_period
                 observations[slot] = _ON_ITS_WAY if awaited else _VANISHED
                 continue
-            seen = judge(cases[key], cancelling=key in marked)
+            seen = observe(cases[key], cancelling=key in marked)
             observations[slot] = Observation("running") if seen.state == "queued" and key in running else seen
             if key in marked and cases[key].is_live and (task := cases[key].work.task):
-                self._doomed[key] = task
+                observations[slot] = replace(observations[slot], address=str(task))
         return observations
 
-    async def _check_some(self, cases: dict[Key, Evidence], marked: set[Key]) -> None:
+    async def _check_some(self, cases: dict[Key, Facts], marked: set[Key]) -> None:
         live = {key: each for key, each in cases.items() if each.is_live and each.work.task}
         doomed = [each for key, each in live.items() if key in marked]
         others = [each for key, each in live.items() if key not in marked]
@@ -164,4 +160,4 @@ class Poller:
     async def _kill_twins(self, twins: Sequence[Work]) -> None:
         """Only a database without iDDS's constraint on names has any."""
         with contextlib.suppress(ClusterUnreachable):
-            await asyncio.gather(*(self._kill(work.task) for work in twins if work.task and Evidence(work).is_live))
+            await asyncio.gather(*(self._kill(work.task) for work in twins if work.task and Facts(work).is_live))

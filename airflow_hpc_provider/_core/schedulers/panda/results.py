@@ -3,23 +3,29 @@
 import asyncio
 import base64
 import contextlib
+import io
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import IO
 
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.remote.panda_work import INFLATION
-from airflow_hpc_provider._core.schedulers.base import Workspace
+from airflow_hpc_provider._core.schedulers.panda.notes import GridNotes
 from airflow_hpc_provider._core.schedulers.panda.polling import by_request, explain
+from airflow_hpc_provider._core.schedulers.panda.replies import Message
 from airflow_hpc_provider._core.schedulers.panda.server import Server
-from airflow_hpc_provider._core.schedulers.panda.verdict import Evidence, judge
-from airflow_hpc_provider._core.staging import layout, parcel
+from airflow_hpc_provider._core.schedulers.panda.states import Facts, observe
+from airflow_hpc_provider._core.staging import layout, parcel, records
+from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.collect import collect
+from airflow_hpc_provider._core.staging.parcel import BadParcel, ReturnedFiles
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 
 _SMALLEST, _LARGEST, _IN_ALL = 32 * 1024, 1024**2, 16 * 1024**2
+_ROOM = INFLATION * _LARGEST + records.HEAD
 _NOWHERE = "panda:/"
 
 
@@ -28,32 +34,30 @@ def result_limit(jobs: int) -> int:
     return max(min(_IN_ALL // jobs, _LARGEST), _SMALLEST)
 
 
-async def collect(server: Server, workspace: Workspace, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
-    cases = await _gather(server, attempts)
-    held: dict[str, bytes] = {}
-    ready = []
+async def read_results(server: Server, workspace: Workspace, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
+    cases, returned, ready = await _gather(server, attempts), ReturnedFiles(_NOWHERE), []
     too_large: dict[int, str] = {}
     for attempt in attempts:
-        slot = attempt.job.slot
-        files = await asyncio.to_thread(_unpack, attempt, cases[slot]) if slot in cases else {}
-        held |= files
-        if absent := _absent(attempt, files):
-            too_large[slot] = absent
+        if (case := cases.get(attempt.job.slot)) and case.message and case.message.verdict:
+            with contextlib.suppress(BadParcel):
+                await asyncio.to_thread(returned.unpack, attempt, _members(attempt, case.message), _ROOM)
+        if absent := _absent(attempt, returned.held or {}):
+            too_large[attempt.job.slot] = absent
             # There is nothing to download, and the job is to fail for that, not the task.
             outputs = tuple(each.model_copy(update={"download_to": None}) for each in attempt.job.outputs)
             attempt = replace(attempt, job=replace(attempt.job, outputs=outputs))
         ready.append(attempt)
 
-    remains = await collect(parcel.LocalFiles(_NOWHERE, held), ready, workspace.storage, 0)
-    limit = show_size(workspace.ledger.handle.get("result_limit", _LARGEST))
+    files = await collect(returned, ready, workspace.storage, 0)
+    limit = show_size(GridNotes.of(workspace.stage).result_limit or _LARGEST)
     for attempt in attempts:
-        left, case = remains[attempt.job.slot], cases.get(attempt.job.slot)
+        left, case = files[attempt.job.slot], cases.get(attempt.job.slot)
         stranded = [path for path, value in left.outputs.items() if _is_stranded(value)]
         left.outputs = {path: value for path, value in left.outputs.items() if path not in stranded}
         left.work_dir = f"panda://task/{case.work.task}" if case and case.work.task else None
         left.pinned = False
         if attempt.outcome != COMPLETED:
-            seen = judge(case) if case else None
+            seen = observe(case) if case else None
             if seen and seen.state == attempt.outcome and seen.note:
                 left.message = seen.note
         elif attempt.job.slot in too_large:
@@ -67,15 +71,15 @@ async def collect(server: Server, workspace: Workspace, attempts: Sequence[Attem
             left.message = (
                 f"output {stranded[0]!r} is binary, or too large for XCom, and its node is gone. Give it a download_to"
             )
-    return remains
+    return files
 
 
-async def _gather(server: Server, attempts: Sequence[Attempt]) -> dict[int, Evidence]:
-    cases: dict[int, Evidence] = {}
+async def _gather(server: Server, attempts: Sequence[Attempt]) -> dict[int, Facts]:
+    cases: dict[int, Facts] = {}
     for request in by_request({each.submission.token: each.submission for each in attempts}.values()):
         owners = (await server.works(request)).owners
         found = {
-            each.job.slot: Evidence(work)
+            each.job.slot: Facts(work)
             for each in attempts
             if (work := owners.get((each.submission.token, each.element)))
         }
@@ -92,20 +96,12 @@ async def _gather(server: Server, attempts: Sequence[Attempt]) -> dict[int, Evid
     return cases
 
 
-def _unpack(attempt: Attempt, case: Evidence) -> dict[str, bytes]:
-    if not case.message or not case.message.verdict:
-        return {}
-    token, room = attempt.submission.token, INFLATION * _LARGEST
-    files = {}
-    for name, packed in case.message.files.items():
-        if (path := parcel.home_path(name, attempt.job.slot, token)) and room > 0:
-            with contextlib.suppress(TypeError, ValueError, zlib.error):
-                files[path] = zlib.decompressobj().decompress(base64.b64decode(packed), room)
-                room -= len(files[path])
-    # On its node each job is its submission's only element. A record that did not fit still has its first line.
-    record = files.get(layout.record(token, 1), case.message.verdict.encode(errors="replace"))
-    own = {path: data for path, data in files.items() if not path.startswith(layout.token_dir(token))}
-    return own | {layout.record(token, attempt.element): record}
+def _members(attempt: Attempt, message: Message) -> Iterator[tuple[str, IO[bytes]]]:
+    # A record that did not fit still has its first line.
+    yield layout.record(attempt.submission.token, 1), io.BytesIO(str(message.verdict).encode(errors="replace"))
+    for name, packed in message.files.items():
+        with contextlib.suppress(TypeError, ValueError, zlib.error):
+            yield name, io.BytesIO(zlib.decompressobj().decompress(base64.b64decode(packed), _ROOM))
 
 
 def _absent(attempt: Attempt, files: dict[str, bytes]) -> str | None:

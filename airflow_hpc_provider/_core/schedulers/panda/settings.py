@@ -7,9 +7,10 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt
 
-from airflow_hpc_provider._core.model.site import Endpoint, Settings
+from airflow_hpc_provider._core.model.site import Endpoint, Settings, shown
 from airflow_hpc_provider._core.model.specs import Line, Lines, Seconds, Text
 from airflow_hpc_provider._core.model.validation import Strict, validated
+from airflow_hpc_provider._core.staging.layout import safe_name
 from airflow_hpc_provider.exceptions import InvalidStage
 
 # The AID2E runner's names for what every scheduler here spells in one way.
@@ -42,18 +43,19 @@ def _one_text(value: object) -> object:
     return "\n".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
+_Prefix = Annotated[str, AfterValidator(_prefix)]
 _Script = Annotated[Text, BeforeValidator(_one_text)]
 
 
 class _Shared(BaseModel):
-    name: Annotated[str, AfterValidator(_prefix)] | None = None
-    cloud: Line | None = None
+    name: _Prefix | None = shown(None, "Name prefix", "Begins all names. Default: user.<user name>.airflow")
+    cloud: Line | None = shown(None, "Cloud", "The PanDA cloud")
     site: Line | None = None
-    working_group: Line | None = None
+    working_group: Line | None = shown(None, "Working group", "The tasks' working group")
     task_type: Line | None = None
     processing_type: Line | None = None
     priority: PositiveInt | None = None
-    init_env: _Script | None = None
+    init_env: _Script | None = shown(None, "Initial environment", "Runs before each grid job", format="multiline")
     post_script: _Script | None = None
     source_dir_parent_level: Annotated[int, Field(ge=0)] | None = None
     exclude_source_files: Annotated[Lines, AfterValidator(_patterns)] = ()
@@ -64,24 +66,24 @@ class Options(_Shared, Strict):
     """A job's ``resources.options``, on top of the connection's extras of the same names."""
 
 
-class _Extras(_Shared, Settings):
-    vo: Line | None = None
-    task_vo: Line | None = None
-    token_file: Line | None = None
-    proxy_file: Line | None = None
-    ca_path: Line | None = None
-    cache_url: Line | None = None
-    idds_url: Line | None = None
-    queue: Line | None = None
-    command_jobs: Literal["grid", "local"] = "grid"
-    request_timeout: Seconds = 120
+class PandaSettings(_Shared, Settings):
+    vo: Line | None = shown(None, "VO", "What PANDA_AUTH_VO would be. Needed with a token")
+    task_vo: Line | None = shown(None, "Task VO", "The tasks' own VO. Default wlcg")
+    token_file: Line | None = shown(None, "Token file", "Instead of a token: the path of one that is kept fresh")
+    proxy_file: Line | None = shown(None, "X.509 proxy", "Instead of a token: the path of a proxy")
+    ca_path: Line | None = shown(None, "Authorities", "A PEM file or folder. Default: /etc/grid-security/certificates")
+    cache_url: Line | None = shown(None, "Sandbox cache", "What PANDACACHE_URL would be. Default: the PanDA server")
+    idds_url: Line | None = shown(None, "iDDS server", "What IDDS_HOST would be. Default: the one that PanDA relays to")
+    queue: Line | None = shown(None, "Queue", "The PanDA queue, for jobs that set no resources.queue")
+    command_jobs: Literal["grid", "local"] = shown("grid", "Command jobs", "local runs them on the worker")
+    request_timeout: Seconds = shown(120, "Request timeout", "Seconds to wait for each reply")
 
 
 class Connection:
     """Validated, with no I/O."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self.extras = extras = endpoint.settings(_Extras)
+        self.extras = extras = endpoint.settings(PandaSettings)
         self.token = (endpoint.password or "").strip() or None
         self._login = endpoint.login
         what = f"Connection {endpoint.conn_id!r}"
@@ -108,7 +110,7 @@ class Connection:
 
 def plain(text: str, limit: int) -> str:
     """iDDS pastes names unquoted into a shell line and a URL."""
-    return "-".join(re.findall(r"[A-Za-z0-9_]+", text))[:limit] or "x"
+    return safe_name(text, limit) or "x"
 
 
 def _local_user() -> str:

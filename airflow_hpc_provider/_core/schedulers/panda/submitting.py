@@ -1,9 +1,4 @@
-"""Makes a try's workflow and adds works to it. Each has a token in its name, by which a lost reply is looked up.
-
-The ledger's handle has ``sandbox``, ``result_limit``, ``workflow`` (its name, and then its request id) and the
-requests that are still ``open``. A submission's has ``request`` from before its first work is sent, and
-``doubted_at`` once a work may be on its way with nobody waiting for the reply.
-"""
+"""Makes a try's workflow and adds works to it. Each has a token in its name, by which a lost reply is looked up."""
 
 import asyncio
 import math
@@ -12,17 +7,20 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.answers import Accepted, Answer, Rejected, Unknown
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
+from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.site import Site
-from airflow_hpc_provider._core.schedulers.base import Batch, Workspace
+from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.schedulers.panda import sandbox
 from airflow_hpc_provider._core.schedulers.panda.client import Client, open_client
+from airflow_hpc_provider._core.schedulers.panda.notes import GridNotes, Workflow, WorkNotes
 from airflow_hpc_provider._core.schedulers.panda.replies import mark
 from airflow_hpc_provider._core.schedulers.panda.server import Server
 from airflow_hpc_provider._core.schedulers.panda.settings import Options, plain
 from airflow_hpc_provider._core.staging import contents
-from airflow_hpc_provider.exceptions import HpcError, InvalidStage
+from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider.exceptions import HpcError, InvalidStage, OutcomeUnknown
 
 _MEGABYTE = 1024**2
 # The AID2E runner's default. iDDS has no way to leave memory to the site.
@@ -37,117 +35,110 @@ class Submitter:
         self._server = server
         self._site = site
 
-    async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> dict[str, str | HpcError]:
-        answers: dict[str, str | HpcError] = {}
+    async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> dict[str, Answer]:
+        answers: dict[str, Answer] = {}
         tokens: dict[int, str] = {}
         batch = batches[0]
         try:
             async with open_client(self._server) as client:
                 for batch in batches:
-                    handle = batch.submission.handle
-                    request = handle.get("request") or await self._request(client, workspace, batch.request)
-                    if isinstance(request, InvalidStage):
-                        answers[batch.submission.token] = request
+                    submission = batch.submission
+                    request = WorkNotes.of(submission).request or await self._request(client, workspace, batch.request)
+                    if isinstance(request, Rejected):
+                        answers[submission.token] = request
                         continue
                     if request not in tokens:
                         tokens[request] = await self._server.workflow_token(request)
-                    answers[batch.submission.token] = await self._send(
-                        client, workspace, batch, request, tokens[request]
-                    )
+                    answers[submission.token] = await self._send(client, workspace, batch, request, tokens[request])
         except HpcError as error:
-            batch.submission.handle["doubted_at"] = time.time()
-            # An InvalidStage as an answer would say that none of the batch's works exists.
-            answers[batch.submission.token] = HpcError(str(error)) if isinstance(error, InvalidStage) else error
+            with WorkNotes.editing(batch.submission) as notes:
+                notes.doubted_at = time.time()
+            # As an InvalidStage, it would spare the task a retry, and some of the batch's works may exist.
+            raised = HpcError(str(error)) if isinstance(error, InvalidStage) else error
+            answers[batch.submission.token] = Unknown(str(error), None if isinstance(error, OutcomeUnknown) else raised)
         return answers
 
-    async def find(self, submission: Submission, *, abandon: bool) -> str | None:
+    async def find(self, submission: SubmissionRef, *, abandon: bool) -> Accepted | None:
         """Sending again is safe: works that exist are skipped, and iDDS refuses a name twice in one request."""
-        request = submission.handle.get("request")
+        request = WorkNotes.of(submission).request
         if request is None:
             return None
-        missing = await self._missing(submission)
-        if not missing:
-            return str(request)
-        if not abandon:
-            return None
-        until = submission.handle.setdefault("doubted_at", time.time()) + self._site.grace_period
+        missing = await self._missing(submission, request)
+        if not missing or not abandon:
+            return None if missing else Accepted(str(request))
+        with WorkNotes.editing(submission) as notes:
+            notes.doubted_at = notes.doubted_at or time.time()
         if submission.cancelling >= submission.live:
             # The polls watch for a late one, so that the others can be cancelled meanwhile.
-            return str(request)
-        while missing and (left := until - time.time()) > 0:
+            return Accepted(str(request))
+        while missing and (left := notes.doubted_at + self._site.grace_period - time.time()) > 0:
             await asyncio.sleep(min(left, max(self._site.min_poll_interval, self._site.grace_period / 10)))
-            missing = await self._missing(submission)
+            missing = await self._missing(submission, request)
         if missing == submission.slots:
             return None
-        if missing:
-            submission.end(missing, "rejected", f"did not reach {self._server.title}, which gave no clear answer")
-        return str(request)
+        return Accepted(str(request), missing, f"did not reach {self._server.title}, which gave no clear answer")
 
-    async def _missing(self, submission: Submission) -> set[int]:
-        owners = (await self._server.works(submission.handle["request"])).owners
-        absent = {slot for slot, at in submission.elements().items() if (submission.token, at) not in owners}
-        return absent & submission.live
+    async def _missing(self, submission: SubmissionRef, request: int) -> frozenset[int]:
+        owners, live = (await self._server.works(request)).owners, submission.live
+        return frozenset(
+            slot for slot, at in submission.elements().items() if slot in live and (submission.token, at) not in owners
+        )
 
-    async def _request(self, client: Client, workspace: Workspace, first: Request) -> int | InvalidStage:
+    async def _request(self, client: Client, workspace: Workspace, first: Request) -> int | Rejected:
         """The try's workflow, which is made for its first job."""
-        ledger = workspace.ledger
-        if noted := ledger.handle.get("workflow"):
+        stage, notes = workspace.stage, GridNotes.of(workspace.stage)
+        made: int | Rejected | None = None
+        if notes.workflow:
             # A late twin of a workflow does no harm: it gets no works.
-            made = noted.get("request") or await self._server.request_named(noted["name"])
+            made = notes.workflow.request or await self._server.request_named(notes.workflow.name)
         else:
-            made, noted = None, {"name": f"{self._stem(ledger, first)}.{secrets.token_hex(8)}"}
-            ledger.handle["workflow"] = noted
+            notes.workflow = Workflow(name=f"{self._stem(stage, first)}.{secrets.token_hex(8)}")
+            notes.put(stage)
             workspace.save()
         if made is None:
-            fields = self._workflow(ledger, first) | _limits(first) | {"max_walltime": _OPEN_FOR}
+            fields = self._workflow(stage, first) | _limits(first) | {"max_walltime": _OPEN_FOR}
             made = await client.submit("workflow", workflow=fields)
-            if isinstance(made, InvalidStage):
-                return made
-        if "request" not in noted:
-            noted["request"] = made
-            ledger.handle.setdefault("open", []).append(made)
-        return int(made)
+        if isinstance(made, int) and notes.workflow.request is None:
+            notes.workflow.request, notes.open = made, [*notes.open, made]
+            notes.put(stage)
+        return made
 
-    async def _send(
-        self, client: Client, workspace: Workspace, batch: Batch, request: int, token: str
-    ) -> str | InvalidStage:
-        ledger, submission = workspace.ledger, batch.submission
-        due = await self._missing(submission) if "request" in submission.handle else submission.live
-        submission.handle = {"request": request}
+    async def _send(self, client: Client, workspace: Workspace, batch: Batch, request: int, token: str) -> Answer:
+        stage, submission = workspace.stage, batch.submission
+        due = await self._missing(submission, request) if WorkNotes.of(submission).request else submission.live
+        WorkNotes(request=request).put(submission)
         workspace.save()
-        workflow = self._workflow(ledger, batch.request) | {"request_id": request, "token": token}
-        refusals: dict[int, InvalidStage] = {}
+        workflow = self._workflow(stage, batch.request) | {"request_id": request, "token": token}
+        refusals: dict[int, Rejected] = {}
         for element, job in enumerate(batch.jobs, 1):
             if job.slot in due:
-                work = self._work(ledger, batch, job, element)
+                work = self._work(stage, batch, job, element)
                 made = await client.submit("work", workflow=workflow, work=work, limits=_limits(batch.request))
-                if isinstance(made, InvalidStage):
+                if isinstance(made, Rejected):
                     refusals[job.slot] = made
         # The relay can report a failure after iDDS has stored the work.
-        if refusals and (refused := await self._missing(submission) & refusals.keys()):
-            if refused == submission.slots:
-                return refusals[min(refused)]
-            submission.end(refused, "rejected", str(refusals[min(refused)]))
-        return str(request)
+        if refusals and (refused := (await self._missing(submission, request)).intersection(refusals)):
+            first = refusals[min(refused)]
+            return first if refused == submission.slots else Accepted(str(request), refused, first.reason)
+        return Accepted(str(request))
 
-    def _stem(self, ledger: Ledger, request: Request) -> str:
-        return f"{self._server.connection.prefix(Options(**request.options))}.{plain(ledger.stage_name, 24)}"
+    def _stem(self, stage: StageRef, request: Request) -> str:
+        return f"{self._server.connection.prefix(Options(**request.options))}.{plain(stage.stage_name, 24)}"
 
-    def _workflow(self, ledger: Ledger, request: Request) -> dict[str, Any]:
+    def _workflow(self, stage: StageRef, request: Request) -> dict[str, Any]:
         """Each work carries a copy of its workflow's settings, so jobs can differ in them."""
         extras = self._server.connection.extras
         return Options(**request.options).model_dump(include=_ON_THE_WORKFLOW) | {
-            "name": _workflow_name(ledger),
-            "sandbox": f"{self._server.connection.cache_url}/cache/{ledger.handle['sandbox']}",
+            "name": _workflow_name(stage),
+            "sandbox": f"{self._server.connection.cache_url}/cache/{GridNotes.of(stage).sandbox}",
             "queue": request.queue,
             "vo": extras.task_vo,
         }
 
-    def _work(self, ledger: Ledger, batch: Batch, job: FrozenJob, element: int) -> dict[str, Any]:
-        submission, request, revision = batch.submission, batch.request, str(ledger.revision)
+    def _work(self, stage: StageRef, batch: Batch, job: FrozenJob, element: int) -> dict[str, Any]:
+        submission, request, revision = batch.submission, batch.request, str(stage.revision)
         options = Options(**request.options)
-        name = f"{self._stem(ledger, request)}.{plain(job.name, 24)}_{job.index}.{mark(submission.token, element)}"
-        alone = submission.model_copy(update={"slots": {job.slot}})
+        name = f"{self._stem(stage, request)}.{plain(job.name, 24)}_{job.index}.{mark(submission.token, element)}"
         return {
             "name": name,
             "job_key": name,
@@ -158,17 +149,17 @@ class Submitter:
                 "token": submission.token,
                 "slot": job.slot,
                 "attempt": submission.attempt,
-                "plan": contents.plan(ledger, alone, 0).decode(),
-                "limit": ledger.handle["result_limit"],
+                "plan": contents.plan([job.slot], submission.attempt, stage.timeout).decode(),
+                "limit": GridNotes.of(stage).result_limit,
                 "post_script": sandbox.post_script_name(options.post_script),
             },
-            "log_dataset_name": f"{name if options.enable_separate_log else _workflow_name(ledger)}.$WORKFLOWID.log/",
+            "log_dataset_name": f"{name if options.enable_separate_log else _workflow_name(stage)}.$WORKFLOWID.log/",
             "container_options": {"container_image": request.image} if request.image else None,
         }
 
 
-def _workflow_name(ledger: Ledger) -> str:
-    return str(ledger.handle["workflow"]["name"])
+def _workflow_name(stage: StageRef) -> str:
+    return workflow.name if (workflow := GridNotes.of(stage).workflow) else ""
 
 
 def _limits(request: Request) -> dict[str, Any]:

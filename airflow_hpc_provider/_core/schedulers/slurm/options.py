@@ -1,98 +1,96 @@
 """sbatch's options: those that we give, and those that a script's directives hold."""
 
 import contextlib
+import itertools
 import math
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from airflow_hpc_provider._core.model.manifest import Request
 from airflow_hpc_provider._core.model.units import mebibytes, minutes, parse_memory
+from airflow_hpc_provider._core.schedulers.batch.directives import Directive, Syntax, without
 from airflow_hpc_provider.exceptions import InvalidStage
 
-# sbatch also reads other schedulers' directives, and those of burst buffers.
-_DIRECTIVES = (b"#SBATCH", b"#PBS", b"#BSUB", b"#DW", b"#BB")
-_WORD = re.compile(r"""#.*|(?:[^\s"'#\\]|\\.|"(?:[^"\\]|\\.)*"|'[^']*')+""")
-# The ways of asking for each resource, ours first. sbatch lets an option override only itself, and refuses the others.
-_SAME = {
-    "nodes": ("nodes",),
-    "tasks_per_node": ("ntasks-per-node",),
-    "cpus": ("cpus-per-task", "cpus-per-gpu"),
-    "gpus": ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"),
-    "memory": ("mem", "mem-per-cpu", "mem-per-gpu"),
-    "walltime": ("time",),
-    "queue": ("partition",),
-    "account": ("account",),
-}
-_ALIASES = {
-    **{"-A": "account", "-a": "array", "-c": "cpus-per-task", "-D": "chdir", "-e": "error", "-G": "gpus"},
-    **{"-J": "job-name", "-M": "clusters", "-N": "nodes", "-n": "ntasks", "-o": "output", "-p": "partition"},
-    **{"-t": "time", "-W": "wait", "cluster": "clusters", "tasks-per-node": "ntasks-per-node"},
-}
-_UNWATCHABLE = {"wait": "the task already waits for the job", "test-only": "no job would run", "wrap": "use command"}
-_OURS = {
-    "array": "give the stage one job for each element, or put the array in a script",
-    "chdir": "use working_dir",
-    **dict.fromkeys(["output", "error"], "the logs are in the stage folder; put it in a script to keep your own"),
-    "hold": "use policy.max_concurrent",
-    **dict.fromkeys(["parsable", "quiet"], "we read sbatch's usual reply"),
-}
-_KNOWN = {*_ALIASES.values(), *_UNWATCHABLE, *_OURS, *(key for keys in _SAME.values() for key in keys)}
-
-
-class _Directive(NamedTuple):
-    key: str
-    value: str
-    line: int
-    start: int
-    end: int
-
-
-def directives(script: bytes) -> tuple[str, ...]:
-    """The directive lines that sbatch would read: it stops at the first command."""
-    found = []
-    for line in script.split(b"\n"):
-        if line.startswith(_DIRECTIVES):
-            # Latin-1 gives every byte back unchanged.
-            found.append(line.decode("latin-1"))
-        elif line.strip() and not line.lstrip().startswith(b"#"):
-            break
-    return tuple(found)
+_IN_THE_FOLDER = "the logs are in the stage folder; put it in a script to keep your own"
+SYNTAX = Syntax(
+    lead="Slurm's --",
+    prefix="#SBATCH",
+    option=r"(--[^=]+|-[A-Za-z])=?(.*)",
+    # Other schedulers' directives, and those of burst buffers.
+    others=("#PBS", "#BSUB", "#DW", "#BB"),
+    aliases={
+        **{"-A": "account", "-a": "array", "-c": "cpus-per-task", "-D": "chdir", "-e": "error", "-G": "gpus"},
+        **{"-J": "job-name", "-M": "clusters", "-N": "nodes", "-n": "ntasks", "-o": "output", "-p": "partition"},
+        **{"-t": "time", "-W": "wait", "cluster": "clusters", "tasks-per-node": "ntasks-per-node"},
+    },
+    abbreviates=True,
+    # sbatch lets an option override only itself, and refuses the others.
+    same={
+        "nodes": ("nodes",),
+        "tasks_per_node": ("ntasks-per-node",),
+        "cpus": ("cpus-per-task", "cpus-per-gpu"),
+        "gpus": ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"),
+        "memory": ("mem", "mem-per-cpu", "mem-per-gpu"),
+        "walltime": ("time",),
+        "queue": ("partition",),
+        "account": ("account",),
+    },
+    unwatchable={"wait": "the task already waits for the job", "test-only": "no job would run", "wrap": "use command"},
+    ours={
+        "array": "give the stage one job for each element, or put the array in a script",
+        "chdir": "use working_dir",
+        "hold": "use policy.max_concurrent",
+        **dict.fromkeys(["output", "error"], _IN_THE_FOLDER),
+        **dict.fromkeys(["parsable", "quiet"], "we read sbatch's usual reply"),
+    },
+)
+_SAME = SYNTAX.same
 
 
 def settings(header: Sequence[str] | None, request: Request) -> dict[str, str]:
-    """A script's directives under its job's options, by long name. Of a heterogeneous job, the first part's."""
-    own = {each.key: each.value for each in _read(header or ())}
-    return own | {key: _text(value) for key, value in _given(request).items()}
+    """A script's directives under its job's options, by long name."""
+    return {each.key: each.value for each in _read(header)} | {
+        key: _text(value) for key, value in _given(request).items()
+    }
 
 
 def admit(header: tuple[str, ...] | None, request: Request) -> tuple[tuple[str, ...] | None, Request]:
     """Drop the directives that the request overrides, and spell out memory and time, so that a retry can raise them."""
     given = _given(request)
-    _check(given, header)
-    asked = [keys for field, keys in _SAME.items() if getattr(request, field) is not None or _asks(given, keys)]
-    overridden = {key for keys in asked for key in keys} | ({"ntasks"} if ("ntasks-per-node",) in asked else set())
-    lines = list(header or ())
-    for each in reversed([each for each in _read(lines) if each.key in overridden]):
-        lines[each.line] = lines[each.line][: each.start] + lines[each.line][each.end :]
-        if each.key == "gres" and (others := [item for item in each.value.split(",") if not _is_gpu(item)]):
-            given.setdefault("gres", others)
-    request = replace(request, options=given)
-    found, memory = settings(lines, request), request.memory
-    if key := _memory_key(found):
-        memory = (size := _size(found[key])) and size * _multiple(key, found, request)
+    SYNTAX.refuse(settings(header, request), in_script=header is not None)
+    for key, value in given.items():
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", key):
+            raise InvalidStage(f'resources.options takes sbatch\'s long options, such as "qos", not {key!r}.')
+        if isinstance(value, dict) or re.search(r"[\x00-\x1f]", _text(value)):
+            raise InvalidStage(f"resources.options[{key!r}] must be one line of text, a number, or True.")
+    asked = {
+        key for name, keys in _SAME.items() if getattr(request, name) is not None or _asks(given, keys) for key in keys
+    }
+    overridden = [
+        each for each in _read(header) if each.key in asked or (each.key == "ntasks" and "ntasks-per-node" in asked)
+    ]
+    if others := [
+        item for each in overridden if each.key == "gres" for item in each.value.split(",") if not _is_gpu(item)
+    ]:
+        given.setdefault("gres", others)
+    header, request = header and without(header, overridden), replace(request, options=given)
+    found, memory = settings(header, request), request.memory
+    if found.get("clusters") == "all":
+        raise InvalidStage("Slurm's --clusters=all does not say where to look for the job. Name the clusters.")
+    if spelling := _memory_key(found):
+        memory = (size := _size(found[spelling])) and size * _multiple(spelling, found, request)
     walltime = seconds(found["time"]) if "time" in found else request.walltime
-    return header and tuple(lines), replace(request, memory=memory, walltime=walltime)
+    return header, replace(request, memory=memory, walltime=walltime)
 
 
 def arguments(header: Sequence[str] | None, request: Request) -> Iterator[str]:
     given, found = _given(request), settings(header, request)
     words: dict[str, Any] = {}
-    for field in ("nodes", "tasks_per_node", "cpus", "queue", "account"):
-        if not _asks(given, _SAME[field]):
-            words[_SAME[field][0]] = getattr(request, field)
+    for name in ("nodes", "tasks_per_node", "cpus", "queue", "account"):
+        if not _asks(given, _SAME[name]):
+            words[_SAME[name][0]] = getattr(request, name)
     words |= given
     if request.gpus and not _asks(given, _SAME["gpus"]):
         words["gres"] = [f"gpu:{request.gpus}", *([_text(given["gres"])] if "gres" in given else [])]
@@ -120,35 +118,13 @@ def seconds(text: str) -> int | None:
     return int(match[1] or 0) * 86400 + sum(map(int.__mul__, fields, units)) or None
 
 
-def _read(header: Sequence[str]) -> Iterator[_Directive]:
-    for at, line in enumerate(header):
-        found = _WORD.finditer(line, len("#SBATCH")) if line.startswith("#SBATCH") else ()
-        words = [word for word in found if not word[0].startswith("#")]
-        for word, following in zip(words, [*words[1:], None], strict=False):
-            text = _unquoted(word[0])
-            if text in ("hetjob", "packjob"):
-                return
-            if word[0].startswith("-"):
-                key, attached, value = text.partition("=") if text[1:2] == "-" else (text[:2], text[2:], text[2:])
-                if not attached and following and not following[0].startswith("-"):
-                    yield _Directive(_long(key), _unquoted(following[0]), at, word.start(), following.end())
-                else:
-                    yield _Directive(_long(key), value, at, *word.span())
-
-
-def _unquoted(word: str) -> str:
-    return "".join(shlex.split(word.encode("latin-1").decode(errors="surrogateescape")))
-
-
-def _long(key: str) -> str:
-    """sbatch takes any beginning of a name that fits only one."""
-    key = key.removeprefix("--").replace("_", "-")
-    fitting = [name for name in _KNOWN if name.startswith(key)]
-    return _ALIASES.get(key) or (fitting[0] if len(fitting) == 1 and len(key) > 1 else key)
+def _read(header: Sequence[str] | None) -> list[Directive]:
+    """Of a heterogeneous job, the first part's: the command line reaches no other."""
+    return list(itertools.takewhile(lambda each: each.value not in ("hetjob", "packjob"), SYNTAX.read(header or ())))
 
 
 def _given(request: Request) -> dict[str, Any]:
-    return {_long(key): value for key, value in request.options.items() if value is not False}
+    return {SYNTAX.name(key): value for key, value in request.options.items() if value is not False}
 
 
 def _asks(given: Mapping[str, Any], keys: Sequence[str]) -> bool:
@@ -157,21 +133,6 @@ def _asks(given: Mapping[str, Any], keys: Sequence[str]) -> bool:
 
 def _is_gpu(gres: str) -> bool:
     return bool(re.match(r"(gres[:/])?gpu\b|none", gres))
-
-
-def _check(given: Mapping[str, Any], header: Sequence[str] | None) -> None:
-    for key, value in (*(each[:2] for each in _read(header or ())), *given.items()):
-        if key in _UNWATCHABLE:
-            raise InvalidStage(f"Slurm's --{key} cannot be used: {_UNWATCHABLE[key]}. Remove it.")
-        if (key, value) == ("clusters", "all"):
-            raise InvalidStage("Slurm's --clusters=all does not say where to look for the job. Name the clusters.")
-    for key, value in given.items():
-        if key in _OURS and header is None:
-            raise InvalidStage(f"resources.options cannot set --{key}: {_OURS[key]}.")
-        if not re.fullmatch(r"[a-z][a-z0-9-]+", key):
-            raise InvalidStage(f'resources.options takes sbatch\'s long options, such as "qos", not {key!r}.')
-        if isinstance(value, dict) or re.search(r"[\x00-\x1f]", _text(value)):
-            raise InvalidStage(f"resources.options[{key!r}] must be one line of text, a number, or True.")
 
 
 def _memory_key(found: Mapping[str, str]) -> str | None:

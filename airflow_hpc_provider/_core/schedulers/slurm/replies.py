@@ -1,23 +1,23 @@
-"""Reads what squeue, sacct, sbatch and slurmstepd say."""
+"""Reads what squeue and sacct say."""
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from airflow_hpc_provider._core.model.faults import QueueFull, UnreadableReply
-from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider._core.model.faults import UnreadableReply
+from airflow_hpc_provider._core.model.observations import Observation, unknown_state
 from airflow_hpc_provider._core.model.slots import parse_ranges
 from airflow_hpc_provider._core.model.units import parse_memory
-from airflow_hpc_provider._core.schedulers.batch.dialect import ArrayTooLarge, Cap, OwnQueueFull, Row, Ticket
+from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Row, Ticket
 from airflow_hpc_provider._core.schedulers.slurm.options import seconds
 from airflow_hpc_provider._core.transports.base import Reply
-from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage, OutcomeUnknown
+from airflow_hpc_provider._core.transports.shell import quote
+from airflow_hpc_provider.exceptions import ClusterUnreachable
 
 # The free text comes last, because it may hold the delimiter.
-QUEUE_FIELDS = (
-    "ArrayJobID HetJobID ArrayTaskID State exit_code RestartCnt StartTime EndTime Reason Command Name Comment"
-)
+_FIELDS = "ArrayJobID HetJobID ArrayTaskID State exit_code RestartCnt StartTime EndTime Reason Command Name Comment"
+QUEUE_OPTIONS = "--me --all --states=all --Format=" + quote(",".join(f"{name}:|" for name in _FIELDS.split()))
 HISTORY_FIELDS = "JobID,State,ExitCode,Start,End,TotalCPU,MaxRSS,AllocCPUS,JobName"
 
 _STATES = {
@@ -56,35 +56,12 @@ _WAITS = {
     "Assoc": "a limit of its account has been reached",
     "Max": "a limit of its account has been reached",
 }
-_LOGGED = {
-    "out_of_memory": re.compile(r"error: .*(?:xceeded (?:job |step )?memory limit|oom[-_]kill event)"),
-    "timeout": re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ DUE TO TIME LIMIT"),
-    "preempted": re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ DUE TO PREEMPTION"),
-    "node_failure": re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ DUE TO NODE FAILURE"),
-}
 OUT_OF_REACH = re.compile(
     r"timed out|unable to contact|connect(?:ion)? (?:failure|refused|reset)|zero bytes were|communication|"
     r"transport endpoint|persist(?:ent)?[ _]conn|problem talking|standby mode|munge|protocol authentication|"
     r"unexpected message|dns srv",
     re.IGNORECASE,
 )
-_OTHER_LIMIT = r"\b(?:QOS|Assoc)(?:Max|Min|Grp)\w+"
-# The first that fits.
-_REFUSALS: dict[str, type[HpcError]] = {
-    r"GrpSubmitJob|MaxSubmitJobsPerAccount|MaxJobCount|temporarily un(?:able|available)": QueueFull,
-    rf"MaxSubmitJob|^(?!.*{_OTHER_LIMIT}).*job submit limit": OwnQueueFull,
-    r"Invalid job array specification": ArrayTooLarge,
-    rf"(?i){OUT_OF_REACH.pattern}|^$": OutcomeUnknown,
-    r"": InvalidStage,
-}
-# What a refusal calls a cap, and where scontrol shows it.
-_CAPS = {
-    "AssocMaxSubmitJobLimit": ("account", "MaxSubmitJobs"),
-    "AssocGrpSubmitJobsLimit": ("account", "GrpSubmitJobs"),
-    "QOSMaxSubmitJobPerUserLimit": ("QOS", "MaxSubmitJobsPU"),
-    "QOSGrpSubmitJobsLimit": ("QOS", "GrpSubmitJobs"),
-    "MaxSubmitJobsPerAccount": ("QOS", "MaxSubmitJobsPA"),
-}
 _ON_A_SIBLING = Observation("running", note="is on another cluster of the federation, which does not answer")
 _ROW = re.compile(r"(\d+)\|([^|]*)\|([^|]*)\|([A-Z_]+)\|(\d*)(:\d+)?\|(\d+)\|([^|]*)\|([^|]*)\|([^|]*)\|(.*)")
 _PAST = re.compile(
@@ -133,7 +110,7 @@ def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
     if reply.code or not any(line.startswith("JobID|") for line in lines):
         raise (ClusterUnreachable if reply.code else UnreadableReply)(f"sacct failed: {reply.complaint}")
     # Before 21.08 sacct does not show what was submitted, so a script is known by its id and its own name.
-    labels = {(ticket.id, ticket.submission.handle.get("name")): ticket.submission.label for ticket in tickets}
+    labels = {(ticket.id, BatchNotes.of(ticket.submission).name): ticket.submission.label for ticket in tickets}
     rows: list[Row] = []
     for match in filter(None, map(_PAST.match, lines)):
         job, tasks, step, state, code, signal, start, end, cpu, memory, cores, name = match.groups()
@@ -157,40 +134,6 @@ def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
     return rows
 
 
-def refusal(text: str) -> HpcError:
-    said = " ".join(text.replace("sbatch: error: ", "").split())[-600:]
-    return next(kind for pattern, kind in _REFUSALS.items() if re.search(pattern, said))(said)
-
-
-def limits(text: str) -> Iterator[tuple[str, str, str]]:
-    """From the user's name and ``scontrol show assoc_mgr``: the kind, name and text of each record that may apply."""
-    user, _, text = text.partition("\n")
-    records = re.split(r"^(?=ClusterName=|QOS=)", text, flags=re.MULTILINE)[1:]
-    groups = {found[1]: record for record in records if (found := re.search(r" Account=(\S+) UserName= ", record))}
-    for record in records:
-        if qos := re.match(r"QOS=([^(\s]+)", record):
-            yield "QOS", qos[1], record
-        elif own := re.search(rf"Account=(\S+) UserName={re.escape(user)}\(", record):
-            yield "account", (name := own[1]), record
-            while name in groups:
-                yield "account", name, (group := groups.pop(name))
-                name = "".join(re.findall(r"ParentAccount=([^(\s]+)", group))
-
-
-def caps(text: str, refusal: str) -> list[Cap]:
-    kind, key = next((place for word, place in _CAPS.items() if word in refusal), (None, None))
-    return [
-        Cap(f"{key} of {kind} {name}", int(limit), int(used))
-        for each, name, record in limits(text)
-        if each == kind
-        for limit, used in re.findall(rf"\b{key}=(\d+)\((\d+)\)", record)
-    ]
-
-
-def reason_in_log(text: str) -> str | None:
-    return next((reason for reason, pattern in _LOGGED.items() if pattern.search(text)), None)
-
-
 def _elements(text: str) -> list[int] | None:
     ranges = text.partition("%")[0]
     if not ranges[:1].isdigit():
@@ -201,11 +144,10 @@ def _elements(text: str) -> list[int] | None:
 
 
 def _observation(word: str, reason: str, start: str, end: str) -> Observation:
-    state = _STATES.get(word, "unknown")
-    note = None
-    if state == "unknown":
-        note = f"is in the state {word}, which this provider does not know"
-    elif state == "queued" and reason:
+    state, note = _STATES.get(word), None
+    if state is None:
+        return unknown_state(word)
+    if state == "queued" and reason:
         plain = next((text for code, text in _WAITS.items() if reason.startswith(code)), None)
         note = reason if plain is None else plain if reason == "None" else f"{plain} ({reason})"
     ended = end.isdigit() and state not in ("queued", "running")

@@ -2,19 +2,18 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from airflow_hpc_provider._core.model.manifest import Request
 from airflow_hpc_provider._core.model.slots import parse_ranges
 from airflow_hpc_provider._core.model.units import mebibytes, minutes
+from airflow_hpc_provider._core.schedulers.batch.directives import Syntax
 from airflow_hpc_provider.exceptions import InvalidStage
 
 #: By option, with its dash. A flag has no values, and only -f can have several.
 Options = dict[str, list[str]]
 
-_DIRECTIVE = re.compile(r"#[JB]SUB(?:\s|$)")
-_OPTION = re.compile(r"-[A-Za-z]+")
 _ARRAY = re.compile(r"(.*)\[(\d+(?:-\d+(?::[1-9]\d*)?)?(?:,\d+(?:-\d+(?::[1-9]\d*)?)?)*)\](%\d+)?")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 _FLAGS = ("-x", "-r", "-rn", "-H")
@@ -22,54 +21,53 @@ _VALUED = ("-J", "-Jd", "-q", "-P", "-n", "-R", "-m", "-M", "-W", "-gpgpu", "-ho
 _TEXTS = ("custom_gpu_line", "header")
 # What is left of a script's 4,096 bytes is for the path of the stage folder.
 _LONGEST_HEADER = 3000
-_UNWATCHABLE = {
-    **dict.fromkeys(["-I", "-Is", "-IX", "-K"], "the task already waits for the job, and has no terminal"),
-    **dict.fromkeys(["-h", "-V"], "no job would run"),
-}
-_OURS = {"-cwd": "use working_dir", "-i": "use inputs, and redirect in the command"}
+SYNTAX = Syntax(
+    lead="jsub's ",
+    prefix=r"#[JB]SUB(?=\s|$)",
+    option=r"(-[A-Za-z]+)()",
+    anywhere=True,
+    unwatchable={
+        **dict.fromkeys(["-I", "-Is", "-IX", "-K"], "the task already waits for the job, and has no terminal"),
+        **dict.fromkeys(["-h", "-V"], "no job would run"),
+    },
+    ours={"-cwd": "use working_dir", "-i": "use inputs, and redirect in the command"},
+)
 
 
-def directives(script: str) -> tuple[str, ...]:
-    """jsub reads them wherever they stand."""
-    return tuple(line for line in script.split("\n") if _DIRECTIVE.match(line))
-
-
-def parse(lines: Iterable[str]) -> Options:
+def parse(header: Sequence[str]) -> Options:
     """The first of a repeated option wins, as in jsub."""
     found: Options = {}
-    for line in lines:
-        try:
-            words = shlex.split(re.sub(r"""\s#[^'"]*$""", "", line)[len("#JSUB") :])
-        except ValueError as error:
-            raise InvalidStage(f"The directive {line!r} cannot be read: {error}. Mend its quotes.") from None
-        starts = [at for at, word in enumerate(words) if _OPTION.fullmatch(word)]
-        if words and starts[:1] != [0]:
-            raise InvalidStage(f"The directive {line!r} does not begin with an option. Write it like '#JSUB -n 4'.")
-        for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
-            option, rest = words[start], words[start + 1 : end]
-            # On a command line, a second word would be taken for the job's command.
-            values = [" ".join(rest)] if rest else []
-            found[option] = found.get(option, []) + values if option == "-f" else found.get(option, values)
+    for option, value, line, *_ in SYNTAX.read(header):
+        if not option:
+            raise InvalidStage(
+                f"The directive {header[line]!r} does not begin with an option. Write it like '#JSUB -n 4'."
+            )
+        values = [value] if value else []
+        found[option] = found.get(option, []) + values if option == "-f" else found.get(option, values)
     return found
 
 
-def merged(request: Request, script: Iterable[str], *, gpus_per_host: bool = True) -> Options:
-    """In rising order: the script's directives, the resources, the header, the GPU line, and other options."""
+def merged(request: Request, first: Request, script: Sequence[str], *, gpus_per_host: bool = True) -> Options:
+    """In rising order: the script's directives, the resources, the header, the GPU line, options, and a retry."""
     options: Options = {}
-    for layer in (parse(script), _of_resources(request, gpus_per_host), *_of_options(request)):
+    own = _of_resources(request, gpus_per_host)
+    raised = {
+        key: own[key]
+        for key, name in (("-M", "memory"), ("-W", "walltime"))
+        if getattr(request, name) != getattr(first, name)
+    }
+    for layer in (parse(script), own, *_of_options(request), raised):
         if options.get("-R") and layer.get("-R"):
             layer["-R"] = [_requirements(options["-R"][0], layer["-R"][0])]
         options |= layer
     return options
 
 
-def check(request: Request, script: tuple[str, ...] | None) -> None:
-    options = merged(request, script or ())
+def admit(request: Request, script: tuple[str, ...] | None) -> Request:
+    """Spells out the time limit, wherever it was given, so that a retry can double it."""
+    options = merged(request, request, script or ())
+    SYNTAX.refuse(options, in_script=script is not None)
     for option, values in options.items():
-        if option in _UNWATCHABLE:
-            raise InvalidStage(f"jsub's {option} cannot be used: {_UNWATCHABLE[option]}. Remove it.")
-        if option in _OURS and script is None:
-            raise InvalidStage(f"resources.options cannot set {option}: {_OURS[option]}.")
         if option in _FLAGS and values:
             raise InvalidStage(f"jsub's {option} takes no value. Give it alone, or as True in resources.options.")
         if (option in _VALUED and not values) or not all(re.fullmatch(r"[^\x00-\x1f]+", value) for value in values):
@@ -89,14 +87,7 @@ def check(request: Request, script: tuple[str, ...] | None) -> None:
             f"The header's shell lines are longer than {_LONGEST_HEADER} bytes, and jsub takes only short scripts. "
             "Move them to setup."
         )
-
-
-def with_script_limit(request: Request, script: tuple[str, ...]) -> Request:
-    """Spell out a script's own time, so that a retry can double it."""
-    own = parse(script).get("-W")
-    if request.walltime or not own or not own[0].isdecimal():
-        return request
-    return replace(request, walltime=60 * int(own[0]) or None)
+    return replace(request, walltime=60 * int(options.get("-W", ["0"])[0]) or None)
 
 
 def split_name(name: str) -> tuple[str, str, int]:
@@ -107,7 +98,7 @@ def split_name(name: str) -> tuple[str, str, int]:
 
 def shell_lines(request: Request) -> list[str]:
     """The lines of the header that are not directives."""
-    return [line for line in _text(request, "header").split("\n") if line.strip() and not _DIRECTIVE.match(line)]
+    return [line for line in _text(request, "header").split("\n") if line.strip() and not re.match(SYNTAX.prefix, line)]
 
 
 def _of_resources(request: Request, gpus_per_host: bool) -> Options:
@@ -130,14 +121,14 @@ def _of_resources(request: Request, gpus_per_host: bool) -> Options:
 
 def _of_options(request: Request) -> list[Options]:
     gpu_lines = _text(request, "custom_gpu_line").splitlines()
-    if not all(map(_DIRECTIVE.match, gpu_lines)):
+    if not all(re.match(SYNTAX.prefix, line) for line in gpu_lines):
         raise InvalidStage("custom_gpu_line must be a directive, such as \"#JSUB -gpgpu '1 type=NVIDIAA30'\".")
     plain: Options = {}
     for key, value in request.options.items():
         option = f"-{key.removeprefix('-')}"
         if key in _TEXTS or value is False:
             continue
-        if not _OPTION.fullmatch(option) or len(option) > len("-gpgpu"):
+        if not re.fullmatch(SYNTAX.option, option) or len(option) > len("-gpgpu"):
             raise InvalidStage(
                 f'resources.options takes jsub\'s options, such as "m" or "app", and {" and ".join(_TEXTS)}; '
                 f"not {key!r}."
@@ -146,7 +137,7 @@ def _of_options(request: Request) -> list[Options]:
             raise InvalidStage(f"resources.options[{key!r}] must be text, a number, a list or True.")
         values = [] if value is True else list(map(str, value)) if isinstance(value, list) else [str(value)]
         plain[option] = values if option == "-f" or not values else [" ".join(values)]
-    return [parse(directives(_text(request, "header"))), parse(gpu_lines), plain]
+    return [*(parse(SYNTAX.header(_text(request, key).encode())) for key in reversed(_TEXTS)), plain]
 
 
 def _text(request: Request, key: str) -> str:

@@ -3,9 +3,9 @@
 import re
 
 from airflow_hpc_provider._core.model.faults import UnreadableReply
-from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider._core.model.observations import Observation, unknown_state
 from airflow_hpc_provider._core.model.slots import parse_ranges
-from airflow_hpc_provider._core.schedulers.batch.dialect import Row
+from airflow_hpc_provider._core.schedulers.batch.terms import Row
 from airflow_hpc_provider._core.transports.base import Reply
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 
@@ -32,8 +32,6 @@ _NOT_FOUND = re.compile(r"Job <(\d+)> is not found")
 _PAST = re.compile(rf"Job <([1-9]\d*)(?:{_INDEXES})?>.*?Job Name <([^>]*)>", re.DOTALL)
 _EVENTS = re.compile(r"\d: (Done successfully|Exited|Started on|Submitted from)")
 _ENDINGS = {"Done successfully": "DONE", "Exited": "EXIT"}
-# LSF's words, in case the job's summary borrows them.
-_LOGGED = {"TERM_MEMLIMIT": "out_of_memory", "TERM_RUNLIMIT": "timeout", "TERM_PREEMPT": "preempted"}
 
 
 def queue_rows(reply: Reply, largest_array: int) -> list[Row]:
@@ -55,7 +53,14 @@ def queue_rows(reply: Reply, largest_array: int) -> list[Row]:
             indexes = indexes or (ours and ours[1])
             # An array's pending elements share a row, which stands for all that have none of their own.
             unlisted = range(1, largest_array + 1) if state in ("PEND", "PSUSP") else None
-            rows.append(Row(job, label, _observation(state), parse_ranges(indexes) if indexes else unlisted))
+            rows.append(
+                Row(
+                    job,
+                    label,
+                    _STATES.get(state) or unknown_state(state),
+                    parse_ranges(indexes) if indexes else unlisted,
+                )
+            )
         elif ours and line[:1].isdigit():
             raise UnreadableReply(f"jjobs printed a row that cannot be read: {line[:200]!r}")
     return sorted(rows, key=lambda row: -len(row.elements or ()))
@@ -70,13 +75,3 @@ def history_rows(reply: Reply) -> list[Row]:
             indexes = match[2] or ours[1]
             rows.append(Row(match[1], match[3], _STATES[_ENDINGS[events[-1]]], parse_ranges(indexes or "") or None))
     return rows
-
-
-def reason_in_log(text: str) -> str | None:
-    return next((reason for word, reason in _LOGGED.items() if word in text), None)
-
-
-def _observation(word: str) -> Observation:
-    return _STATES.get(word) or Observation(
-        "unknown", note=f"is in the state {word}, which this provider does not know"
-    )

@@ -1,12 +1,16 @@
-"""Reads what Bohrium says of a job, and weighs it against the job's own exit record. Pure."""
+"""Reads what Bohrium says of a job. Pure."""
 
 import re
 from dataclasses import replace
 
-from airflow_hpc_provider._core.model.ledger import Submission
+from pydantic import Field
+
 from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.references import Notes, SubmissionRef
 from airflow_hpc_provider._core.schedulers.bohrium.api import Json, number
 from airflow_hpc_provider._core.staging.records import Record
+from airflow_hpc_provider._core.staging.verdict import Evidence
 
 FAILED, PENDING, RUNNING, FINISHED, STOPPED, UPLOADING = -1, 0, 1, 2, 5, 8
 STOPPING = (4, 6, 7)
@@ -30,6 +34,26 @@ _CAUSES = {
 _EXIT_CODE = re.compile(r"exit\W{0,2}(?:code|status)\W{0,3}(\d{1,3})\b", re.IGNORECASE)
 
 
+class JobNotes(Notes):
+    #: The id from create, stored just before the add; and whether the add is known to have gone through.
+    job: int | None = None
+    added: bool = False
+    bohr_job: int | None = None
+    #: Its group's ids, of which Bohrium has two kinds.
+    group: list[int] = Field(default_factory=list)
+    minutes: int | None = None
+    ignore_exit_code: bool = False
+    #: For the job's message, where its own record does not tell the whole story.
+    code: int | None = None
+    said: str | None = None
+    stopped_at: float = 0
+
+
+class GroupNotes(Notes):
+    #: By project.
+    groups: dict[str, int] | None = None
+
+
 def status_of(row: Json) -> int | None:
     """The finer states may show only in ``webStatus``. It never makes a job final."""
     status, fine = number(row.get("status")), number(row.get("webStatus"))
@@ -44,11 +68,11 @@ def while_live(row: Json) -> Observation | None:
     return _LIVE[status] if status in _LIVE else Observation("unknown", note=f"has the unknown status {status}")
 
 
-def is_ours(row: Json, submission: Submission) -> bool:
+def is_ours(row: Json, submission: SubmissionRef) -> bool:
     """By the token in its name or, should it have been renamed, by its group."""
     if not row.get("jobName") or submission.label in str(row["jobName"]):
         return True
-    return number(row.get("jobGroupId")) in submission.handle.get("group", ())
+    return number(row.get("jobGroupId")) in JobNotes.of(submission).group
 
 
 def was_added(detail: Json) -> bool:
@@ -64,32 +88,30 @@ def exit_code(detail: Json) -> int | None:
     return number(detail.get("exitCode")) or (int(named[1]) if named else None) or None
 
 
-def judge(detail: Json, record: Record | None, submission: Submission) -> Observation:
-    """The ending of a job whose status is final."""
-    status, said = status_of(detail), str(detail.get("errorInfo") or "")
+def evidence(detail: Json, record: Record | None, submission: SubmissionRef) -> Evidence:
+    """For a job whose status is final."""
+    status, said, notes = status_of(detail), str(detail.get("errorInfo") or ""), JobNotes.of(submission)
     cause = next((reason for reason, words in _CAUSES.items() if re.search(words, said, re.IGNORECASE)), None)
-    limit = submission.handle.get("minutes")
-    if limit and (number(detail.get("spendTime")) or 0) >= 60 * limit and (record is None or record.terminated):
+    if (
+        notes.minutes
+        and (number(detail.get("spendTime")) or 0) >= 60 * notes.minutes
+        and (not record or record.terminated)
+    ):
         cause = cause or "timeout"
-    seen = Observation("cancelled")
+    if status == STOPPED or (cause and status != FINISHED):
+        return Evidence(Observation(cause or "cancelled"), record)
+    # The results may show a little after the status.
+    late = not submission.cancelling
+    if status == FINISHED or (record and record.code and notes.ignore_exit_code):
+        # Bohrium calls a job that was terminated Finished.
+        stopped = Observation(
+            "cancelled", late, "ended before its command had finished, as when it is terminated on Bohrium"
+        )
+        record = replace(record, code=0) if record and notes.ignore_exit_code else record
+        return Evidence(Observation(COMPLETED), record, unrecorded=stopped)
     if record:
-        seen = replace(seen, started_at=record.started_at, ended_at=record.ended_at)
-
-    if cause and status != FINISHED:
-        return replace(seen, state=cause)
-    if status == STOPPED:
-        return seen
-    if record is None:
-        # The results may show a little after the status.
-        seen = replace(seen, provisional=not submission.cancelling)
-        if status == FINISHED:
-            # Bohrium calls a job that was terminated Finished.
-            return replace(seen, note="ended before its command had finished, as when it is terminated on Bohrium")
-        if exit_code(detail):
-            return replace(seen, state="exit_code")
-        return replace(seen, state="lost", note="failed on Bohrium with no results, as when it is killed there")
-    if status == FAILED and not (record.code or record.terminated or record.timed_out):
-        return replace(seen, state="lost", note="exited with code 0, yet Bohrium reports that it failed")
-    if submission.handle.get("ignore_exit_code"):
-        record = replace(record, code=0)
-    return replace(seen, state=record.outcome)
+        failed = Observation("lost", note="exited with code 0, yet Bohrium reports that it failed")
+        return Evidence(failed, record, explained_by=("exit_code", "timeout", "cancelled"))
+    if exit_code(detail):
+        return Evidence(failed := Observation("exit_code", late), unrecorded=failed)
+    return Evidence(Observation("lost", late, "failed on Bohrium with no results, as when it is killed there"))

@@ -1,21 +1,14 @@
-"""What a connection says about logging in over SSH, under the names that Airflow's ``ssh`` connections use."""
+"""What a connection says about reaching a host, under the names that Airflow's ``ssh`` connections use."""
 
 import base64
 import contextlib
 import re
-import warnings
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, AliasChoices, Field
 
-from airflow_hpc_provider._core.model.site import FromJson
-from airflow_hpc_provider._core.model.specs import Line, Seconds
-from airflow_hpc_provider._core.transports.base import TransportSettings
-
-with warnings.catch_warnings():
-    # asyncssh names DSA as it is imported, and cryptography's warnings of that would fill every task's log.
-    warnings.filterwarnings("ignore", message=".*DSA.* deprecated")
-    import asyncssh
+from airflow_hpc_provider._core.model.site import FromJson, Settings, shown
+from airflow_hpc_provider._core.model.specs import Line, Lines, Seconds
 
 # sshd allows ten sessions a login, but frees them late: wider than this, some are refused.
 SESSIONS = 5
@@ -48,6 +41,9 @@ def _jumps(text: str) -> str:
 
 def _host_key(text: str) -> str:
     """``type key``, from that, from a line of known_hosts, or from a bare key."""
+    # Every Airflow command loads this module for the connections' forms, and must not wait for asyncssh.
+    import asyncssh
+
     if found := re.search(r"(?<!\S)AAAA\S+", text):
         with contextlib.suppress(ValueError):
             # A key begins with the length and the name of its type.
@@ -58,15 +54,29 @@ def _host_key(text: str) -> str:
     raise ValueError('is not a public key; give one as ssh-keyscan prints it, such as "ssh-ed25519 AAAAC3..."')
 
 
+class TransportSettings(Settings):
+    transport: Literal["ssh", "openssh", "local"] | None = shown(
+        None, "Transport", "ssh, openssh or local. Default: ssh, or local with no host"
+    )
+    login_setup: Lines = shown((), "Login setup", "Shell lines to run before each command", format="multiline")
+    command_timeout: Seconds = 300
+
+
 class SshSettings(TransportSettings):
-    key_file: Line | None = None
+    key_file: Line | None = shown(None, "Key file", "The path of a private key, on every worker and triggerer")
     private_key: str | None = Field(None, repr=False)
-    passphrase: str | None = Field(
-        None, repr=False, validation_alias=AliasChoices("passphrase", "private_key_passphrase")
+    passphrase: str | None = shown(
+        None,
+        "Key passphrase",
+        "For an encrypted key",
+        format="password",
+        names=["passphrase", "private_key_passphrase"],
     )
     look_for_keys: bool = True
-    host_key: Annotated[str, AfterValidator(_host_key)] | None = None
-    known_hosts: Line | None = None
+    host_key: Annotated[str, AfterValidator(_host_key)] | None = shown(
+        None, "Host key", "The login node's public key. Default: look in ~/.ssh/known_hosts"
+    )
+    known_hosts: Line | None = shown(None, "Known hosts", "Another file than ~/.ssh/known_hosts, also for jump hosts")
     no_host_key_check: bool = Field(
         False, validation_alias=AliasChoices("no_host_key_check", "ignore_hostkey_verification")
     )
@@ -76,7 +86,7 @@ class SshSettings(TransportSettings):
     disabled_algorithms: Annotated[dict[str, list[Line]], FromJson] = Field(default_factory=dict)
     conn_timeout: Seconds = Field(30, validation_alias=AliasChoices("conn_timeout", "timeout"))
     keepalive_interval: Annotated[float, Field(ge=0)] = 15
-    proxy_jump: Annotated[str, AfterValidator(_jumps)] | None = None
+    proxy_jump: Annotated[str, AfterValidator(_jumps)] | None = shown(None, "Jump host", "[user@]host[:port]")
 
     @property
     def trusts_any_host(self) -> bool:

@@ -1,4 +1,4 @@
-"""Weighs what iDDS, PanDA and the job itself say of a work. Pure."""
+"""Reads what iDDS, PanDA and the job itself say of a work. Pure."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.schedulers.panda.replies import JobRecord, Message, Work
 from airflow_hpc_provider._core.staging.parcel import parse_verdict
 from airflow_hpc_provider._core.staging.records import Record
+from airflow_hpc_provider._core.staging.verdict import Evidence, verdict
 
 _FAILED = ("Failed", "SubFinished")
 _STOPPED = {"Cancelled": "cancelled", "Suspended": "cancelled", "Expired": "timeout"}
@@ -28,7 +29,7 @@ _ONLY_STOMP = (
 
 
 @dataclass(slots=True)
-class Evidence:
+class Facts:
     """All that is known of one work."""
 
     work: Work
@@ -60,41 +61,39 @@ class Evidence:
         return self.work.status == "Finished" and not (self.message and (self.message.verdict or self.message.error))
 
 
-def judge(evidence: Evidence, *, cancelling: bool = False) -> Observation:
-    work, record = evidence.work, evidence.record
-    if work.status == "Finished" or (cancelling and evidence.task_status == "done"):
-        if record:
-            return Observation(record.outcome, started_at=record.started_at, ended_at=record.ended_at)
-        if error := evidence.message and evidence.message.error:
-            return Observation("node_failure", note=f"could not be run: {error[:500]}")
-        return Observation("lost", provisional=True, note=_ONLY_STOMP if evidence.site_has_broker else _NO_RESULT)
+def observe(facts: Facts, *, cancelling: bool = False) -> Observation:
+    work, record = facts.work, facts.record
+    if work.status == "Finished" or (cancelling and facts.task_status == "done"):
+        silence = Observation("lost", provisional=True, note=_ONLY_STOMP if facts.site_has_broker else _NO_RESULT)
+        if error := facts.message and facts.message.error:
+            silence = Observation("node_failure", note=f"could not be run: {error[:500]}")
+        return verdict(Evidence(Observation(COMPLETED), record, unrecorded=silence))
     if work.status in _STOPPED:
         return Observation(_STOPPED[work.status], note=f"is {work.status} in iDDS")
     # iDDS counts an aborted task as neither finished nor failed, and can leave its work Transforming for ever.
-    if evidence.task_status == "aborted":
+    if facts.task_status == "aborted":
         return Observation("cancelled", note="was aborted in PanDA")
-    if evidence.has_failed:
-        return Observation("cancelled") if cancelling else _failure(evidence)
+    if facts.has_failed:
+        return Observation("cancelled") if cancelling else _failure(facts)
     if work.status not in _WAITING:
         return Observation("unknown", note=f"iDDS calls it {work.status or 'nothing'}")
-    if evidence.message or evidence.task_status == "done":
+    if facts.message or facts.task_status == "done":
         return Observation("running")
     return Observation("queued", note="waiting for a grid site" if work.task else "waiting for iDDS to make its task")
 
 
-def _failure(evidence: Evidence) -> Observation:
-    work, record, job = evidence.work, evidence.record, evidence.job
+def _failure(facts: Facts) -> Observation:
+    work, record, job = facts.work, facts.record, facts.job
     if work.task is None:
-        return Observation("rejected", note=f"iDDS made no PanDA task of it: {evidence.submit_error or work.status}")
-    facts = [f"its PanDA task {work.task} failed ({work.status} in iDDS)"]
+        return Observation("rejected", note=f"iDDS made no PanDA task of it: {facts.submit_error or work.status}")
+    parts = [f"its PanDA task {work.task} failed ({work.status} in iDDS)"]
     if job and job.pilot_said:
-        facts.append(f"pilot error {job.pilot_code}: {' '.join(job.pilot_said.split())[:300]}")
+        parts.append(f"pilot error {job.pilot_code}: {' '.join(job.pilot_said.split())[:300]}")
     if job and job.exit_code:
-        facts.append(f"iDDS's runner exited with code {job.exit_code}")
-    if error := evidence.message and evidence.message.error:
-        facts.append(error[:500])
+        parts.append(f"iDDS's runner exited with code {job.exit_code}")
+    if error := facts.message and facts.message.error:
+        parts.append(error[:500])
     reason = _PILOT.get(str(job.pilot_code)) if job else None
-    if reason is None and record and record.outcome not in (COMPLETED, "cancelled"):
-        return Observation(record.outcome)
     # The job's own errors come back in its record, so what is left is the grid's doing.
-    return Observation(reason or "node_failure", provisional=evidence.unexplained, note="; ".join(facts))
+    said = Observation(reason or "node_failure", provisional=facts.unexplained, note="; ".join(parts))
+    return verdict(Evidence(said, record, explained_by=() if reason else ("exit_code", "timeout", "missing_output")))

@@ -1,0 +1,199 @@
+"""Stages that are kept in a folder, where threads and processes take turns at them. All runs on one event loop."""
+
+import asyncio
+import contextlib
+import json
+import math
+import re
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from airflow_hpc_provider._core.engine import report
+from airflow_hpc_provider._core.engine.progress import progress_of
+from airflow_hpc_provider._core.engine.stage import Declare, Stage
+from airflow_hpc_provider._core.engine.store import LEDGER, FolderStore, ledger_text, load_ledger
+from airflow_hpc_provider._core.engine.tracker import Log, Tracker
+from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.references import SubmissionRef
+from airflow_hpc_provider._core.staging.storage import Storage
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
+from airflow_hpc_provider.models.results import StageExecutionResult
+
+_NEVER_SENT = "The stage was never sent: the process that was submitting it has ended. Submit it again."
+
+
+class SharedStage(Stage):
+    """Between turns it is watched in the background, so a check seldom needs a poll of its own."""
+
+    def __init__(self, tracker: Tracker, store: FolderStore, storage: Storage) -> None:
+        super().__init__(tracker, store, storage)
+        self._folder = store
+        self._turn = asyncio.Lock()
+        #: The ledger in the folder, when this process last read or wrote it.
+        self._stored: str | None = None
+        self._watching: asyncio.Task[None] | None = None
+        self._watched_since = math.inf
+
+    @property
+    def is_held(self) -> bool:
+        return self._turn.locked()
+
+    def save(self, *sending: SubmissionRef) -> None:
+        if sending or ledger_text(self.ledger) != self._stored:
+            super().save(*sending)
+            self._stored = ledger_text(self.ledger)
+
+    async def submit(self, declaration: Declaration) -> None:
+        """In one turn, so that whoever next finds the try still opening knows that it never will be opened."""
+        async with self._holding():
+            sender = Stage(self.tracker, self._store, self._storage)
+            await sender.run(
+                lambda: declaration, until=lambda: not (self.ledger.current.opening or self.ledger.unconfirmed())
+            )
+
+    async def check(self, *, afresh: bool = False) -> StageExecutionResult | None:
+        """Do what is due. It waits for a look only if the last is out of date, or with ``afresh``."""
+        async with self._holding():
+            ledger, now = self.ledger, time.time()
+            self.keep_watching()
+            outdated = afresh or ledger.looked_at < max(self._watched_since, now - 2 * ledger.rules.poll_interval)
+            if outdated and any(ledger.watched()) and self.tracker.watcher.is_rested(ledger):
+                try:
+                    await self.tracker.look(by=now)
+                except ClusterUnreachable as error:
+                    # It would raise the same at the next turn, when the outage may be over.
+                    self.stop_watching()
+                    self.tracker.endure(error)
+                    ledger.current.stalled_since = ledger.current.stalled_since or now
+                    return None
+            if any(ledger.watched()) and ledger.looked_at > (ledger.current.stalled_since or 0):
+                ledger.current.stalled_since = None
+            result = await self._take_turn(gather=False)
+            self.keep_watching()
+            return result
+
+    async def cancel(self, slots: set[int] | None = None) -> bool:
+        """False if they had all ended, or the cancel was not confirmed."""
+        async with self._holding():
+            self.stop_watching()
+            progress = progress_of(self.ledger)
+            unfinished = progress.due | progress.live
+            if not (unfinished if slots is None else slots & unfinished) or not await self.tracker.cancel(slots):
+                return False
+            return slots is None or bool(
+                slots & (progress.due | progress_of(self.ledger).ended.get("cancelled", set()))
+            )
+
+    def keep_watching(self) -> None:
+        if self._watching is None and any(self.ledger.watched()):
+            self._start_watching()
+
+    def stop_watching(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        self._watching = None
+
+    def _start_watching(self) -> asyncio.Task[None]:
+        self._watched_since = min(self._watched_since, time.time())
+        self._watching = asyncio.create_task(self.tracker.until_worker_is_needed())
+        # Its error is for the next turn, and there may be none.
+        self._watching.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._watching
+
+    async def _watch(self) -> None:
+        if not self.is_held:
+            await asyncio.wait([self._watching or self._start_watching()])
+
+    async def _work(self, declare: Declare | None) -> StageExecutionResult | None:
+        async with self._holding():
+            return await self._take_turn(gather=True)
+
+    async def _take_turn(self, *, gather: bool) -> StageExecutionResult | None:
+        ledger, watching = self.ledger, self._watching
+        if watching and watching.done():
+            self._watching = None
+            watching.result()
+        elif any(ledger.watched()) and not self.tracker.needs_worker(gather=gather):
+            return None
+        self.stop_watching()
+        if ledger.current.opening and not ledger.submissions:
+            ledger.current.opening = False
+            self.archive(report.stage_result(ledger, [], _NEVER_SENT))
+            with contextlib.suppress(HpcError):
+                await self._scheduler.staging.remove(ledger)
+        result = await super()._work(None) if time.time() >= ledger.current.not_before else None
+        if result and not ledger.archived:
+            self.archive(result)
+            await self.clean_up(result)
+        return result
+
+    @contextlib.asynccontextmanager
+    async def _holding(self) -> AsyncIterator[None]:
+        async with self._turn, self._folder.lock():
+            if (stored := self._store.read(LEDGER)) not in (None, self._stored):
+                # Another process has had a turn, and what it wrote outranks what has been seen here.
+                self.stop_watching()
+                self.tracker.ledger, self._stored = Ledger.load(json.loads(str(stored))), stored
+                self._jobs, self._watched_since = None, math.inf
+            try:
+                yield
+            finally:
+                self.save()
+
+
+class SharedStages:
+    """Those of one connection. They share a watcher, and with it a login and each poll."""
+
+    def __init__(self, watcher: Watcher, state_dir: Path, scheduler: str, conn_id: str | None, log: Log) -> None:
+        self.watcher = watcher
+        self._state_dir, self._scheduler, self._conn_id, self._log = state_dir, scheduler, conn_id, log
+        self._known: dict[str, SharedStage] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._known
+
+    async def submit(self, stage_id: str, name: str, declaration: Declaration, storage: Storage) -> None:
+        ledger = Ledger(stage_id=stage_id, stage_name=name, scheduler=self._scheduler, conn_id=self._conn_id)
+        await self._hold(ledger, storage).submit(declaration)
+
+    async def abandon(self, stage_id: str) -> None:
+        """Cancel a stage of this process's, and forget it if nothing was ever sent."""
+        if stage := self._known.get(stage_id):
+            await stage.cancel()
+            if not stage.ledger.submissions:
+                FolderStore(self._state_dir / self._known.pop(stage_id).ledger.stage_id).discard()
+
+    def get(self, stage_id: str, storage: Storage) -> SharedStage:
+        if stage := self._known.get(stage_id):
+            return stage
+        is_id = re.fullmatch(r"[0-9a-f]{32}", stage_id)
+        ledger = load_ledger(FolderStore(self._state_dir / stage_id)) if is_id else None
+        if ledger is None:
+            raise KeyError(f"There is no stage {stage_id!r} in {self._state_dir}")
+        if (ledger.scheduler, ledger.conn_id) != (self._scheduler, self._conn_id):
+            raise InvalidStage(
+                f"Stage {stage_id} needs a hook for the {ledger.scheduler} connection {ledger.conn_id!r}."
+            )
+        return self._hold(ledger, storage)
+
+    def watch_all(self) -> None:
+        """So that the poll which one check waits for serves the checks of the others."""
+        for stage in self._known.values():
+            if not stage.is_held:
+                stage.keep_watching()
+
+    async def close(self) -> None:
+        for stage in self._known.values():
+            stage.stop_watching()
+        await self.watcher.close()
+
+    def _hold(self, ledger: Ledger, storage: Storage) -> SharedStage:
+        self._known = {key: stage for key, stage in self._known.items() if not stage.ledger.archived}
+        store = FolderStore(self._state_dir / ledger.stage_id)
+        return self._known.setdefault(
+            ledger.stage_id, SharedStage(Tracker(self.watcher, ledger, self._log), store, storage)
+        )

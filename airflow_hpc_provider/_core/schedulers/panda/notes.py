@@ -1,0 +1,28 @@
+"""What is kept on a stage and on its submissions."""
+
+from pydantic import BaseModel, Field
+
+from airflow_hpc_provider._core.model.references import Notes
+
+
+class Workflow(BaseModel):
+    name: str
+    request: int | None = None
+
+
+class GridNotes(Notes):
+    sandbox: str = ""
+    result_limit: int | None = None
+    #: The try's. Its name is stored before it is sent.
+    workflow: Workflow | None = None
+    #: The requests that have not been closed.
+    open: list[int] = Field(default_factory=list)
+
+
+class WorkNotes(Notes):
+    #: It runs on this machine, and not on the grid.
+    local: bool = False
+    #: Stored before its first work is sent.
+    request: int | None = None
+    #: Since when a work may be on its way with nobody waiting for the reply.
+    doubted_at: float = 0

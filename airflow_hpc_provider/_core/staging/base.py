@@ -1,0 +1,56 @@
+"""How a job's files get to its node and its results come back. Each scheduler names one way."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest
+from airflow_hpc_provider._core.model.references import StageRef
+from airflow_hpc_provider._core.model.specs import JobSpec
+from airflow_hpc_provider._core.staging.listing import StageFolder
+from airflow_hpc_provider._core.staging.storage import Storage
+from airflow_hpc_provider.exceptions import InvalidStage
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A stage, as the worker that submits for it holds it."""
+
+    stage: StageRef
+    storage: Storage
+    #: Makes all notes survive a crash. Its arguments are the submissions that are about to go out.
+    save: Callable[..., None]
+
+
+class Staging(ABC):
+    """Any method may raise ``ClusterUnreachable``, and must be safe to call again afterwards."""
+
+    #: The cluster has the payloads once a stage is prepared, so Airflow's copy of the manifest can do without them.
+    keeps_payloads = False
+
+    def complete(self, spec: JobSpec) -> JobSpec:
+        """A job's declaration, with the files that the scheduler's own options imply."""
+        return spec
+
+    async def read_scripts(self, patterns: Sequence[str]) -> Mapping[str, Mapping[str, bytes]]:
+        """For each ``remote_script`` path or glob, the matching files by absolute path."""
+        raise InvalidStage("This scheduler has no files of its own to run. Use script instead of remote_script.")
+
+    async def read_logs(self, requests: Sequence[tuple[StageRef, LogRequest]]) -> Sequence[LogPiece | None]:
+        """What running jobs have printed since the last time; None where there is nothing new to be had."""
+        return [None] * len(requests)
+
+    async def hints_at_ending(self, stages: Sequence[StageRef]) -> bool:
+        """Whether a submission seems to have ended, if its files tell. May wait some seconds for that."""
+        return False
+
+    @abstractmethod
+    async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
+        """What these attempts left, by slot. They may be any of a stage's, whether or not it has ended."""
+
+    async def folders(self, stages: Sequence[StageRef]) -> list[StageFolder]:
+        """What ``remove`` could remove: these stages' folders, and any others beside them."""
+        return []
+
+    async def remove(self, stage: StageRef) -> None:  # noqa: B027 - a service may keep nothing of ours
+        """Delete what we made for a stage that has ended, and nothing else."""

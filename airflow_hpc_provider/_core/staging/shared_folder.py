@@ -1,0 +1,176 @@
+"""Staging through a folder that the login node and the compute nodes both see."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat, require_format
+from airflow_hpc_provider._core.model.manifest import InputFile
+from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest
+from airflow_hpc_provider._core.model.references import StageRef
+from airflow_hpc_provider._core.staging import layout, reading
+from airflow_hpc_provider._core.staging.base import Staging, Workspace
+from airflow_hpc_provider._core.staging.collect import collect
+from airflow_hpc_provider._core.staging.completion_hints import CompletionHints
+from airflow_hpc_provider._core.staging.contents import Entry
+from airflow_hpc_provider._core.staging.files import RemoteFiles
+from airflow_hpc_provider._core.staging.layout import FolderNotes, folder_name, root_of
+from airflow_hpc_provider._core.staging.listing import StageFolder, list_folders
+from airflow_hpc_provider._core.staging.upload import archive, require_written, resuming, send_large
+from airflow_hpc_provider._core.transports.base import Reply, Transport
+from airflow_hpc_provider._core.transports.shell import join, quote, quote_path
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
+
+VOID = "void"
+_GONE, _ELSEWHERE = 96, 97
+
+# One line: the host, then a word for each folder. A folder whose work_dir's parent is missing too has not
+# been deleted: its file system is away.
+_CHECK = f"""
+printf '%s' "$(uname -n)"
+for hpc_root; do
+    if [ -e "$hpc_root/{layout.MARKER}" ]; then printf ' here'
+    elif hpc_marker=$(cd "$hpc_root" 2>/dev/null && compgen -G '{layout.ANY_MARKER}'); then
+        hpc_marker=${{hpc_marker##*-}}; printf ' %s' "${{hpc_marker//[!0-9A-Za-z]/_}}"
+    elif [ -d "${{hpc_root%/*/*}}/" ]; then printf ' gone'
+    else printf ' away'
+    fi
+done
+echo
+"""
+
+
+class SharedFolder(Staging):
+    keeps_payloads = True
+
+    def __init__(self, transport: Transport, work_dir: str, grace: float) -> None:
+        self.transport, self.work_dir, self.grace = transport, work_dir, grace
+        self._hints = CompletionHints(transport)
+
+    async def fill(
+        self, workspace: Workspace, revision: str, entries: Sequence[Entry], *, bind: bool = False, then: str = ":"
+    ) -> str:
+        """Make the folder if need be and add a revision, in one round trip. Returns what ``then`` printed in it.
+
+        With ``bind``, only this host may look after the stage.
+        """
+        stage, here = workspace.stage, layout.revision_dir(revision)
+        place = FolderNotes.of(stage).folder or f"{self.work_dir}/{folder_name(stage.stage_name, stage.stage_id)}"
+        small = [entry for entry in entries if entry.path.startswith(here)]
+        script = f"""
+            cd ~; hpc_root={quote_path(place)}
+            mkdir -p -- "${{hpc_root%/*}}" &&
+            {{ [ -d "$hpc_root" ] || mkdir -m 700 -- "$hpc_root"; }} &&
+            CDPATH= cd -- "$hpc_root" && mkdir -p revisions incoming.$$ &&
+            {{ [ -s {layout.ORIGIN} ] || printf %s {quote(json.dumps(stage.identity))} >{layout.ORIGIN}; }} &&
+            : >{layout.MARKER} || exit
+            tar -xzmo -f - -C incoming.$$ && {{ [ -d {here} ] || mv incoming.$$/{here} {here}; }}
+            hpc_code=$?; rm -rf incoming.$$; [ $hpc_code = 0 ] || exit $hpc_code
+            pwd; uname -n
+            ({then}
+            ) </dev/null 2>&1; exit 0
+        """
+        async for attempt in resuming():
+            with attempt:
+                reply = await self.transport.run(script, archive(small, workspace.storage))
+        require_written(reply, f"{self.transport.where}:{place}")
+        root, host, said = reply.text.split("\n", 2)
+        with FolderNotes.editing(stage) as notes:
+            notes.folder, notes.host = root, host if bind else None
+        for entry in entries:
+            if isinstance(entry.content, InputFile) and not entry.path.startswith(here):
+                workspace.save()
+                await send_large(self.transport, root, entry, entry.content, workspace.storage)
+        return said
+
+    async def run_in(self, stage: StageRef, script: str) -> Reply:
+        notes = FolderNotes.of(stage)
+        guard = f'[ "$(uname -n)" = {quote(notes.host)} ] || exit {_ELSEWHERE}\n' if notes.host else ""
+        enter = f"cd {quote(notes.folder)} && [ -e {layout.MARKER} ] || exit {_GONE}\n"
+        reply = await self.transport.run(guard + enter + script)
+        if reply.code in (_GONE, _ELSEWHERE):
+            raise self._gone(notes) if reply.code == _GONE else elsewhere(notes)
+        return reply
+
+    async def write_in(self, stage: StageRef, script: str) -> str:
+        reply = await self.run_in(stage, script)
+        require_written(reply, f"{self.transport.where}:{root_of(stage)}")
+        return reply.text
+
+    async def claim(self, stage: StageRef, token: str, claimant: str | None) -> str | None:
+        """Offer a token to ``claimant``, and return whoever has it then. Without the folder, no job can start."""
+        link = layout.owner(token)
+        offer = f"mkdir -p {layout.token_dir(token)} && ln -sn {quote(claimant)} {link}\n" if claimant else ""
+        try:
+            return (await self.write_in(stage, f"{offer}readlink {link}{'' if claimant else '; :'}")).strip() or None
+        except StageGone:
+            return claimant
+
+    def check(self, stages: Sequence[StageRef]) -> str:
+        """Prints the line that ``troubles`` reads."""
+        return f"set -- {join(filter(None, map(root_of, stages)))}{_CHECK}"
+
+    def troubles(self, stages: Sequence[StageRef], reply: Reply) -> list[HpcError | None]:
+        """For each stage, why its folder cannot be used."""
+        host, *places = reply.out.partition(b"\n")[0].decode(errors="replace").split(" ")
+        notes = [FolderNotes.of(stage) for stage in stages]
+        if len(places) != sum(bool(each.folder) for each in notes):
+            raise ClusterUnreachable(f"{self.transport.where} could not be asked: {reply.complaint}")
+        found = iter(places)
+        return [
+            self._trouble(stage, own, host, next(found)) if own.folder else None
+            for stage, own in zip(stages, notes, strict=True)
+        ]
+
+    async def read_scripts(self, patterns: Sequence[str]) -> Mapping[str, Mapping[str, bytes]]:
+        return await reading.read_scripts(self.transport, patterns)
+
+    async def read_logs(self, requests: Sequence[tuple[StageRef, LogRequest]]) -> Sequence[LogPiece | None]:
+        return await reading.read_logs(self.transport, [(root_of(stage), request) for stage, request in requests])
+
+    async def hints_at_ending(self, stages: Sequence[StageRef]) -> bool:
+        return await self._hints.wait(stages)
+
+    async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
+        return await collect(
+            RemoteFiles(self.transport, root_of(workspace.stage)), attempts, workspace.storage, self.grace
+        )
+
+    async def folders(self, stages: Sequence[StageRef]) -> list[StageFolder]:
+        return await list_folders(self.transport, self.work_dir, filter(None, map(root_of, stages)))
+
+    async def remove(self, stage: StageRef) -> None:
+        """Only a folder that names this stage as its origin, since a ledger can be edited."""
+        if place := root_of(stage):
+            root = quote_path(place)
+            reply = await self.transport.run(
+                f"[ -e {root} ] || exit 0\n"
+                f"grep -qF {quote(stage.stage_id)} {root}/{layout.ORIGIN} || {{ echo not ours >&2; exit 1; }}\n"
+                f"rm -rf -- {root} 2>/dev/null || {{ chmod -R u+rwX -- {root}; rm -rf -- {root}; }}"
+            )
+            if reply.code:
+                raise HpcError(f"Could not remove {self.transport.where}:{place}: {reply.complaint}")
+
+    def _trouble(self, stage: StageRef, notes: FolderNotes, host: str, place: str) -> HpcError | None:
+        if notes.host not in (None, host):
+            return elsewhere(notes)
+        if place == "gone":
+            # Jobs outlive their folder, and cancelling them needs looks to confirm it.
+            return None if any(sub.cancelling for sub in stage.watched()) else self._gone(notes)
+        if place == "away":
+            return ClusterUnreachable(f"The file system of {notes.folder} is not there on {host}.")
+        try:
+            if place != "here":
+                require_format("The stage folder", int(place) if place.isdigit() else place, layout.FORMAT)
+        except UnknownFormat as error:
+            return error
+        return None
+
+    def _gone(self, notes: FolderNotes) -> StageGone:
+        return StageGone(f"The stage folder {self.transport.where}:{notes.folder} has been deleted.")
+
+
+def elsewhere(notes: FolderNotes) -> HpcError:
+    return HpcError(
+        f"The jobs were started on {notes.host}, and no other host can tell how they are. Use "
+        "a connection that reaches that one host over SSH from every worker and triggerer."
+    )
