@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.site import Endpoint
@@ -33,6 +33,9 @@ class Dialect(ABC):
     element_id: ClassVar[str] = "{id}_{element}"
     #: Files of ``remote`` that its commands need, beside the wrapper.
     tools: ClassVar[tuple[str, ...]] = ()
+    #: What a submission can wait for: a ``job`` that is no array, one ``element`` of an array, and ``each`` element's
+    #: own in other arrays. It may wait for their success or only for their end, since the wrapper checks.
+    dependencies: ClassVar[tuple[Literal["job", "element", "each"], ...]] = ()
     #: Only the host that took a job can see it.
     bound_to_host: ClassVar[bool] = False
     #: After so many unclear errors with no job to show for them, a submission counts as refused.

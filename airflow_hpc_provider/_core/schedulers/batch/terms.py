@@ -71,6 +71,10 @@ class Launch:
     stem: str
     #: Set for a user's script, which goes out alone and keeps its own name and output files.
     job: FrozenJob | None
+    #: It must wait for these jobs, or elements of arrays as ``Dialect.element_id`` spells them, to end.
+    after: Sequence[str] = ()
+    #: Each of its elements must wait for the element of the same number in each of these arrays.
+    after_each: Sequence[str] = ()
 
     @property
     def script(self) -> str:
