@@ -19,7 +19,7 @@ import pytest  # noqa: E402
 from tests.rigs.airflow import AirflowRig  # noqa: E402
 from tests.rigs.slurm import SlurmRig  # noqa: E402
 
-pytest.register_assert_rewrite("tests.contract.suite")
+pytest.register_assert_rewrite("tests.contract.suite", "tests.contract.random_faults")
 
 EXAMPLES = Path(__file__).parents[1] / "dags_examples"
 # Short waits, for the extras of a connection.
