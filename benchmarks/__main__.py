@@ -4,7 +4,6 @@ import argparse
 import os
 import platform
 import re
-import subprocess
 import sys
 import time
 import traceback
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from benchmarks import packages, rows
 from benchmarks.mapped import mapped
+from tests.rigs.slurm import RELEASE
 
 _PAGE = packages.ROOT / "docs" / "performance.md"
 _USUAL = {row.__name__: row for row in (rows.submit, rows.complete, rows.notice, rows.watch, rows.growth)}
@@ -46,9 +46,8 @@ def main():
 
 def _machine():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    slurm = subprocess.run(["sbatch", "--version"], capture_output=True, text=True, check=False).stdout.split()[-1:]
     cores = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
-    return ", ".join([cores, f"Python {platform.python_version()}", *(f"Slurm {version}" for version in slurm)])
+    return ", ".join([cores, f"Python {platform.python_version()}", f"Slurm {RELEASE}"])
 
 
 main()

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import select
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -39,7 +38,7 @@ class Arena(NamedTuple):
         python = packages.peers_python() if name in _IN_THEIR_OWN_ENVIRONMENT else sys.executable
         home = Path(tempfile.mkdtemp(dir=self.cluster.folder))
         env = {**os.environ, "HOME": str(home), "TMPDIR": str(home), "PYTHONPATH": str(packages.ROOT)}
-        env["SLURM_CONF"] = self.cluster.env["SLURM_CONF"]
+        env |= {"SLURM_CONF": self.cluster.env["SLURM_CONF"], "PATH": f"{self.cluster.bin}:{env['PATH']}"}
         command = [python, "-m", "benchmarks.contestants", name]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with (
@@ -63,7 +62,6 @@ class Arena(NamedTuple):
 @contextlib.contextmanager
 def arena(*, accounting=False, wrapped=False):
     """Unless `wrapped`, Slurm's commands run without the rig's wrappers, which would pad every tool's time."""
-    path = [] if wrapped else [Path(shutil.which("sbatch") or ".").parent]
-    with SlurmRig(accounting=accounting, path=path) as cluster, Link(cluster.sshd.port, delay=0.03) as link:
+    with SlurmRig(accounting=accounting, wrapped=wrapped) as cluster, Link(cluster.sshd.port, delay=0.03) as link:
         site = cluster.connection()
         yield Arena(cluster, {"loopback": site, "30 ms": {**site, "port": link.port}})

@@ -12,7 +12,6 @@ import contextlib
 import functools
 import inspect
 import secrets
-import shutil
 import subprocess
 
 import pytest
@@ -84,7 +83,7 @@ class Scene:
         self.folder = parent / self.name
         (self.folder / "runs").mkdir(parents=True)
         self.work_dir = self.folder / "work"
-        self.faults = Faults(self.folder / "faults", {name: shutil.which(name) for name in WRAPPED})
+        self.faults = Faults(self.folder / "faults", {name: slurm.bin / name for name in WRAPPED})
         self._stack = contextlib.ExitStack()
         self._sshd = slurm.sshd
         self.run = None
@@ -100,7 +99,8 @@ class Scene:
 
     def own_sshd(self):
         """One that may be stopped or spoilt. Ask for it first."""
-        self._sshd = self._stack.enter_context(Sshd(env={"SLURM_CONF": self.slurm.env["SLURM_CONF"]}))
+        sshd = Sshd(path=[self.slurm.bin], env={"SLURM_CONF": self.slurm.env["SLURM_CONF"]})
+        self._sshd = self._stack.enter_context(sshd)
         return self._sshd
 
     def connection(self, **extras):

@@ -51,7 +51,8 @@ class SlurmRig(SlurmCluster):
     config: slurm.conf lines; each replaces ours for the same key, or adds a partition.
     files: texts to put beside slurm.conf, by name, such as job_submit.lua.
     beside: a running rig with accounting, whose database and key this one shares, as the cluster "sibling".
-    sshd_options: for `Sshd`, such as `shell="tcsh"`, `sftp=False`, `env={...}` or `path=[...]`.
+    sshd_options: for `Sshd`, such as `shell="tcsh"`, `sftp=False`, `env={...}` or `path=[...]`; and
+    `wrapped=False`, which leaves the wrappers out.
 
     Once entered it has `folder`, `work_dir`, `faults`, `sshd` (for `port`, `home`, `stop()`, `start()`,
     `drop_sessions()`), and `env`: the variables that reach this cluster, through the wrappers, without SSH.
@@ -77,6 +78,11 @@ class SlurmRig(SlurmCluster):
     @property
     def work_dir(self):
         return self._folder / "work"
+
+    @property
+    def bin(self):
+        """The folder of this release's own commands."""
+        return self._bin
 
     @property
     def sshd(self):
@@ -162,7 +168,7 @@ class SlurmRig(SlurmCluster):
     def _make_sshd(self):
         self.faults = Faults(self._folder / "faults", {name: self._bin / name for name in WRAPPED})
         options = dict(self._sshd_options)
-        path = [*options.pop("path", ()), self.faults.bin, self._bin]
+        path = [*options.pop("path", ()), *([self.faults.bin] if options.pop("wrapped", True) else []), self._bin]
         env = {"SLURM_CONF": self._env["SLURM_CONF"], **options.pop("env", {})}
         return Sshd(path=path, env=env, parent=self._folder, **options)
 
