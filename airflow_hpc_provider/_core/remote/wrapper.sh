@@ -43,10 +43,12 @@ hpc_run=$hpc_restarts
 while [ -e "$hpc_prefix.objectives.$hpc_run.json" ]; do hpc_run=$((hpc_run + 1)); done
 hpc_objectives=$hpc_prefix.objectives.$hpc_run.json
 
-# A script writes where its directives say, so links lead there from where its logs are looked for.
+# A script writes where its directives say, so links lead there from where its logs are looked for. Where the
+# scheduler spools them until the job ends, the launcher says where they will go.
+export -n hpc_stdout hpc_stderr
 hpc_link_logs() {
-    ln -sfn "$(readlink "/proc/$$/fd/1")" "$hpc_job/$hpc_attempt.out"
-    ln -sfn "$(readlink "/proc/$$/fd/2")" "$hpc_job/$hpc_attempt.err"
+    ln -sfn "${hpc_stdout:-$(readlink "/proc/$$/fd/1")}" "$hpc_job/$hpc_attempt.out"
+    ln -sfn "${hpc_stderr:-$(readlink "/proc/$$/fd/2")}" "$hpc_job/$hpc_attempt.err"
     ln -sfn "$hpc_job/$hpc_attempt.err" "$hpc_token/$hpc_element.log"
 }
 
