@@ -6,7 +6,9 @@ from airflow_hpc_provider._core.model.site import Settings
 from airflow_hpc_provider._core.schedulers.batch.settings import LocalSettings, SlurmSettings, UniSchedulerSettings
 from airflow_hpc_provider._core.schedulers.bohrium.settings import BohriumSettings
 from airflow_hpc_provider._core.schedulers.clusterx.settings import ClusterxSettings
+from airflow_hpc_provider._core.schedulers.lsf.settings import LsfSettings
 from airflow_hpc_provider._core.schedulers.panda.settings import PandaSettings
+from airflow_hpc_provider._core.schedulers.pbs.settings import PbsSettings
 from airflow_hpc_provider._core.transports.settings import SshSettings
 
 _LOGIN_NODE = {
@@ -39,6 +41,8 @@ class Registration(NamedTuple):
 #: By connection type, which is also the name of its modules in ``hooks``, ``operators`` and the rest.
 SCHEDULERS = {
     "slurm": Registration("Slurm", "Slurm", (SshSettings, SlurmSettings)),
+    "pbs": Registration("Pbs", "PBS", (SshSettings, PbsSettings)),
+    "lsf": Registration("Lsf", "LSF", (SshSettings, LsfSettings)),
     "unischeduler": Registration("UniScheduler", "UniScheduler", (SshSettings, UniSchedulerSettings)),
     "local": Registration("Local", "Local processes (HPC)", (SshSettings, LocalSettings)),
     "clusterx": Registration("Clusterx", "Clusterx", (SshSettings, ClusterxSettings)),
