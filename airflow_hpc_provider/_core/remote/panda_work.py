@@ -5,10 +5,12 @@ goes into the return value, which iDDS publishes as a message.
 """
 
 import base64
+import contextlib
 import json
 import os
 import shutil
 import subprocess
+import time
 import zlib
 from typing import Dict, Iterator, List, Optional, Tuple
 
@@ -17,6 +19,7 @@ FORMAT = 1
 INFLATION = 8
 TAIL = 8192
 POST_SCRIPT_SECONDS = 600
+HEARTBEAT_SECONDS = 300.0
 PILOT_PREFIXES = ("PANDA_AUTH", "IDDS_", "OIDC_")
 
 
@@ -92,6 +95,19 @@ def gather(root: str, slot: int, attempt: int, limit: int, secrets: List[str]) -
     return files
 
 
+def wait_with_heartbeat(process: "subprocess.Popen[bytes]", path: str, time_limit: float) -> int:
+    """The pilot kills a job that touches no file for two hours. Beyond the job's own limit, it may."""
+    began = time.monotonic()
+    while True:
+        try:
+            return process.wait(HEARTBEAT_SECONDS)
+        except subprocess.TimeoutExpired:
+            if not time_limit or time.monotonic() < began + time_limit:
+                # A full disk is the job's to report.
+                with contextlib.suppress(OSError), open(path, "w") as file:
+                    file.write(time.ctime())
+
+
 def run(folder: str, token: str, slot: int, attempt: int, plan: str, limit: int, post_script: Optional[str]) -> str:
     """``folder`` is a revision's. The answer is one string, since iDDS drops or instantiates some JSON values."""
     folder = os.path.abspath(folder)
@@ -108,7 +124,7 @@ def run(folder: str, token: str, slot: int, attempt: int, plan: str, limit: int,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
         )
-        code = sealed.wait()
+        code = wait_with_heartbeat(sealed, os.path.join(root, "heartbeat"), float(plan.split()[1]))
         verdict = read(os.path.join(root, "verdict.txt"), 1024, []).decode(errors="replace")
         if not verdict:
             raise RuntimeError("the job's wrapper exited with code {} and no record; is the disk full?".format(code))

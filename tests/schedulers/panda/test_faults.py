@@ -1,5 +1,8 @@
 """Each job runs once and nothing is left running, whatever becomes of a call."""
 
+import logging
+import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
 from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration, begin_try
 from airflow_hpc_provider._core.model.ledger import Try
+from airflow_hpc_provider._core.schedulers.panda import cache
 from airflow_hpc_provider._core.schedulers.panda.client import Client
 from tests.contract.suite import FAST, endings, finish
 
@@ -138,11 +142,13 @@ def test_a_cancel_cancels_however_the_site_behaves(hook, grid, trace, settings):
     assert endings(finish(hook, stage_id)) == [("cancelled", "cancelled")]
 
 
-def test_a_cancel_that_the_site_denies_is_not_reported_as_done(hook, grid):
+def test_a_cancel_that_the_site_denies_is_not_reported_as_done(hook, grid, caplog, monkeypatch):
+    monkeypatch.setattr(type(hook), "log", logging.getLogger("hook"))
     grid.configure(kill_permitted=False, hold="panda")
     stage_id = hook.submit_stage("s", [Job(command="true")] * 2, FAST)
     assert not hook.cancel_job(stage_id, "job_0")
     assert len(grid.live_jobs()) == 2
+    assert "not the task owner" in caplog.text
 
 
 def test_cancelling_the_only_live_job_leaves_the_workflow_open_for_the_next(hook, grid):
@@ -166,3 +172,17 @@ def test_a_work_that_arrives_after_the_cancel_is_killed_too(connect, grid):
         grid.lift()
         assert cancelled.result()
     assert [work["task_status"] for work in grid.works()] == ["aborted"]
+
+
+@pytest.mark.parametrize(("days", "endings_"), [([4, 4], [None, None]), ([8], ["node_failure", "rejected"])])
+def test_the_sandbox_outlasts_the_caches_week_while_the_stage_is_watched(hook, grid, monkeypatch, days, endings_):
+    grid.hold()
+    stage_id = hook.submit_stage("s", [Job(command="true")] * 2, Policy(FAST, max_concurrent=1))
+    passed = []
+    monkeypatch.setattr(cache, "time", types.SimpleNamespace(time=lambda: time.time() + sum(passed) * 24 * 3600))
+    for some in days:
+        grid.age_cache(some)
+        passed.append(some)
+        grid.wait(lambda: hook.check_stage_status(stage_id) and grid.calls()["touch"] == len(passed))
+    grid.release()
+    assert [job.reason for job in finish(hook, stage_id).job_statuses] == endings_

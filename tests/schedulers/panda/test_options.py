@@ -23,7 +23,7 @@ def test_resources_and_options_reach_each_task(connect, grid):
         "enable_separate_log": False,
         "cloud": "EU",
     }
-    large = Resources(cpus=4, memory="6000MB", walltime="1h", queue="BIG", image="/cvmfs/eic:1", options=options)
+    large = Resources(cpus=4, memory="6000MB", walltime="61m", queue="BIG", image="/cvmfs/eic:1", options=options)
     hook = connect(name="user.alice.drich", cloud="US", queue="SMALL", working_group="EIC", task_vo="eic")
     hook.submit_stage("my stage", [Job(name="a b;", command="true"), Job(command="true", resources=large)])
 
@@ -33,11 +33,11 @@ def test_resources_and_options_reach_each_task(connect, grid):
     plain, asked = grid.works()
     assert re.fullmatch(r"user\.alice\.drich\.my-stage\.a-b_0\.hpc-[0-9a-f]{16}-1", plain["name"])
     assert plain["job_key"] == plain["name"]
-    shared = {"vo": "eic", "workingGroup": "EIC", "maxAttempt": 1, "maxFailure": 1}
-    expected = shared | {"site": "SMALL", "cloud": "US", "coreCount": 1, "ramCount": 4000}
+    shared = {"vo": "eic", "workingGroup": "EIC", "maxAttempt": 1, "maxFailure": 1, "userName": "alice"}
+    expected = shared | {"site": "SMALL", "cloud": "US", "coreCount": 1, "ramCount": 4000, "maxWalltime": 168}
     assert expected.items() <= plain["task_parameters"].items()
     expected = shared | {"site": "BIG", "cloud": "EU", "PandaSite": "S1", "coreCount": 4, "ramCount": 1500}
-    expected |= {"maxWalltime": 3600, "taskType": "AID2E", "processingType": "scan", "taskPriority": 700}
+    expected |= {"maxWalltime": 2, "taskType": "AID2E", "processingType": "scan", "taskPriority": 700}
     assert (expected | {"container_name": "/cvmfs/eic:1"}).items() <= asked["task_parameters"].items()
     assert plain["task_parameters"]["log"]["dataset"] == f"{plain['name']}.{request['request_id']}.log/"
     assert asked["task_parameters"]["log"]["dataset"] == f"{request['name']}.{request['request_id']}.log/"

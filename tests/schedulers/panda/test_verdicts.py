@@ -1,8 +1,13 @@
 """Every way in which a work can end gives a true verdict, and says why."""
 
+import subprocess
+
 import pytest
 
 from airflow_hpc_provider import Job, Policy
+from airflow_hpc_provider._core.remote import panda_work
+from airflow_hpc_provider._core.schedulers.panda.replies import JobRecord, Work
+from airflow_hpc_provider._core.schedulers.panda.states import Facts, observe
 from tests.contract.suite import FAST, explode, finish
 
 
@@ -69,8 +74,32 @@ def test_walltime_ends_a_job_and_a_retry_gets_more(hook, grid):
     job = Job(command="sleep 300", resources={"walltime": "1s"})
     (status,) = hook.run_stage("s", [job], Policy(FAST, retry_max=1, max_walltime="1h")).job_statuses
     assert (status.reason, status.attempts) == ("timeout", 2)
-    assert "time limit" in status.message
-    assert [(work["walltime"], len(work["jobs"])) for work in grid.works()] == [(1, 1), (2, 1)]
+    assert status.message == "ran for longer than its walltime of 2 s"
+    assert [len(work["jobs"]) for work in grid.works()] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("record", "state", "said"),
+    [
+        ({"pilotErrorCode": 1150, "pilotErrorDiag": "Looping job killed by pilot"}, "node_failure", "Looping job"),
+        ({"pilotErrorCode": 1213, "pilotErrorDiag": "Reached batch system time limit"}, "timeout", "time limit"),
+        ({"pilotErrorCode": 1235, "pilotErrorDiag": "Job has exceeded the memory limit"}, "out_of_memory", "1235"),
+        ({"transExitCode": "255"}, "node_failure", "super users"),
+    ],
+)
+def test_a_failed_task_is_explained_by_its_job_record(record, state, said):
+    status = {"attributes": {"_name_": "Failed"}}
+    work = Work(transform_name="w", transform_id=1, transform_workload_id=7, transform_status=status)
+    seen = observe(Facts(work, job=JobRecord(jediTaskID=7, **record)))
+    assert seen.state == state
+    assert said in seen.note
+
+
+def test_a_quiet_job_keeps_touching_a_file_for_the_pilot(tmp_path, monkeypatch):
+    monkeypatch.setattr(panda_work, "HEARTBEAT_SECONDS", 0.01)
+    twice = "for _ in 1 2; do until rm heartbeat 2>/dev/null; do sleep 0.01; done; done; exit 3"
+    with subprocess.Popen(["timeout", "120", "bash", "-c", twice], cwd=tmp_path) as job:
+        assert panda_work.wait_with_heartbeat(job, str(tmp_path / "heartbeat"), 0) == 3
 
 
 def test_a_failure_carries_the_remote_error_and_the_workflow_is_closed(hook, grid):

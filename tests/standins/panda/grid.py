@@ -187,6 +187,10 @@ class PandaGrid:
         """
         self._ask("fault", command=command, kind=kind, times=times, after=after, caller=caller)
 
+    def age_cache(self, days):
+        """Let time pass for the sandboxes. One that has not been touched for seven days is dropped."""
+        self._ask("age_cache", days=days)
+
     def lift(self):
         """Disarm all faults. Hanging calls are dropped, and late ones have taken effect on return."""
         self._ask("lift")

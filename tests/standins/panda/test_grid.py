@@ -32,10 +32,10 @@ def work(name, function, options=(), **params):
     return {"name": name, "function": function, "params": params, **dict(options)}
 
 
-def submit(grid, *works, auth="oidc"):
+def submit(grid, *works, auth="oidc", username=None):
     done = subprocess.run(
         [sys.executable, "submit.py"],
-        input=json.dumps({"name": f"user.alice.{uuid.uuid4().hex}", "works": works}),
+        input=json.dumps({"name": f"user.alice.{uuid.uuid4().hex}", "works": works, "username": username}),
         cwd=EXAMPLE,
         env=grid.client_env(auth=auth),
         capture_output=True,
@@ -76,7 +76,6 @@ def test_works_really_run_and_a_cancel_ends_them(grid, tmp_path):
         grid,
         work("square", "square", x=7),
         work("fail", "fail", {"attempts": 2}, reason="no beam"),
-        work("slow", "shell", {"walltime": 1}, command="sleep 600"),
         work("endless", "shell", command=f"setsid sleep 600 & echo $! > {pid_file}; wait"),
     )
     grid.wait(lambda: grid.live_jobs() == ["endless"] and pid_file.exists() and pid_file.read_text())
@@ -84,24 +83,25 @@ def test_works_really_run_and_a_cancel_ends_them(grid, tmp_path):
     assert statuses(grid, request_id) == {
         "square": "Finished",
         "fail": "Failed",
-        "slow": "Failed",
         "endless": "Transforming",
     }
     assert results(grid, request_id) == {
         "square": [True, {"square": 49}, None],
         "fail": [False, None, "no beam"],
     }
-    square, fail, slow, _ = grid.works()
+    square, fail, _ = grid.works()
     assert (square["task_parameters"]["coreCount"], square["task_parameters"]["ramCount"]) == (2, 1500)
     assert [job["transExitCode"] for job in fail["jobs"]] == ["255", "255"]
-    assert slow["jobs"][0]["pilotErrorCode"] == 1213
-    assert grid.calls()["submit_work"] == 4
+    assert grid.calls()["submit_work"] == 3
+    # The workflow names no user, so its tasks are iDDS's.
+    refusal = post(grid, "/api/v1/task/kill", json={"task_id": grid.works()[2]["workload_id"]}).json()
+    assert refusal["message"] == "not the task owner or no production role"
 
     assert relay(grid, "abort_request", grid.token("bob"), request_id=request_id).json()[1][0][0] == -1
     assert relay(grid, "abort_request", request_id=request_id).json()[1][0][0] == 0
     grid.wait(lambda: not grid.live_jobs())
     assert not Path("/proc", pid_file.read_text().strip()).exists()
-    assert grid.works()[3]["task_status"] == "aborted"
+    assert grid.works()[2]["task_status"] == "aborted"
     assert statuses(grid, request_id)["endless"] == "Transforming"
 
 
@@ -111,7 +111,7 @@ def test_a_site_can_be_made_to_misbehave(grid):
     grid.force("Quarantined", name="odd")
     grid.fault("submit_work", "lost")
     names = ["twin", "twin", "odd", "killed"]
-    request_id = submit(grid, *(work(name, "square", x=2) for name in names), auth="x509")
+    request_id = submit(grid, *(work(name, "square", x=2) for name in names), auth="x509", username="alice")
     assert grid.live_jobs() == ["twin", "twin", "killed"]
 
     assert post(grid, "/api/v1/task/kill", json={"task_id": grid.works()[3]["workload_id"]}).json()["success"]

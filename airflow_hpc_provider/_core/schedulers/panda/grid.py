@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -87,6 +88,7 @@ class GridScheduler(Scheduler):
         await _close_workflows(self._server, stage)
         with GridNotes.editing(stage) as notes:
             notes.workflow, notes.sandbox, notes.result_limit = None, path.name, results.result_limit(len(jobs))
+            notes.uploaded_at = int(time.time())
         return BATCH_LIMIT
 
     async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> Mapping[str, Answer]:

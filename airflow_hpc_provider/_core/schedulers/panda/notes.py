@@ -12,6 +12,7 @@ class Workflow(BaseModel):
 
 class GridNotes(Notes):
     sandbox: str = ""
+    uploaded_at: int = 0
     result_limit: int | None = None
     #: The try's. Its name is stored before it is sent.
     workflow: Workflow | None = None
@@ -26,3 +27,7 @@ class WorkNotes(Notes):
     request: int | None = None
     #: Since when a work may be on its way with nobody waiting for the reply.
     doubted_at: float = 0
+    #: The one that its jobs will fetch. A later try uploads another.
+    sandbox: str = ""
+    #: In seconds, if that is the time limit that the wrapper keeps.
+    walltime: int | None = None

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -12,6 +13,7 @@ from airflow_hpc_provider._core.model.observations import Look, Observation
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.site import Site
 from airflow_hpc_provider._core.schedulers.base import Cancel, require_an_answer
+from airflow_hpc_provider._core.schedulers.panda.cache import Cache
 from airflow_hpc_provider._core.schedulers.panda.notes import WorkNotes
 from airflow_hpc_provider._core.schedulers.panda.replies import Key, Work
 from airflow_hpc_provider._core.schedulers.panda.server import Server
@@ -23,6 +25,7 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 _SPOT_CHECKS = 4
 _CONFIRMATIONS = 200
 _ASK_AGAIN_AFTER = 60
+_DENIED = re.compile("permission|task owner|production role", re.IGNORECASE)
 
 _ON_ITS_WAY = Observation("queued", note="its submission was not answered, and may yet arrive")
 _VANISHED = Observation("lost", provisional=True, note="is no longer known to iDDS")
@@ -71,6 +74,7 @@ class Poller:
     def __init__(self, server: Server, site: Site) -> None:
         self._server = server
         self._site = site
+        self._cache = Cache(server)
         #: When each kill or abort was accepted. Either takes minutes, and is not repeated at every look.
         self._asked: dict[tuple[str, int], float] = {}
 
@@ -96,8 +100,11 @@ class Poller:
             tasks = [int(seen.address) for each in some for seen in each.seen.values() if seen.address]
             aborted, *refusals = await asyncio.gather(self._abort(request, whole), *map(self._kill, tasks))
             # A task that has just ended refuses too.
-            if not aborted and (denial := next((said for said in refusals if "permission" in str(said).lower()), None)):
-                raise ClusterUnreachable(f"{self._server.title} does not let this user kill a task: {denial}")
+            if not aborted and (denial := next((said for said in refusals if _DENIED.search(said or "")), None)):
+                raise ClusterUnreachable(
+                    f"{self._server.title} does not let this user kill a task: {denial}. Cancel the whole stage, "
+                    "or ask the site to kill it."
+                )
 
     async def _abort(self, request: int, wanted: bool) -> bool:
         if wanted and ("abort", request) not in self._asked and await self._server.end_request(request, abort=True):
@@ -116,6 +123,7 @@ class Poller:
         observations: dict[int, Observation] = {}
         for request, submissions in by_request(stage.watched()).items():
             observations |= await self._look_at(request, submissions)
+        await self._cache.renew(stage)
         return observations
 
     async def _look_at(self, request: int, submissions: list[SubmissionRef]) -> dict[int, Observation]:

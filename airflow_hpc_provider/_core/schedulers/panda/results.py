@@ -13,7 +13,7 @@ from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.remote.panda_work import INFLATION
-from airflow_hpc_provider._core.schedulers.panda.notes import GridNotes
+from airflow_hpc_provider._core.schedulers.panda.notes import GridNotes, WorkNotes
 from airflow_hpc_provider._core.schedulers.panda.polling import by_request, explain
 from airflow_hpc_provider._core.schedulers.panda.replies import Message
 from airflow_hpc_provider._core.schedulers.panda.server import Server
@@ -60,6 +60,8 @@ async def read_results(server: Server, workspace: Workspace, attempts: Sequence[
             seen = observe(case) if case else None
             if seen and seen.state == attempt.outcome and seen.note:
                 left.message = seen.note
+            elif attempt.outcome == "timeout" and (walltime := WorkNotes.of(attempt.submission).walltime):
+                left.message = f"ran for longer than its walltime of {walltime} s"
         elif attempt.job.slot in too_large:
             left.fault = "bad_output"
             left.message = (

@@ -7,6 +7,7 @@ import re
 import ssl
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter
 
@@ -58,11 +59,12 @@ class Server:
         # The search is SQL's LIKE, over all users' requests.
         return await self._relay("get_request_id_by_name", lambda ids: ids.get(name) and int(ids[name]), name=name)
 
-    async def workflow_token(self, request: int) -> str:
-        """What iDDS wants to see before it adds a work to a request."""
+    async def workflow_identity(self, request: int) -> dict[str, Any]:
+        """What ties a work to its request. Without the user's name, its task is iDDS's, and the user cannot kill it."""
 
-        def read(rows: Any) -> str:
-            return str(rows[0]["request_metadata"]["workflow"]["attributes"]["_context"]["attributes"]["_token"])
+        def read(rows: Any) -> dict[str, Any]:
+            context = rows[0]["request_metadata"]["workflow"]["attributes"]["_context"]["attributes"]
+            return {"request_id": request, "token": str(context["_token"]), "username": rows[0]["username"]}
 
         return await self._relay("get_requests", read, request_id=request, with_metadata=True)
 
@@ -108,6 +110,14 @@ class Server:
         """Why not, if PanDA refuses."""
         reply = await self._api("POST", "task/kill", json={"task_id": task})
         return None if reply["success"] else self.quoted(reply.get("message"))
+
+    async def touch_sandbox(self, name: str) -> bool:
+        """Keeps it in the cache for another week. False if the cache no longer has it."""
+        host = urlsplit(self.connection.cache_url).netloc
+        reply = await self._api("POST", "file_server/touch_cache_file", host, json={"file_name": name})
+        if not reply["success"] and reply.get("message"):
+            raise ClusterUnreachable(f"{self.title} did not renew a sandbox: {self.quoted(reply['message'])}")
+        return bool(reply["success"])
 
     async def task_status(self, task: int) -> str | None:
         reply = await self._api("GET", "task/get_status", params={"task_id": task})
@@ -166,8 +176,8 @@ class Server:
                 raise ClusterUnreachable(f"{self.title} could not relay {command} to iDDS: {self.quoted(said)}")
         raise self._garbled(command, reply)
 
-    async def _api(self, method: str, path: str, **options: Any) -> dict[str, Any]:
-        reply = await self._send(method, f"https://{self.connection.host}/api/v1/{path}", path, {}, **options)
+    async def _api(self, method: str, path: str, host: str | None = None, **options: Any) -> dict[str, Any]:
+        reply = await self._send(method, f"https://{host or self.connection.host}/api/v1/{path}", path, {}, **options)
         if not isinstance(reply, dict) or "success" not in reply:
             raise self._garbled(path, reply)
         return reply

@@ -14,12 +14,16 @@ _STOPPED = {"Cancelled": "cancelled", "Suspended": "cancelled", "Expired": "time
 _ENDED = ("Finished", *_FAILED, *_STOPPED)
 _WAITING = ("New", "Ready", "Queue", "Throttling", "Built", "Transforming", "Terminating", "ToCancel", "Cancelling")
 _TASK_OVER = ("done", "finished", "failed", "broken", "aborted")
-# The pilot's error codes.
-_PILOT = {"1212": "out_of_memory", "1235": "out_of_memory", "1213": "timeout", "1150": "timeout"}
+# The pilot's error codes. 1150 is no time limit: it is for a job that has touched no file for two hours.
+_PILOT = {"1212": "out_of_memory", "1235": "out_of_memory", "1213": "timeout"}
 
 _NO_RESULT = (
     "finished, but published no result, so how the job ended is not known. Look in the task's log dataset, and "
     "raise the connection's grace_period if results come late at this site"
+)
+_NO_SELF_TEST = (
+    "not even its test message arrived: if no job's does, ask the site whether its pilots are super users of iDDS, "
+    "which takes results only from those and from a workflow's owner"
 )
 _ONLY_STOMP = (
     "finished, but this site's jobs publish their results over STOMP, and none was stored where it can be "
@@ -91,6 +95,8 @@ def _failure(facts: Facts) -> Observation:
         parts.append(f"pilot error {job.pilot_code}: {' '.join(job.pilot_said.split())[:300]}")
     if job and job.exit_code:
         parts.append(f"iDDS's runner exited with code {job.exit_code}")
+        if str(job.exit_code) == "255" and facts.message is None:
+            parts.append(_NO_SELF_TEST)
     if error := facts.message and facts.message.error:
         parts.append(error[:500])
     reason = _PILOT.get(str(job.pilot_code)) if job else None

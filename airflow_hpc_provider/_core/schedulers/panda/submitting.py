@@ -13,6 +13,7 @@ from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.site import Site
 from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.schedulers.panda import sandbox
+from airflow_hpc_provider._core.schedulers.panda.cache import Cache
 from airflow_hpc_provider._core.schedulers.panda.client import Client, open_client
 from airflow_hpc_provider._core.schedulers.panda.notes import GridNotes, Workflow, WorkNotes
 from airflow_hpc_provider._core.schedulers.panda.replies import mark
@@ -25,9 +26,14 @@ from airflow_hpc_provider.exceptions import HpcError, InvalidStage, OutcomeUnkno
 _MEGABYTE = 1024**2
 # The AID2E runner's default. iDDS has no way to leave memory to the site.
 _DEFAULT_MEMORY = 4000 * _MEGABYTE
+_DEFAULT_WALLTIME = 7 * 24 * 3600
 # To iDDS, a workflow's walltime is how long it waits for more works when it has none that are live.
 _OPEN_FOR = 30 * 24 * 3600
 _ON_THE_WORKFLOW = {"cloud", "site", "working_group", "task_type", "processing_type"}
+_DROPPED = Rejected(
+    "PanDA's cache has dropped the stage's sandbox, as it does after seven days in which nothing looks at the stage. "
+    "Run the task again, which uploads a new one."
+)
 
 
 class Submitter:
@@ -37,7 +43,12 @@ class Submitter:
 
     async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> dict[str, Answer]:
         answers: dict[str, Answer] = {}
-        tokens: dict[int, str] = {}
+        identities: dict[int, dict[str, Any]] = {}
+        if await Cache(self._server).has_dropped(workspace.stage):
+            # One of which a part may have been sent must still be followed.
+            answers = {each.submission.token: _DROPPED for each in batches if not WorkNotes.of(each.submission).request}
+            if not (batches := [each for each in batches if each.submission.token not in answers]):
+                return answers
         batch = batches[0]
         try:
             async with open_client(self._server) as client:
@@ -47,9 +58,9 @@ class Submitter:
                     if isinstance(request, Rejected):
                         answers[submission.token] = request
                         continue
-                    if request not in tokens:
-                        tokens[request] = await self._server.workflow_token(request)
-                    answers[submission.token] = await self._send(client, workspace, batch, request, tokens[request])
+                    if request not in identities:
+                        identities[request] = await self._server.workflow_identity(request)
+                    answers[submission.token] = await self._send(client, workspace, batch, identities[request])
         except HpcError as error:
             with WorkNotes.editing(batch.submission) as notes:
                 notes.doubted_at = time.time()
@@ -103,12 +114,13 @@ class Submitter:
             notes.put(stage)
         return made
 
-    async def _send(self, client: Client, workspace: Workspace, batch: Batch, request: int, token: str) -> Answer:
-        stage, submission = workspace.stage, batch.submission
+    async def _send(self, client: Client, workspace: Workspace, batch: Batch, identity: dict[str, Any]) -> Answer:
+        stage, submission, request = workspace.stage, batch.submission, identity["request_id"]
         due = await self._missing(submission, request) if WorkNotes.of(submission).request else submission.live
-        WorkNotes(request=request).put(submission)
+        walltime = batch.request.walltime if _time_limit(stage, batch.request) != stage.timeout else None
+        WorkNotes(request=request, sandbox=GridNotes.of(stage).sandbox, walltime=walltime).put(submission)
         workspace.save()
-        workflow = self._workflow(stage, batch.request) | {"request_id": request, "token": token}
+        workflow = self._workflow(stage, batch.request) | identity
         refusals: dict[int, Rejected] = {}
         for element, job in enumerate(batch.jobs, 1):
             if job.slot in due:
@@ -149,7 +161,7 @@ class Submitter:
                 "token": submission.token,
                 "slot": job.slot,
                 "attempt": submission.attempt,
-                "plan": contents.plan([job.slot], submission.attempt, stage.timeout).decode(),
+                "plan": contents.plan([job.slot], submission.attempt, _time_limit(stage, request)).decode(),
                 "limit": GridNotes.of(stage).result_limit,
                 "post_script": sandbox.post_script_name(options.post_script),
             },
@@ -162,12 +174,18 @@ def _workflow_name(stage: StageRef) -> str:
     return workflow.name if (workflow := GridNotes.of(stage).workflow) else ""
 
 
+def _time_limit(stage: StageRef, request: Request) -> float | None:
+    """PanDA ends no job at its task's walltime, so the wrapper does."""
+    return min(filter(None, [stage.timeout, request.walltime]), default=None)
+
+
 def _limits(request: Request) -> dict[str, Any]:
     """A work inherits none of these from its workflow but the memory."""
     return {
         "core_count": request.cpus or 1,
         "total_memory": math.ceil((request.memory or _DEFAULT_MEMORY) / _MEGABYTE),
-        "max_walltime": request.walltime,
+        # iDDS counts seconds, but hands the number on as it is to JEDI, which counts hours.
+        "max_walltime": math.ceil((request.walltime or _DEFAULT_WALLTIME) / 3600),
         "priority": request.options.get("priority"),
         # The default of 5 would multiply policy.retry_max.
         "max_attempt": 1,

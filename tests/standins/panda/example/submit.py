@@ -8,7 +8,7 @@ from idds.iworkflow.work import Work
 from idds.iworkflow.workflow import Workflow
 
 
-def submit(name, works):
+def submit(name, works, username=None):
     workflow = Workflow(name=name, service="panda", local=True, source_dir=str(Path.cwd()))
     workflow.queue, workflow.cloud = "TEST_QUEUE", "TEST"
     try:
@@ -16,6 +16,7 @@ def submit(name, works):
     finally:
         Path("/tmp", f"{name}.tar.gz").unlink(missing_ok=True)
     request_id = workflow.submit()
+    workflow.username = username
     transform_ids = []
     for each in works:
         work = Work(
@@ -27,7 +28,7 @@ def submit(name, works):
             map_results=True,
         )
         work.core_count, work.total_memory = 2, 3000
-        work.max_walltime, work.max_attempt = each.get("walltime", 600), each.get("attempts", 1)
+        work.max_attempt = each.get("attempts", 1)
         transform_ids.append(work.submit())
     return {"request_id": request_id, "transform_ids": transform_ids}
 

@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 
 from .loopback import LoopbackServer, grid_tls
-from .node import Node
+from .node import PILOT, Node
 
 
 def start(folder, ca_file, key):
@@ -27,8 +27,10 @@ def start(folder, ca_file, key):
         f"[database]\ndefault = sqlite:///{folder}/idds.db?timeout=60\npool_size = 64\n"
         f"[rest]\nhost = {rest.url}\ncacher_dir = {folder}\n"
     )
+    (folder / "auth.cfg").write_text(f"[Users]\nsuper_users = {PILOT}\n")
     os.environ.update(
         IDDS_CONFIG=str(folder / "idds.cfg"),
+        IDDS_AUTH_CONFIG=str(folder / "auth.cfg"),
         IDDS_AUTH_TYPE="oidc",
         IDDS_VO="panda",
         IDDS_OIDC_TOKEN=secrets.token_hex(16),

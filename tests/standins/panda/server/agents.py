@@ -34,6 +34,11 @@ class Task:
         # Once set, the task ends with this status as soon as its job is gone.
         self.verdict = None
 
+    @property
+    def owner(self):
+        """iDDS submits with a production role, so PanDA takes its word for whose task it is."""
+        return self.parameters.get("userName")
+
     def describe(self):
         work = self.work
         plain = ("name", "user", "request_id", "transform_id", "workload_id", "status", "task_status", "live")
@@ -199,7 +204,8 @@ class Agents:
 
     def _start(self, task):
         job_id = next(self._job_ids)
-        task.running = self._node.run(job_id, task.user, task.command_line, task.parameters["maxWalltime"])
+        # The task's maxWalltime, in hours, serves only to choose a queue: nothing ends a job at that time.
+        task.running = self._node.run(job_id, task.command_line)
         task.task_status = "running"
         self._jobs[job_id] = job = {
             "PandaID": job_id,
@@ -217,13 +223,11 @@ class Agents:
         threading.Thread(target=self._follow, args=[task, job], daemon=True).start()
 
     def _follow(self, task, job):
-        code, timed_out = task.running.wait()
+        code = task.running.wait()
         with self.lock:
             task.running = None
             job.update(endTime=_now(), transExitCode=str(code), jobStatus="finished")
-            if timed_out:
-                job.update(pilotErrorCode=1213, pilotErrorDiag="Reached batch system time limit")
-            if code or timed_out:
+            if code:
                 job["jobStatus"] = "failed"
             if task.verdict:
                 job["jobStatus"] = "cancelled"

@@ -13,6 +13,8 @@ from pathlib import Path
 import jwt
 
 HERE = Path(__file__).parent
+# iDDS takes results only from a request's owner and from its super users, so a site makes its pilots one.
+PILOT = "pilot"
 SCRIPTS = ("idds_parse_workflow_args", "run_workflow")
 
 
@@ -34,13 +36,13 @@ class Node:
                 env=self._env | {"IDDS_CONFIG": str(config)},
             )
 
-    def run(self, job_id, user, command_line, walltime):
+    def run(self, job_id, command_line):
         home = self._folder / str(job_id)
         work = home / "work"
         work.mkdir(parents=True)
         (work / self._wrapper.name).symlink_to(self._wrapper)
         (home / "job.sh").write_text(f"./{self._wrapper.name} {command_line}\n")
-        (home / "token").write_text(jwt.encode({"sub": user, "aud": "pilots", "pilot": True}, self._key))
+        (home / "token").write_text(jwt.encode({"sub": PILOT, "aud": "pilots", "pilot": True}, self._key))
         (home / "log").touch()
         env = self._env | {
             "HOME": str(home),
@@ -48,7 +50,7 @@ class Node:
             "PANDA_AUTH_DIR": str(home / "token"),
             "PANDA_AUTH_ORIGIN": "pilots",
         }
-        (home / "job.json").write_text(json.dumps({"env": env, "walltime": walltime}))
+        (home / "job.json").write_text(json.dumps({"env": env}))
         ours, theirs = socket.socketpair()
         with theirs:
             ours.sendall(f"{home}\n".encode())
@@ -71,9 +73,9 @@ class Job:
             self._line.shutdown(socket.SHUT_WR)
 
     def wait(self):
-        """Return the exit code and whether time ran out, once all of the job's processes are gone."""
+        """Return the exit code once all of the job's processes are gone."""
         with self._line, self._line.makefile() as replies:
-            return json.loads(replies.read() or "[137, false]")
+            return json.loads(replies.read() or "137")
 
 
 def _build_wrapper(path, config):

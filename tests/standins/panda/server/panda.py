@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import time
 from pathlib import Path
 
 import flask
@@ -13,6 +14,8 @@ from idds.client.clientmanager import ClientManager
 from idds.common.utils import json_dumps, json_loads
 
 MIB = 1024 * 1024
+DAY = 24 * 3600
+KEPT_FOR = 7 * DAY
 ENVELOPE = {"command_name": str, "args": str, "kwargs": str, "manager": bool, "json_outputs": bool}
 REFUSAL = "The site refuses this call"
 NO_CREDENTIALS = "SSL secure connection is required"
@@ -33,6 +36,7 @@ class Panda:
         app.post("/server/panda/relay_idds_command")(self._relay)
         app.get("/cache/<name>")(self._download)
         app.post("/api/v1/file_server/upload_cache_file")(self._upload)
+        app.post("/api/v1/file_server/touch_cache_file")(self._touch)
         app.post("/api/v1/task/kill")(self._kill)
         app.get("/api/v1/task/get_status")(self._task_status)
         app.get("/api/v1/task/get_job_ids")(self._job_ids)
@@ -133,6 +137,23 @@ class Panda:
 
         return self._answer("upload", act)
 
+    def _touch(self):
+        path = self._cache / Path(_read_argument("file_name", str)).name
+
+        def act():
+            if path.is_file():
+                path.touch()
+            return api_reply(path.is_file())
+
+        return self._answer("touch", act)
+
+    def age_cache(self, days):
+        for path in self._cache.iterdir():
+            touched = path.stat().st_mtime - days * DAY
+            os.utime(path, (touched, touched))
+            if time.time() - touched > KEPT_FOR:
+                path.unlink()
+
     def _kill(self):
         task_id, user = _read_argument("task_id", int), g.user
 
@@ -140,8 +161,8 @@ class Panda:
             task = self._agents.task(task_id)
             if task is None:
                 return api_reply(False, f"jediTaskID={task_id} not found", 2)
-            if task.user != user or not self._settings.kill_permitted:
-                return api_reply(False, "Permission denied: not the task owner or no production role", 3)
+            if task.owner != user or not self._settings.kill_permitted:
+                return api_reply(False, "not the task owner or no production role")
             if not task.live:
                 return api_reply(False, f"Command rejected: the task is in {task.task_status} status", 4)
             self._agents.kill(task)

@@ -85,11 +85,9 @@ def supervise(agents):
             pass_fds=[theirs.fileno()],
             process_group=0,
         )
-    deadline = time.monotonic() + (job["walltime"] or float("inf"))
     launchers = {}
-    timed_out = False
     try:
-        while shell.poll() is None and not (timed_out := time.monotonic() > deadline):
+        while shell.poll() is None:
             ready, _, _ = select.select([agents, launches], [], [], 0.03)
             if agents in ready:
                 break
@@ -108,7 +106,7 @@ def supervise(agents):
         code = shell.poll()
         kill_descendants()
     with suppress(OSError):
-        agents.sendall(json.dumps([shell_code(-signal.SIGTERM if code is None else code), timed_out]).encode())
+        agents.sendall(json.dumps(shell_code(-signal.SIGTERM if code is None else code)).encode())
 
 
 def shell_code(code):

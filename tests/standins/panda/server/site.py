@@ -25,6 +25,7 @@ class Site:
 
         self.requests, self.works, self.force = self._agents.requests, self._agents.works, self._agents.force
         self.fault, self.lift = self._faults.arm, self._faults.lift
+        self.age_cache = self._panda.age_cache
 
     def calls(self):
         return list(self._panda.calls)

@@ -1,0 +1,38 @@
+"""Keeps sandboxes in PanDA's cache, which drops a file that has not been touched for seven days."""
+
+import contextlib
+import time
+
+from airflow_hpc_provider._core.model.references import StageRef
+from airflow_hpc_provider._core.schedulers.panda.notes import GridNotes, WorkNotes
+from airflow_hpc_provider._core.schedulers.panda.server import Server
+from airflow_hpc_provider.exceptions import ClusterUnreachable
+
+_DAY = 24 * 3600
+_RENEW_EVERY = _DAY / 4
+_KEPT_FOR = 7 * _DAY
+
+
+class Cache:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._renewed: dict[str, float] = {}
+
+    async def renew(self, stage: StageRef) -> None:
+        """The sandboxes of the jobs that wait on the grid, and of those that may yet be sent."""
+        notes, now = GridNotes.of(stage), time.time()
+        self._renewed = {name: at for name, at in self._renewed.items() if now < at + _RENEW_EVERY}
+        since = {WorkNotes.of(sub).sandbox: sub.submitted_at for sub in reversed(list(stage.watched()))}
+        for name, at in (since | {notes.sandbox: notes.uploaded_at}).items():
+            if name and name not in self._renewed and now > at + _RENEW_EVERY:
+                self._renewed[name] = now
+                # There are many more chances before the week is over.
+                with contextlib.suppress(ClusterUnreachable):
+                    await self._server.touch_sandbox(name)
+
+    async def has_dropped(self, stage: StageRef) -> bool:
+        """Whether the sandbox for new jobs is known to be gone, as when nothing has watched the stage for a week."""
+        notes = GridNotes.of(stage)
+        with contextlib.suppress(ClusterUnreachable):
+            return time.time() > notes.uploaded_at + _KEPT_FOR and not await self._server.touch_sandbox(notes.sandbox)
+        return False
