@@ -87,6 +87,10 @@ class SharedFolder(Staging):
         guard = f'[ "$(uname -n)" = {quote(notes.host)} ] || exit {_ELSEWHERE}\n' if notes.host else ""
         enter = f"cd {quote(notes.folder)} && [ -e {layout.MARKER} ] || exit {_GONE}\n"
         reply = await self.transport.run(guard + enter + script)
+        if reply.code == _GONE:
+            (trouble,) = self.troubles([stage], await self.transport.run(self.check([stage])))
+            if isinstance(trouble, UnknownFormat):
+                raise trouble
         if reply.code in (_GONE, _ELSEWHERE):
             raise self._gone(notes) if reply.code == _GONE else elsewhere(notes)
         return reply
