@@ -9,8 +9,9 @@ import pytest
 
 from airflow_hpc_provider import Job, Policy, Resources
 from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider._core.model.faults import StageGone
+from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat
 from airflow_hpc_provider._core.model.observations import LogRequest
+from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.hooks.clusterx import ClusterxHook
 from airflow_hpc_provider.testing._sshd import Sshd
@@ -52,6 +53,12 @@ def trace(tmp_path):
     return Trace(tmp_path / "trace")
 
 
+def read_log(hook, stage_id, offset):
+    ledger = ledger_of(hook, stage_id)
+    request = LogRequest(ledger.submissions[0], 0, "stdout", offset, 100)
+    return portal.run(hook._watcher.scheduler.staging.read_logs([(ledger, request)]))[0]
+
+
 def rank():
     import os
 
@@ -66,7 +73,7 @@ def test_resources_and_a_sites_defaults_become_parameters(platform, connect):
     job = Job(name="Case_7", command='[ "$KEY" = s3cret ]', env={"KEY": "s3cret"}, resources=resources)
     assert hook.run_stage("SFT", [job], FAST).success
     (sent,) = platform.submissions()
-    expected = {"gpus_per_task": 4, "cpus_per_task": 32, "memory_per_task": 256, "tasks_per_node": 2, "no_env": True}
+    expected = {"gpus_per_task": 8, "cpus_per_task": 64, "memory_per_task": 512, "tasks_per_node": 2, "no_env": True}
     assert (expected | options | {"image": "images.example.org/x:1"}).items() <= sent.items()
     assert re.fullmatch("sft-case-7-1-hpc-[0-9a-f]{16}", sent["job_name"])
     assert "s3cret" not in "".join(platform.scripts())
@@ -85,7 +92,6 @@ def test_no_gpus_does_not_mean_no_cpus(platform, hook):
         ({"resources": {"options": {"image_pull_policy": "Always"}}}, "has no parameter 'image_pull_policy'"),
         ({"resources": {"options": {"priority": "high"}}}, "priority: Input should be a valid integer"),
         ({"resources": {"options": {"num_nodes": 2}}}, "Use resources.nodes"),
-        ({"resources": {"gpus": 3, "tasks_per_node": 2}}, "multiple of tasks_per_node"),
         ({"outputs": ["a.txt"]}, "outputs back without a shared folder. Set the connection's work_dir"),
         ({"inputs": [{"text": "x" * 2**21, "path": "big"}]}, "carries only 1 MB"),
     ],
@@ -219,11 +225,68 @@ def test_a_job_that_cannot_see_the_folder_shows_the_platforms_log(platform, hook
     assert "work_dir must be mounted" in finish(hook, stage_id).error_message
 
 
-def test_a_log_that_cannot_be_read_costs_only_the_objectives(platform, connect):
+def test_a_job_whose_result_cannot_be_read_does_not_complete(platform, connect):
     platform.arm("log_fails", times=None)
-    jobs = [TRUE, Job(command="false"), Job(function=rank)]
+    jobs = [Job(command="bash fit", inputs={"text": 'echo 1 >"$HPC_OBJECTIVES"', "path": "fit"}), Job(command="false")]
     result = connect(shared=False, grace_period=1).run_stage("s", jobs, FAST)
-    assert [job.reason for job in result.job_statuses] == [None, "exit_code", "lost"]
+    assert [job.reason for job in result.job_statuses] == ["lost", "exit_code"]
+    assert "Set the connection's work_dir" in result.error_message
+
+
+@on("volc")
+def test_a_log_of_100_lines_keeps_the_exit_code_and_admits_lost_objectives(connect):
+    large = 'printf \'"%s"\' "$(head -c 450000 /dev/urandom | base64 -w 0)" >"$HPC_OBJECTIVES"'
+    jobs = [Job(command='seq 500; echo 7 >"$HPC_OBJECTIVES"'), Job(command=large), Job(command=f"{large}; exit 3")]
+    statuses = connect(shared=False).run_stage("s", jobs, FAST).job_statuses
+    assert [(job.reason, job.return_code, job.objectives) for job in statuses] == [
+        (None, 0, 7),
+        ("lost", 0, None),
+        ("exit_code", 3, None),
+    ]
+
+
+@on("volc")
+def test_a_live_log_goes_on_when_its_first_lines_are_dropped(platform, connect, trace):
+    hook = connect(shared=False)
+    stage_id = hook.submit_stage("s", [Job(command=f"seq 100 299; {trace.wait}; seq 300 302; sleep 300")], FAST)
+    (job,) = platform.jobs.values()
+    wait_for(lambda: "299" in "".join(log.read_text() for log in job.cwd.glob("worker-0.log")))
+    first = read_log(hook, stage_id, 0)
+    trace.go()
+    wait_for(lambda: "302" in (job.cwd / "worker-0.log").read_text())
+    second = read_log(hook, stage_id, first.end)
+    assert second.data.split() == [b"300", b"301", b"302"]
+    assert read_log(hook, stage_id, second.end) is None
+
+
+@on("ssp")
+def test_ssp_gets_short_names_gives_its_log_and_finds_a_config_elsewhere(platform, connect, tmp_path):
+    config = platform.config_file.rename(tmp_path / "site.yaml")
+    hook = connect(shared=False, login_setup=f"export CLUSTERX_CFG_PATH={config}")
+    (job,) = hook.run_stage("a stage with a long name", [Job(function=rank)], FAST).job_statuses
+    assert job.objectives == [0]
+    assert re.fullmatch("a-stage-w-1-hpc-[0-9a-f]{16}", platform.submissions()[0]["job_name"])
+
+
+@pytest.mark.parametrize(("fault", "creates"), [("reset", 1), ("not_connected", 2)])
+def test_the_packages_own_retry_makes_no_second_job(platform, connect, trace, fault, creates):
+    platform.arm(fault)
+    assert connect(shared=False).run_stage("s", [Job(command=trace.count)], FAST).success
+    assert (platform.calls["create"], len(platform.jobs), trace.runs()) == (creates, 1, ["job_0"])
+
+
+def test_a_folder_of_a_newer_format_is_not_taken_for_a_deleted_one(platform, hook):
+    platform.hold()
+    ledger = ledger_of(hook, hook.submit_stage("s", [TRUE], FAST))
+    (marker,) = platform.shared.glob(f"*/{layout.MARKER}")
+    marker.rename(marker.with_name(layout.ANY_MARKER.replace("*", "99")))
+    scheduler = hook._watcher.scheduler
+    try:
+        assert isinstance(portal.run(scheduler.poll([ledger]))[0], UnknownFormat)
+        with pytest.raises(UnknownFormat):
+            portal.run(scheduler.staging._folder.claim(ledger, ledger.submissions[0].token, "void"))
+    finally:
+        marker.touch()
 
 
 def test_a_log_that_shows_late_is_awaited(platform, connect):
@@ -236,15 +299,9 @@ def test_a_log_that_shows_late_is_awaited(platform, connect):
 def test_a_running_jobs_log_is_read_in_pieces(connect, trace, shared):
     hook = connect(shared)
     stage_id = hook.submit_stage("s", [Job(command=f"echo one; {trace.wait}; echo two; sleep 300")], FAST)
-
-    def read(offset):
-        ledger = ledger_of(hook, stage_id)
-        request = LogRequest(ledger.submissions[0], 0, "stdout", offset, 100)
-        return portal.run(hook._watcher.scheduler.staging.read_logs([(ledger, request)]))[0]
-
-    first = wait_for(lambda: read(0))
+    first = wait_for(lambda: read_log(hook, stage_id, 0))
     trace.go()
-    assert (first.data, wait_for(lambda: read(first.end)).data) == (b"one\n", b"two\n")
+    assert (first.data, wait_for(lambda: read_log(hook, stage_id, first.end)).data) == (b"one\n", b"two\n")
 
 
 def test_walltime_stops_the_job_and_counts_only_running_time(platform, hook, trace):

@@ -4,15 +4,17 @@ Standard input holds one JSON request. The last line of standard output is the a
 ``{"fatal": ...}``; the empty lines before it show that work goes on. All else goes to standard error.
 """
 
+import contextlib
 import importlib
 import importlib.util
+import inspect
 import json
 import os
 import re
 import signal
 import sys
 import time
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, Iterator, List, Optional
 
 Json = Dict[str, Any]
 
@@ -20,6 +22,8 @@ CONFIG = "~/.config/clusterx.yaml"
 # Fewer jobs than this cost less to ask for one by one than to find in a listing.
 WORTH_A_LISTING = 3
 MOST_MARKED = 2 * 1024**2
+LOG_HOURS = 24
+ANCHOR = 200
 
 
 class Fatal(Exception):
@@ -32,6 +36,35 @@ class Failed(Exception):
 
 class Late(BaseException):
     """Not an Exception, which the package's own retrying would swallow."""
+
+
+class Broken(BaseException):
+    """A request that may have arrived has lost its reply. Not an Exception, for the same reason."""
+
+
+@contextlib.contextmanager
+def sent_once() -> Iterator[None]:
+    """After a connection error the package sends its request again, which can make a second job."""
+    if importlib.util.find_spec("requests") is None:
+        yield
+        return
+    requests: Any = importlib.import_module("requests")
+    send = requests.Session.send
+
+    def send_once(session: Any, request: Any, **options: Any) -> Any:
+        try:
+            return send(session, request, **options)
+        except (requests.ConnectionError, requests.Timeout) as error:
+            cause = type(getattr(error.args[0], "reason", None)).__name__ if error.args else ""
+            if request.method == "GET" or cause in ("NewConnectionError", "NameResolutionError", "ConnectTimeoutError"):
+                raise
+            raise Broken(error) from None
+
+    requests.Session.send = send_once
+    try:
+        yield
+    finally:
+        requests.Session.send = send
 
 
 def told(error: BaseException) -> str:
@@ -56,8 +89,9 @@ class Bridge:
                 "{} cannot import clusterx. Set the connection's python to an interpreter that has your site's "
                 "build. The package of that name on PyPI is unrelated.".format(sys.executable)
             )
-        if not os.path.exists(os.path.expanduser(CONFIG)):
-            raise Fatal("There is no {}. Run `clusterx config` there once.".format(os.path.expanduser(CONFIG)))
+        config = os.path.expanduser(os.environ.get("CLUSTERX_CFG_PATH") or CONFIG)
+        if not os.path.exists(config):
+            raise Fatal("There is no {}. Run `clusterx config` there once.".format(config))
         try:
             self.backend = self.call(importlib.import_module, "clusterx.config").CLUSTER
             entry = self.call(importlib.import_module, "clusterx.launcher").CLUSTER_MAPPING[self.backend]
@@ -66,7 +100,7 @@ class Bridge:
                 raise
             raise Fatal(
                 "clusterx cannot be loaded ({}). Check {}, and that the package is your site's build and not "
-                "the unrelated one on PyPI.".format(error, CONFIG)
+                "the unrelated one on PyPI.".format(error, config)
             ) from None
         if entry["type"] is None:
             why = str(entry.get("traceback")).strip().splitlines()[-1]
@@ -87,7 +121,7 @@ class Bridge:
             raise Failed(
                 "the call timed out after {:g} s (the connection's call_timeout)".format(self.timeout)
             ) from None
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, Broken) as error:
             raise Failed(told(error)) from None
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
@@ -104,8 +138,8 @@ class Bridge:
         self.listing(1)
         return str(self.backend)
 
-    def check(self, params: List[Json]) -> List[Optional[str]]:
-        return [self.flaw(each) for each in params]
+    def check(self, params: List[Json]) -> Json:
+        return {"backend": str(self.backend), "flaws": [self.flaw(each) for each in params]}
 
     def flaw(self, params: Json) -> Optional[str]:
         # The model would drop an unknown field without a word.
@@ -128,9 +162,9 @@ class Bridge:
             if flaw:
                 return [*answers, {"invalid": flaw}]
             try:
-                answers.append(
-                    {"id": self.call(lambda given: str(self.cluster.run(self.params(**given)).job_id), each)}
-                )
+                with sent_once():
+                    job_id = self.call(lambda given: str(self.cluster.run(self.params(**given)).job_id), each)
+                answers.append({"id": job_id})
             except Failed as error:
                 return [*answers, {"error": str(error)}]
         return answers
@@ -183,7 +217,7 @@ class Bridge:
     def poll(self, ids: List[str], twins: List[str], marks: Dict[str, str]) -> Json:
         """By id: a job; None for one that the platform does not know; nothing where that is in doubt.
 
-        Also the listed jobs with a label in ``twins``. A failed job brings the lines of its log with its mark.
+        Also the listed jobs with a label in ``twins``. A failed job brings the verdict in its log.
         """
         listed: Optional[List[Json]] = None
         if twins or len(ids) >= WORTH_A_LISTING:
@@ -203,7 +237,7 @@ class Bridge:
                 raise next(iter(errors.values()))
         for each, job in jobs.items():
             if job and job["status"] == "Failed" and each in marks:
-                job["marked"] = self.log(each, marks[each], 0, 0).get("marked", [])[:1]
+                job["verdict"] = self.log(each, marks[each], 0, 0).get("verdict")
         return {"jobs": jobs, "twins": [job for job in listed or () if any(each in job["name"] for each in twins)]}
 
     def listed(self, count: int) -> Optional[List[Json]]:
@@ -250,20 +284,30 @@ class Bridge:
     def logs(self, requests: List[Json]) -> List[Json]:
         return [self.log(**each) for each in requests]
 
-    def log(self, job_id: str, mark: str, offset: int, limit: int) -> Json:
-        """What follows ``mark`` on each line that has it, and the end of the other text beyond ``offset``."""
+    def log(self, job_id: str, mark: str, offset: int, limit: int, anchor: str = "") -> Json:
+        """The verdict and the archive on the lines with ``mark``, and the end of the other text beyond ``offset``.
+
+        Some back ends give only a log's last lines, in which the place is found by the ``anchor`` of the last answer.
+        """
+        # On ssp a live log needs a worker's name, and a search of the last hours does not.
+        search = {"hours": LOG_HOURS} if "hours" in inspect.signature(self.cluster.get_log).parameters else {}
         try:
-            text = str(self.call(self.cluster.get_log, job_id) or "")
+            text = str(self.call(self.cluster.get_log, job_id, **search) or "")
         except Failed as error:
             return {"error": str(error)}
         lines = text.splitlines(True)
         plain = "".join(line for line in lines if mark not in line).encode(errors="replace")
         marked = [line.partition(mark)[2].strip() for line in lines if mark in line]
-        start = max(offset if offset <= len(plain) else 0, len(plain) - limit)
+        packed = [line for line in marked if " " not in line]
+        before, start = bytes.fromhex(anchor), min(offset, len(plain))
+        if not plain[:start].endswith(before) or (offset > start and not before):
+            start = plain.rfind(before) + len(before) if before and before in plain else 0
         return {
-            "text": plain[start:].decode(errors="replace"),
-            "size": len(plain),
-            "marked": marked if sum(map(len, marked)) <= MOST_MARKED else marked[:1],
+            "text": plain[max(start, len(plain) - limit) :].decode(errors="replace"),
+            "size": offset + len(plain) - start,
+            "anchor": plain[-ANCHOR:].hex(),
+            "verdict": next((line for line in reversed(marked) if " " in line), None),
+            "packed": packed if sum(map(len, packed)) <= MOST_MARKED else [],
         }
 
 

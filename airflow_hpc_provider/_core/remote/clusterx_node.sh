@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2154
 # The command of a clusterx job that has no shared folder. It unpacks a sealed folder, runs it, and prints what
-# must come back into the platform's log, on lines that begin with $hpc_mark: the verdict, then an archive.
+# must come back into the platform's log, on lines that begin with $hpc_mark: an archive, then the verdict,
+# which so survives where only a log's last lines are kept.
 #
 # Set before this text: hpc_mark, hpc_rank, hpc_archive (base64), hpc_out, hpc_err and hpc_objectives_limit.
 
@@ -22,10 +23,10 @@ hpc_code=1
 
 echo
 if [ "$hpc_rank" = 0 ]; then
-    echo "$hpc_mark$hpc_verdict"
     find results -name '*.objectives.*' -size +"$hpc_objectives_limit"c -delete
     mkdir -p "results/${hpc_out%/*}"
     for hpc_log in "$hpc_out" "$hpc_err"; do tail -c 8192 "$hpc_log" >"results/$hpc_log"; done
     tar -czf - results | base64 -w 4000 | sed "s/^/$hpc_mark/"
+    echo "$hpc_mark$hpc_verdict"
 fi
 exit "$hpc_code"

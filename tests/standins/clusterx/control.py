@@ -15,9 +15,9 @@ from tests.standins import CLEAN_PATH, Job, StandIn
 @dataclass(frozen=True)
 class Quirks:
     backend: str = "aliyun"
-    """``aliyun``, ``volc``, or a key for the brainpp-like back end: ``brainpp`` or ``rjob``."""
+    """``aliyun``, ``volc``, ``ssp``, or a key for the brainpp-like back end: ``brainpp`` or ``rjob``."""
     later_build: bool = False
-    """Whether the parameters have ``image_pull_policy``."""
+    """Whether the parameters have ``image_pull_policy``, and ``CLUSTERX_CFG_PATH`` is obeyed."""
     name_suffix: bool = False
     """Whether the server appends ``-<random>`` to a name. A brainpp job's id is its name."""
     max_name_length: int = 256
@@ -33,6 +33,7 @@ class Quirks:
 PROFILES = {
     "aliyun": Quirks(),
     "volc": Quirks(backend="volc", newest_first=False, max_name_length=63, stopping_ended_raises=True),
+    "ssp": Quirks(backend="ssp", later_build=True, max_name_length=32),
     "brainpp": Quirks(
         backend="brainpp",
         later_build=True,
@@ -85,11 +86,12 @@ class ClusterxStandIn(StandIn):
     makes a ``create`` and then a ``get``. A submission is the run parameters as a dict. `force_state` takes
     the platform's own word, such as ``FailedHolding``. `crowd` fills listings with other jobs.
 
-    More faults: ``read_back_fails`` (``run`` raises after creating the job) and ``hang`` (a call never
-    returns). Every error is a plain RuntimeError, as the package has no types for them, in made-up words.
+    More faults: ``read_back_fails`` (``run`` raises after creating the job), ``reset`` (the connection breaks
+    after the job is made), ``not_connected`` (it is never made) and ``hang`` (a call never returns). Other errors
+    are a plain RuntimeError, as the package has no types for them, in made-up words.
     """
 
-    FAULTS = StandIn.FAULTS | {"read_back_fails", "hang"}
+    FAULTS = StandIn.FAULTS | {"read_back_fails", "reset", "not_connected", "hang"}
     IMAGE = "images.example.org/tests/ubuntu:22.04"
     PARTITION = "main_pool"
 
@@ -129,6 +131,8 @@ class ClusterxStandIn(StandIn):
         self.config_file = home / ".config/clusterx.yaml"
         self.config_file.write_text(json.dumps({"default": self.quirks.backend, self.quirks.backend: section}))
         self.env = {"HOME": str(home), "PYTHONPATH": str(Path(__file__).with_name("site"))}
+        if self.quirks.later_build:
+            self.env["STANDIN_LATER_BUILD"] = "1"
         exports = shlex.join(f"{name}={value}" for name, value in self.env.items())
         launcher = self.folder / "python"
         launcher.write_text(f'#!/bin/sh\nexport {exports}\nexec {shlex.quote(sys.executable)} "$@"\n')
@@ -155,13 +159,18 @@ class ClusterxStandIn(StandIn):
             return {**reply, "value": [{"html": "<h1>200</h1>"}] if call == "list" else {}}
         if call == "create":
             request["uid"] = uid
+            if self._meets("not_connected"):
+                return {**reply, "value": {"broken": "not_connected"}}
         try:
-            return {**reply, "value": getattr(self, f"_on_{call}")(**request)}
+            value = getattr(self, f"_on_{call}")(**request)
+            return {**reply, "value": {"broken": "reset"} if call == "create" and self._meets("reset") else value}
         except _Rejection as rejection:
             return {**reply, "error": str(rejection)}
 
     def _on_create(self, params, script, uid):
         name = params["job_name"]
+        if self.quirks.backend == "ssp" and len(name) > self.quirks.max_name_length:
+            raise _Rejection("invalid TrainingJob.Name: value length must be between 1 and 32 runes, inclusive")
         if len(name) > self.quirks.max_name_length or (
             self.quirks.strict_names and not re.fullmatch("[a-z0-9]([a-z0-9-]*[a-z0-9])?", name)
         ):
@@ -176,7 +185,7 @@ class ClusterxStandIn(StandIn):
             raise _Rejection("QuotaExceeded: code 400, the number of jobs has reached the limit")
         if self.quirks.name_suffix:
             name += "-" + secrets.token_hex(3)
-        prefix = {"aliyun": "dlc", "volc": "t-"}.get(self.quirks.backend)
+        prefix = {"aliyun": "dlc", "volc": "t-", "ssp": "pt-"}.get(self.quirks.backend)
         job_id = prefix + secrets.token_hex(7) if prefix else name
         if job_id in self.jobs:
             raise _Rejection(f"AlreadyExists: code 409, {job_id}")
@@ -207,7 +216,8 @@ class ClusterxStandIn(StandIn):
         if not logs and self.quirks.backend != "aliyun":
             raise _Rejection("InvalidState: code 400, the job has no instance")
         shown = logs[:1] if self.quirks.backend == "aliyun" else logs
-        return "".join(path.read_text(errors="replace") for path in shown)
+        text = "".join(path.read_text(errors="replace") for path in shown)
+        return "\n".join(text.splitlines()[-100:]) if self.quirks.backend == "volc" else text
 
     def _on_stop(self, job_id):
         job = self._find(job_id)
@@ -232,15 +242,14 @@ class ClusterxStandIn(StandIn):
         else:
             state = queued if job.state == "queued" else stopping if job.cause else running
         moments = {"submit_time": job.submitted_at, "start_time": job.started_at, "end_time": job.ended_at}
-        tasks = job.request.get("tasks_per_node", 1)
         return {
             "job_id": job.id,
             "job_name": job.name,
             "status": job.forced_state or state,
             "user": "tester",
-            "gpus_per_node": job.request.get("gpus_per_task", 0) * tasks,
-            "cpus_per_node": job.request.get("cpus_per_task", 0) * tasks,
-            "memory": f"{job.request.get('memory_per_task', 0) * tasks}Gi",
+            "gpus_per_node": job.request.get("gpus_per_task", 0),
+            "cpus_per_node": job.request.get("cpus_per_task", 0),
+            "memory": f"{job.request.get('memory_per_task', 0)}Gi",
             "num_nodes": job.request["num_nodes"],
             "partition": job.request["partition"],
             "cmd": f"bash {job.argv[-1]}" if job.argv else "true",

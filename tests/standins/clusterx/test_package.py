@@ -40,7 +40,8 @@ def test_job_runs_and_another_process_sees_it(profile):
         assert "exit_code" not in job
         site.wait_until_idle()
         calls = "[cluster.get_job_info({0!r}).status, cluster.get_log({0!r})]".format(job["job_id"])
-        assert evaluate(site, calls) == ["Failed", "[]\n"]
+        status, log = evaluate(site, calls.replace(")]", ", hours=1)]") if profile == "ssp" else calls)
+        assert (status, log.strip()) == ("Failed", "[]")
 
 
 def test_run_can_raise_with_a_job_that_a_full_listing_hides():

@@ -1,6 +1,8 @@
 """The command that clusterx runs, once on every node of a job."""
 
 import base64
+from collections.abc import Mapping
+from typing import Any
 
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
@@ -9,6 +11,7 @@ from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.staging import budget, contents, layout, parcel
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.layout import root_of
+from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.upload import archive
 from airflow_hpc_provider._core.transports.shell import quote
 from airflow_hpc_provider.exceptions import InvalidStage
@@ -42,6 +45,11 @@ def time_limit(stage: StageRef, request: Request) -> float | None:
 def mark(submission: SubmissionRef) -> str:
     """Begins the lines of a job's log that are meant for us."""
     return f"{submission.label}:"
+
+
+def record_in(answer: Mapping[str, Any]) -> Record | None:
+    """The verdict that the bridge has found in a job's log."""
+    return parcel.parse_verdict(f"{answer.get('verdict')}\n".encode())
 
 
 def plan(stage: StageRef, batch: Batch, grace: float) -> bytes:

@@ -22,6 +22,10 @@ _RESOURCES = {
 }
 
 
+class PlatformNotes(Notes):
+    backend: str | None = None
+
+
 class JobNotes(Notes):
     #: Stored before the job is sent, so without it there is none.
     name: str | None = None
@@ -41,22 +45,17 @@ def check(request: Request) -> None:
     request.refuse("clusterx", "account")
     if taken := request.options.keys() & _RESOURCES.keys():
         raise InvalidStage(f"resources.options cannot set {min(taken)}. Use {_RESOURCES[min(taken)]}.")
-    if (request.gpus or 0) % (request.tasks_per_node or 1):
-        raise InvalidStage(
-            f"clusterx gives GPUs to tasks, and {request.gpus} cannot be shared among {request.tasks_per_node}. "
-            "Make resources.gpus a multiple of tasks_per_node."
-        )
 
 
 def of_request(request: Request) -> dict[str, Any]:
     """What is unset is left out: a partition of None raises, and on aliyun 0 GPUs alone would mean 0 CPUs."""
-    tasks = request.tasks_per_node or 1
+    # Despite their names, a node gets the amounts per task as they are, however many tasks it has.
     given = {
         "num_nodes": request.nodes,
         "tasks_per_node": request.tasks_per_node,
-        "cpus_per_task": request.cpus,
-        "gpus_per_task": (request.gpus or 0) // tasks,
-        "memory_per_task": math.ceil((request.memory or 0) / tasks / _GIB),
+        "cpus_per_task": (request.cpus or 0) * (request.tasks_per_node or 1),
+        "gpus_per_task": request.gpus,
+        "memory_per_task": math.ceil((request.memory or 0) / _GIB),
         "partition": request.queue,
         "image": request.image,
     }
@@ -64,8 +63,9 @@ def of_request(request: Request) -> dict[str, Any]:
     return {"no_env": True, **{key: value for key, value in given.items() if value}, **request.options}
 
 
-def job_name(stage: StageRef, submission: SubmissionRef, job: FrozenJob, longest: int) -> str:
+def job_name(stage: StageRef, submission: SubmissionRef, job: FrozenJob, longest: int | None) -> str:
     """It ends with the number of the send and the token: a job is not told its id, so these are its identity."""
+    longest = longest or (32 if PlatformNotes.of(stage).backend == "ssp" else 50)
     tail = f"-{submission.sends}-{submission.label}"
     words = re.findall(
         r"[a-z0-9]+", str(job.request.options.get("job_name") or f"{stage.stage_name} {job.name}").lower()

@@ -14,7 +14,7 @@ from airflow_hpc_provider._core.schedulers.base import Cancel
 from airflow_hpc_provider._core.schedulers.clusterx import launching
 from airflow_hpc_provider._core.schedulers.clusterx.bridge import Bridge
 from airflow_hpc_provider._core.schedulers.clusterx.parameters import JobNotes
-from airflow_hpc_provider._core.staging import layout, parcel, records
+from airflow_hpc_provider._core.staging import layout, records
 from airflow_hpc_provider._core.staging.files import Read, RemoteFiles
 from airflow_hpc_provider._core.staging.layout import root_of
 from airflow_hpc_provider._core.staging.records import Record
@@ -111,8 +111,7 @@ def _observe(
         failures = (each for each in nodes if each and each.outcome not in (COMPLETED, "missing_output"))
         record = next(failures, nodes[0] if all(nodes) else None)
     else:
-        marked = job.get("marked") if job else None
-        record = parcel.parse_verdict(f"{marked[0]}\n".encode()) if marked else None
+        record = launching.record_in(job or {})
     if said is None:
         # That the platform does not know a job is only inferred.
         return replace(verdict(Evidence(None, record, unrecorded=_FORGOTTEN)), provisional=True)

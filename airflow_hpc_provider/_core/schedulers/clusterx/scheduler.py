@@ -38,7 +38,10 @@ class ClusterxScheduler(Scheduler):
     async def prepare(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
         kinds = list({repr(job.request): job for job in reversed(jobs)}.values())
         params = [parameters.of_request(job.request) for job in kinds]
-        for job, flaw in zip(kinds, await self._bridge.call("check", params=params), strict=True):
+        checked = await self._bridge.call("check", params=params)
+        with parameters.PlatformNotes.editing(workspace.stage) as notes:
+            notes.backend = checked["backend"]
+        for job, flaw in zip(kinds, checked["flaws"], strict=True):
             if flaw:
                 raise InvalidStage(f"Job {job.name!r} is invalid: {flaw}. Correct its resources.")
         if self._work_dir or root_of(workspace.stage):

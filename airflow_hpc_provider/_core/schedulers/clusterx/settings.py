@@ -21,5 +21,5 @@ class ClusterxSettings(RefusalSettings, TransportSettings):
     lookup_tries: PositiveInt = shown(6, "Lookup tries", "How often to look for a job after a submit error")
     lookup_interval: Seconds = shown(5, "Lookup interval", "Seconds between those looks")
     log_delay: Seconds = shown(10, "Log delay", "Seconds for which the end of a job's log is awaited")
-    max_name_length: Annotated[int, Field(ge=24)] = shown(50, "Longest job name", "In characters")
+    max_name_length: Annotated[int, Field(ge=24)] | None = shown(None, "Longest job name", "Default 50; 32 on ssp")
     rank_variable: _Variable | None = shown(None, "Rank variable", "Default NODE_RANK, MLP_ROLE_INDEX or RANK")

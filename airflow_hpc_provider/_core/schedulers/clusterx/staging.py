@@ -25,6 +25,7 @@ from airflow_hpc_provider._core.staging.listing import StageFolder
 from airflow_hpc_provider._core.staging.parcel import ReturnedFiles
 
 _LOGS_IN_ONE_CALL = 100
+_MOST_ANCHORS = 1000
 _LARGEST_ARCHIVE = 2 * budget.OBJECTIVES_EACH
 
 
@@ -34,6 +35,8 @@ class ClusterxStaging(Staging):
     def __init__(self, bridge: Bridge) -> None:
         self._bridge, self._folder = bridge, bridge.folder
         self.keeps_payloads = bridge.settings.work_dir is not None
+        #: By job and offset, how the log ended there.
+        self._anchors: dict[tuple[str, int], str] = {}
 
     async def read_scripts(self, patterns: Sequence[str]) -> Mapping[str, Mapping[str, bytes]]:
         return await self._folder.read_scripts(patterns)
@@ -45,11 +48,16 @@ class ClusterxStaging(Staging):
             if JobNotes.of(ask.submission).shared:
                 shared[at] = stage, ask
             elif ask.stream == "stdout" and ask.submission.native_id:
-                carried[at] = _log_request(ask.submission, ask.offset, ask.limit)
+                anchor = self._anchors.get((ask.submission.native_id, ask.offset), "")
+                carried[at] = _log_request(ask.submission, ask.offset, ask.limit) | {"anchor": anchor}
         pieces = dict(zip(shared, await self._folder.read_logs(list(shared.values())), strict=True))
         logs = await self._bridge.ask("logs", requests=list(carried.values())) if carried else ()
         for at, log in zip(carried, logs, strict=True):
-            pieces[at] = LogPiece(log["text"].encode(), log["size"]) if log.get("text") else None
+            if log.get("text"):
+                pieces[at] = LogPiece(log["text"].encode(), log["size"])
+                self._anchors.pop((carried[at]["job_id"], carried[at]["offset"]), None)
+                self._anchors[carried[at]["job_id"], log["size"]] = log["anchor"]
+        self._anchors = dict(list(self._anchors.items())[-_MOST_ANCHORS:])
         return [pieces.get(at) for at in range(len(requests))]
 
     async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
@@ -81,11 +89,18 @@ class ClusterxStaging(Staging):
 
 def _explain(attempt: Attempt, left: JobFiles, log: dict[str, Any]) -> None:
     text = formats.as_log(log["text"].encode()) if log.get("text") else None
+    record = launching.record_in(log)
     if left.return_code is None and attempt.outcome == COMPLETED:
-        left.stdout = text
-        if _gives_objectives(attempt):
-            why = log.get("error", "it is cut short")
-            left.fault, left.message = "lost", f"ended well, but its objectives are not in the platform's log: {why}"
+        left.stdout, left.return_code = text, record.code if record else None
+        # Any program that a job starts can write objectives, so only its record shows that there are none.
+        if record is None or record.objectives:
+            left.fault = "lost"
+            left.message = (
+                f"ended well, but its result is not in the platform's log: {log.get('error', 'it is cut short')}. "
+                "Set the connection's work_dir, so that results need not go through the log"
+            )
+    elif left.return_code is None and record and record.code:
+        left.return_code, left.stderr = record.code, text
     elif not left.return_code and attempt.outcome == "exit_code":
         left.return_code, left.stderr = None, text or left.stderr
         left.message = "failed, says the platform, which gives no exit code"
@@ -135,7 +150,7 @@ async def _read_logs(
             some = attempts[start : start + _LOGS_IN_ONE_CALL]
             requests = [_log_request(each.submission, 0, limits.get(each.job.slot, 0)) for each in some]
             for each, log in zip(some, await bridge.ask("logs", requests=requests), strict=True):
-                returned.unpack(each, _members(log.pop("marked", [])[1:]), _LARGEST_ARCHIVE)
+                returned.unpack(each, _members(log.pop("packed", [])), _LARGEST_ARCHIVE)
                 logs[each.job.slot] = log
         waited, longest = time.monotonic() - began, max(delay, bridge.folder.grace)
         attempts = [
@@ -143,7 +158,7 @@ async def _read_logs(
             for each in attempts
             if each.outcome not in (None, "cancelled")
             and not returned.has_record(each)
-            and waited < (longest if each.outcome == COMPLETED and _gives_objectives(each) else delay)
+            and waited < (longest if each.outcome == COMPLETED and not logs[each.job.slot].get("verdict") else delay)
         ]
         if attempts:
             await asyncio.sleep(delay / 2)
@@ -160,8 +175,3 @@ def _members(lines: list[str]) -> list[tuple[str, IO[bytes]]]:
                 files = (each for each in archive if each.isfile())
                 return [(each.name, io.BytesIO(data[each.offset_data :][: each.size])) for each in files]
     return []
-
-
-def _gives_objectives(attempt: Attempt) -> bool:
-    payload = attempt.job.payload
-    return payload is None or payload.kind == "function" or b"HPC_OBJECTIVES" in payload.text

@@ -24,7 +24,7 @@ from airflow_hpc_provider._core.transports.shell import quote
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 
 _FULL = r"too many (?:jobs|requests)|number of jobs|job (?:count|limit)|throttl|\b429\b"
-_FINAL = r"\b40[013]\b|forbidden|denied|unauthori[sz]ed|invalid ?param"
+_FINAL = r"\b40[013]\b|forbidden|denied|unauthori[sz]ed|invalid ?param|invalid TrainingJob"
 
 
 class Submitter:

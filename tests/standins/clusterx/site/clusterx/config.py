@@ -2,6 +2,7 @@
 
 import json
 import logging.config
+import os
 from pathlib import Path
 
 import yaml
@@ -22,6 +23,8 @@ logging.config.dictConfig(
 )
 
 _FILE = Path.home() / ".config/clusterx.yaml"
+if os.environ.get("STANDIN_LATER_BUILD"):
+    _FILE = Path(os.environ.get("CLUSTERX_CFG_PATH") or _FILE)
 if not _FILE.exists():
     _choice = input("No config found. Which cluster do you use (aliyun, volc)? ")
     _FILE.parent.mkdir(parents=True, exist_ok=True)

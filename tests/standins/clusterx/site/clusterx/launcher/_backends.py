@@ -1,5 +1,7 @@
 """The back ends' client side. The platform itself is in the test process."""
 
+import contextlib
+import io
 import json
 import logging
 import os
@@ -53,8 +55,9 @@ class AliyunParams(Params):
 
     @model_validator(mode="after")
     def _size_by_gpus(self):
-        if self.model_fields_set & {"gpus_per_task", "cpus_per_task", "memory_per_task"} == {"gpus_per_task"}:
-            self.cpus_per_task, self.memory_per_task = 12 * self.gpus_per_task, 150 * self.gpus_per_task
+        for field, each in (("cpus_per_task", 12), ("memory_per_task", 150)):
+            if "gpus_per_task" in self.model_fields_set and field not in self.model_fields_set:
+                setattr(self, field, each * self.gpus_per_task)
         return self
 
 
@@ -102,9 +105,12 @@ class _Cluster:
             lines.append(f"cd {shlex.quote(str(Path.cwd()))}")
         script = Path(params.tmpdir) / f"{uuid.uuid4().hex}.sh"
         script.write_text("\n".join([*lines, params.cmd, ""]))
-        job_id = _ask("create", params=params.model_dump(), script=str(script))
+        job_id = self._create(params=params.model_dump(), script=str(script))
         _log.info("Created job %s", job_id)
         return self._schema(_ask("get", job_id=job_id, read_back=True))
+
+    def _create(self, **arguments):
+        return _ask("create", **arguments)
 
     def get_job_info(self, job_id, verbose=False):
         return self._schema(_ask("get", job_id=job_id))
@@ -170,6 +176,29 @@ class Aliyun(_Cluster):
         STOPPED="Stopped",
     )
 
+    def _create(self, **arguments):
+        """Through requests, as in the package, which sends a call ten times if its connection fails."""
+        import requests
+        from urllib3.exceptions import MaxRetryError, NewConnectionError, ProtocolError
+
+        class Platform(requests.adapters.HTTPAdapter):
+            def send(self, request, **_):
+                value = _ask("create", **json.loads(request.body))
+                if value == {"broken": "reset"}:
+                    raise requests.ConnectionError(ProtocolError("Connection aborted.", ConnectionResetError()))
+                if value == {"broken": "not_connected"}:
+                    raise requests.ConnectionError(MaxRetryError(None, "/", NewConnectionError(None, "refused")))
+                response = requests.Response()
+                response.status_code, response.raw = 200, io.BytesIO(value.encode())
+                return response
+
+        session = requests.Session()
+        session.mount("http://", Platform())
+        for _ in range(10):
+            with contextlib.suppress(requests.ConnectionError):
+                return session.post("http://127.0.0.1/jobs", json=arguments).text
+        raise requests.RequestException("too many tries")
+
 
 class Volc(_Cluster):
     _listed = 100
@@ -196,3 +225,13 @@ class Brainpp(_Cluster):
 
     def _get_job_name(self, job):
         return job._record["job_id"]
+
+
+class Ssp(_Cluster):
+    _states = Brainpp._states
+
+    def get_log(self, job_id, worker=None, lines=100, hours=None):
+        """A live log is one worker's. With ``hours``, the stored logs of all are searched."""
+        if hours is None and worker is None:
+            raise ValueError("A realtime log needs a worker")
+        return "".join(super().get_log(job_id).splitlines(True)[-(10_000 if hours else lines) :])
