@@ -28,6 +28,8 @@ def scheduler(host="127.0.0.1", password="key", **extras):
         ({}, {"cpus": 3, "tasks_per_node": 3}, "has 9 core"),
         ({}, {"memory": 17 * 1024**3}, "No machine type among c2_m4_cpu, c8_m16_cpu"),
         ({"machine_type": "special"}, {"cpus": 2}, "No machine type among special"),
+        ({"machine_type": "1 * NVIDIA V100_32g"}, {"gpus": 2}, "2 GPU"),
+        ({"machine_type": "1 * NVIDIA V100_32g"}, {"gpus": 1, "cpus": 8}, "ask for neither"),
         ({}, {"options": {"disc_size": 5}}, "Did you mean 'disk_size'"),
         ({}, {"options": {"log_files": "../x"}}, "outside the job's working folder"),
     ],

@@ -182,7 +182,7 @@ def test_wrong_connection_is_explained_before_any_job(bohrium, hook_with, extras
 
 def test_resources_and_options_reach_bohrium(bohrium, hook_with):
     options = {
-        "machine_type": ["c2_m4_cpu", "c4_m15_1 * NVIDIA T4", "c32_m128_4 * NVIDIA V100"],
+        "machine_type": ["c2_m4_cpu", "1 * NVIDIA V100_32g", "c32_m128_4 * NVIDIA V100"],
         "job_name": "DP GEN",
         "header": ["#!/bin/bash -l", "export FROM_HEADER=yes", "cd /"],
         "platform": "sugon",
@@ -205,7 +205,7 @@ def test_resources_and_options_reach_bohrium(bohrium, hook_with):
     (body,) = bohrium.submissions()
     expected = {
         "cmd": "bash -l run.sh",
-        "scassType": "c4_m15_1 * NVIDIA T4",
+        "scassType": "1 * NVIDIA V100_32g",
         "imageName": "images.example.org/dp:3",
         "projectId": 4242,
         "platform": "sugon",
@@ -226,3 +226,20 @@ def test_resources_and_options_reach_bohrium(bohrium, hook_with):
     assert body["jobName"].startswith("DP_GEN-hpc-")
     assert body["logFiles"].count("jobs/0/work/train.log") == body["outFiles"].count("jobs/0/work/train.log") == 1
     assert bohrium.jobs[status.native_id].notes["sandbox"]
+
+
+def test_in_the_sandbox_a_lost_reply_is_looked_up_and_the_job_cancelled(bohrium, hook_with):
+    bohrium.hold()
+    bohrium.arm("lost_reply")
+    hook = hook_with(sandbox=True)
+    stage_id = hook.submit_stage("s", [Job(command="true")], FAST)
+    assert hook.cancel_stage(stage_id)
+    assert [job.native_id for job in finish(hook, stage_id).job_statuses] == list(bohrium.jobs)
+    assert (bohrium.calls["create"], bohrium.live_jobs()) == (1, [])
+
+
+def test_an_id_that_cannot_be_read_makes_one_record_and_no_more(bohrium, hook):
+    create = bohrium.api.create
+    bohrium.api.create = lambda request: create(request) | {"jobId": "job/1"}
+    result = hook.run_stage("s", [Job(command="true")], FAST)
+    assert (endings(result), bohrium.calls["create"]) == ([("failed", "rejected")], 1)

@@ -15,6 +15,7 @@ from tests.contract.suite import endings, finish
 from tests.rigs.waiting import wait_for
 from tests.scale.stages import ledger_of
 from tests.standins.bohrium import PROFILES
+from tests.standins.bohrium.wire import Failure
 
 FAST = {"poll_interval": 0.2}
 every_profile = pytest.mark.parametrize("bohrium", PROFILES, indirect=True)
@@ -194,6 +195,7 @@ def test_live_log_gives_only_what_is_new_and_only_so_much(bohrium, hook, trace):
         ({"status": 2}, "code=1 term=0", "exit_code"),
         ({"status": 2}, None, "cancelled"),
         ({"status": 5}, "code=0 term=0", "cancelled"),
+        ({"status": 2, "webStatus": 5}, "code=0 term=0", "cancelled"),
         ({"status": -1}, "code=0 term=0", "lost"),
         ({"status": -1, "errorInfo": "OOMKilled"}, "code=0 term=0", "out_of_memory"),
         ({"status": -1, "errorInfo": "spot instance was reclaimed"}, None, "preempted"),
@@ -214,3 +216,45 @@ def test_every_status_is_known():
     assert [status for status, seen in live.items() if seen and seen.state == "queued"] == [0, 3, 9]
     assert [status for status, seen in live.items() if seen and seen.state == "running"] == [1, 4, 6, 7, 8]
     assert states.while_live({"status": 2, "webStatus": 8}).state == "running"
+
+
+def test_a_job_that_only_web_status_calls_stopped_has_ended(bohrium, hook):
+    bohrium.hold()
+    stage_id = hook.submit_stage("s", [Job(command="true")], FAST)
+    bohrium.force_state(min(bohrium.jobs), (1, 5))
+    assert endings(finish(hook, stage_id)) == [("cancelled", "cancelled")]
+
+
+@pytest.mark.parametrize(("bohrium", "reason"), [("newer", None), ("mixed", "lost")], indirect=["bohrium"])
+def test_a_host_without_the_sdks_detail_still_gives_verdicts(bohrium, hook, reason):
+    bohrium.quirks = dataclasses.replace(bohrium.quirks, v1_detail=False)
+    good, bad = hook.run_stage("s", [Job(command="true"), Job(command="exit 3")], FAST).job_statuses
+    assert (good.reason, bad.reason) == (reason, "exit_code")
+    assert not reason or "no link" in good.message
+
+
+def test_jobs_that_cannot_be_stopped_do_not_cut_the_cancel_short(bohrium, hook_with):
+    bohrium.hold()
+    hook = hook_with(parallel_requests=1)
+    stage_id = hook.submit_stage("s", [Job(command="true")] * 10, FAST)
+    stuck, kill = sorted(bohrium.jobs)[:8], bohrium.api.kill
+
+    def kill_the_others(request, job):
+        if job.id in stuck and len(bohrium.live_jobs()) > 8:
+            raise Failure("internal error")
+        kill(request, job)
+
+    bohrium.api.kill = kill_the_others
+    assert hook.cancel_stage(stage_id)
+    assert not bohrium.live_jobs()
+
+
+def test_a_job_is_killed_if_terminate_keeps_failing(bohrium, hook, trace):
+    def terminate(request, job):
+        raise Failure("internal error")
+
+    bohrium.api.terminate = terminate
+    stage_id = hook.submit_stage("s", [Job(command=trace.linger)], FAST)
+    wait_for(trace.runs)
+    assert hook.cancel_stage(stage_id)
+    assert [job.cause for job in bohrium.jobs.values()] == ["killed"]

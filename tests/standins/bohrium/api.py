@@ -14,7 +14,7 @@ from tests.standins.bohrium.wire import Failure, Raw, required
 
 _BOHR_OFFSET = 7_000_000
 _FIREWALL = re.compile(r"[;|`]|&&|\$\(|\b(curl|wget|eval|rm|cat|chmod|export)\b")
-_MACHINE = re.compile(r"c\d+_m\d+_(cpu\w*|\d+ \* .+)")
+_MACHINE = re.compile(r"c\d+_m\d+_cpu\w*|(c\d+_m\d+_)?\d+ \* .+")
 _OPTIONAL = {
     int: "nnode diskSize maxRunTime maxRescheduleTimes onDemand checkpointTime jobGroupId realUserId",
     list: "logFiles outFiles datasetPath checkpointFiles",
@@ -26,20 +26,20 @@ _ROUTES = [
     ("always", "POST v1/(?:sandbox/)?job/create", "create"),
     ("always", "POST v1/sandbox/job/add", "add"),
     ("always", "GET v1/(?:sandbox/)?job/list", "list"),
-    ("always", r"GET v1/(?:sandbox/)?job/(\d+)", "detail"),
-    ("always", r"GET v1/(?:sandbox/)?job/(\d+)/log", "log"),
-    ("always", r"POST v1/(?:sandbox/)?job/terminate/(\d+)", "terminate"),
-    ("always", r"POST v1/(?:sandbox/)?job/kill/(\d+)", "kill"),
-    ("always", r"POST v1/(?:sandbox/)?job/del/(\d+)", "delete"),
+    ("v1_detail", r"GET v1/(?:sandbox/)?job/([0-9a-f]+)", "detail"),
+    ("always", r"GET v1/(?:sandbox/)?job/([0-9a-f]+)/log", "log"),
+    ("always", r"POST v1/(?:sandbox/)?job/terminate/([0-9a-f]+)", "terminate"),
+    ("always", r"POST v1/(?:sandbox/)?job/kill/([0-9a-f]+)", "kill"),
+    ("always", r"POST v1/(?:sandbox/)?job/del/([0-9a-f]+)", "delete"),
     ("v2", "POST v2/job/add", "add"),
     ("documented", "POST v4/job_group/add", "group"),
     ("documented", "POST v4/job/create", "create"),
     ("documented", "POST v4/job/add", "add"),
-    ("documented", r"POST v4/job/kill/(\d+)", "kill"),
+    ("documented", r"POST v4/job/kill/([0-9a-f]+)", "kill"),
     ("all", "GET v4/job/list", "list"),
-    ("all", r"GET v4/job/detail/(\d+)", "detail"),
-    ("all", r"GET v4/job/(\d+)/log", "log"),
-    ("all", r"POST v4/job/terminate/(\d+)", "terminate"),
+    ("all", r"GET v4/job/detail/([0-9a-f]+)", "detail"),
+    ("all", r"GET v4/job/([0-9a-f]+)/log", "log"),
+    ("all", r"POST v4/job/terminate/([0-9a-f]+)", "terminate"),
 ]
 
 
@@ -80,7 +80,7 @@ class Api:
             return fault
         if not ids:
             return getattr(self, name)(request)
-        job_id = int(ids[0]) - (_BOHR_OFFSET if "/detail/" in request.path else 0)
+        job_id = int(ids[0]) - _BOHR_OFFSET if "/detail/" in request.path else _on_the_wire(ids[0])
         if job_id == self.service.foreign_job_id:
             raise Failure("Permission error")
         job = self._visible(request).get(str(job_id))
@@ -105,11 +105,11 @@ class Api:
                 raise Failure("job group not found")
         else:
             group = self._new_group(name)
-        job = Job(str(next(self._numbers)), name, {})
+        job = Job(self._new_id(request), name, {})
         job.notes.update(group=group, sandbox="/sandbox/" in request.path)
         self.created[job.id] = job
         store_path = f"jobs/{job.id}/{secrets.token_hex(4)}/input/"
-        reply = {"jobId": int(job.id), "storePath": store_path}
+        reply = {"jobId": _on_the_wire(job.id), "storePath": store_path}
         reply["token"] = self.service.storage.grant(store_path)
         if self.quirks.store_host:
             reply.update(storeHost=self.service.storage_url, jobGroupId=group.ids["jobGroupId"])
@@ -119,6 +119,7 @@ class Api:
         body = self._project_body(request)
         if _FIREWALL.search(required(body, "cmd", str)):
             return Raw(405, b"<html><title>405</title>Your request has been blocked.</html>")
+        required(body, "jobId", str if "/sandbox/" in request.path else int)
         self._check_add(body)
         created = self.created.get(str(body["jobId"]))
         if created is None or created.notes["sandbox"] != ("/sandbox/" in request.path):
@@ -129,13 +130,13 @@ class Api:
             raise Failure("The number of jobs has reached the limit")
         if created.id in self.service.jobs and self.quirks.second_add == "refuse":
             raise Failure("job already submitted")
-        reply = {"jobId": int(created.id), "jobGroupId": created.notes["group"].ids["jobGroupId"]}
+        reply = {"jobId": _on_the_wire(created.id), "jobGroupId": created.notes["group"].ids["jobGroupId"]}
 
         def accept():
             if created.id in self.service.jobs:
                 if self.quirks.second_add != "duplicate":
                     return
-                reply["jobId"] = next(self._numbers)
+                reply["jobId"] = _on_the_wire(self._new_id(request))
             self.service._enqueue(self._job(str(reply["jobId"]), body, created))
 
         if not self.service._submit(accept):
@@ -149,7 +150,7 @@ class Api:
         if page < 1 or size < 1:
             raise Failure("page and pageSize start at 1")
         size = min(size, self.quirks.page_limit)
-        jobs = sorted(self._visible(request).values(), key=lambda job: -int(job.id))
+        jobs = sorted(self._visible(request).values(), key=lambda job: -job.submitted_at)
         if group := _number(request, "groupId", 0):
             jobs = [job for job in jobs if job.notes["group"].ids[self.quirks.list_filters_by] == group]
         for job in jobs:
@@ -167,7 +168,7 @@ class Api:
 
     def detail(self, request, job):
         if self.service._meets("incomplete_detail"):
-            return {"id": int(job.id)}
+            return {"id": _on_the_wire(job.id)}
         reply = self._look(job)
         if not self.quirks.exit_code:
             del reply["exitCode"]
@@ -209,6 +210,8 @@ class Api:
 
     def _route(self, request):
         offered = {"always", "v2" if self.quirks.v2_add else "", self.quirks.v4}
+        if self.quirks.v1_detail:
+            offered.add("v1_detail")
         if self.quirks.v4 == "all":
             offered.add("documented")
         line = f"{request.method} {request.path.removeprefix('/openapi/')}"
@@ -236,13 +239,15 @@ class Api:
             raise Failure("Permission error")
         return body
 
+    def _new_id(self, request):
+        return secrets.token_hex(16) if "/sandbox/" in request.path else str(next(self._numbers))
+
     def _new_group(self, name):
         number = next(self._numbers)
         self.groups.append(Group(name, {"groupId": number + 500_000, "jobGroupId": number + 900_000}))
         return self.groups[-1]
 
     def _check_add(self, body):
-        required(body, "jobId", int)
         for kind, keys in _OPTIONAL.items():
             for key in keys.split():
                 if body.get(key) is not None and type(body[key]) is not kind:
@@ -283,6 +288,8 @@ class Api:
 
     def _status(self, job):
         """``status`` and ``webStatus``."""
+        if isinstance(job.forced_state, tuple):
+            return job.forced_state
         if job.forced_state is not None:
             return job.forced_state, job.forced_state
         if job.state == "queued":
@@ -305,8 +312,8 @@ class Api:
         code = job.exit_code if ended and not job.cause else 0
         error = "exceeded the maximum run time" if ended and job.cause == "timeout" else ""
         return {
-            "id": int(job.id),
-            "bohrId": int(job.id) + _BOHR_OFFSET,
+            "id": _on_the_wire(job.id),
+            "bohrId": job.id if job.notes["sandbox"] else int(job.id) + _BOHR_OFFSET,
             "jobName": job.name,
             "jobGroupId": job.notes["group"].ids["jobGroupId"],
             "jobGroupName": job.notes["group"].name,
@@ -321,6 +328,10 @@ class Api:
             "createTime": _stamp(job.submitted_at),
             "endTime": _stamp(job.ended_at) if ended else "",
         }
+
+
+def _on_the_wire(job_id):
+    return job_id if len(job_id) == 32 else int(job_id)
 
 
 def _number(request, key, default):

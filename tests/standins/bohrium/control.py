@@ -29,7 +29,7 @@ class BohriumStandIn(StandIn):
     ``requests`` holds every `Request` to either host. ``calls`` counts ``check_key``, ``group``, ``create``,
     ``add``, ``list``, ``detail``, ``log``, ``terminate``, ``kill``, ``delete``, ``upload``,
     ``multipart_init``, ``multipart_part``, ``multipart_complete`` and ``download``. A submission is the
-    body of an add; `force_state` takes a status number.
+    body of an add; `force_state` takes a status number, or a pair of ``status`` and ``webStatus``.
 
     Attributes that a test may set: ``minute`` (seconds in a minute of ``maxRunTime``), ``max_upload_bytes``
     (of one request), ``access_key`` (change it to revoke the key), ``app_key`` (then required), and

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Quirks:
     v2_add: bool = True
     """Whether ``v2/job/add`` exists. The ``v1`` and sandbox routes always do."""
+    v1_detail: bool = True
+    """Whether ``v1/job/{jobId}`` exists, which only the SDK knows of."""
     v4: str = "none"
     """``none``; ``documented`` (group, create, add, kill); ``all`` (also list, log, terminate, detail)."""
     bearer_suffices: bool = True

@@ -1,6 +1,7 @@
 """Bohrium's job API. The access key goes to this host alone, and only in headers."""
 
 import asyncio
+import contextlib
 import re
 from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
@@ -27,10 +28,12 @@ _RATE_LIMIT = re.compile(r"too frequent|too many requests|rate.?limit|频繁", r
 _BROKEN = re.compile(
     r"timed? ?out|deadline|internal (server )?error|rpc error|service unavailable|超时|繁忙|内部错误", re.IGNORECASE
 )
+_NO_ROUTE = re.compile(r"^$|route|page not found", re.IGNORECASE)
 _NO_SUCH_JOB = re.compile(r"not.?found|not exist|no such|permission|不存在|权限", re.IGNORECASE)
 
 _Result = TypeVar("_Result")
 Json = dict[str, Any]
+JobId = int | str
 
 
 class Refused(InvalidStage):
@@ -39,6 +42,15 @@ class Refused(InvalidStage):
     def __init__(self, message: str, said: str = "") -> None:
         super().__init__(message)
         self.said = said
+
+
+class NoRoute(Refused):
+    """This host does not have the call at all."""
+
+
+def job_id(value: object) -> JobId | None:
+    """A number, but in the sandbox 32 hexadecimal digits."""
+    return str(value) if re.fullmatch(r"[0-9a-fA-F]{32}", str(value)) else number(value) or None
 
 
 def number(value: object) -> int | None:
@@ -129,15 +141,19 @@ class Api:
         """Reserves an id and a place for the upload. It schedules nothing, so it can be repeated."""
         body = {"projectId": project, "name": name, **({"bohrGroupId": group} if group else {})}
         data = _mapping(await self._call("POST", self._job("create", self.version), "create the job", json=body))
-        if not (number(data.get("jobId")) and data.get("storePath") and data.get("token")):
-            raise ClusterUnreachable(f"{self.title} created a job, but gave no id or no place for its files.")
+        if not (job_id(data.get("jobId")) and data.get("storePath") and data.get("token")):
+            # As an outage, this would leave one more unused record at every try.
+            raise Refused(
+                f"{self.title} created a job, but gave no place for its files, or an id that cannot be read "
+                f"({self.http.quoted(data.get('jobId'))}). Check the connection's api_version and sandbox."
+            )
         return data
 
     async def add(self, body: Json) -> Json:
         """Schedules the job. A second add may make a second job."""
         route = self._job("add", "v4" if self.version == "v4" else "v2")
         data = _mapping(await self._call("POST", route, "start the job", once=True, json=body))
-        if not number(data.get("jobId")):
+        if not job_id(data.get("jobId")):
             raise OutcomeUnknown(f"{self.title} gave no id when asked to start job {body['jobId']}.")
         return data
 
@@ -148,10 +164,19 @@ class Api:
         items = data.get("items")
         return list(map(_mapping, items)) if isinstance(items, list) else [], number(data.get("total"))
 
-    async def detail(self, job_id: object) -> Json | None:
-        """None if Bohrium says that we have no such job."""
+    async def detail(self, job_id: object, bohr_id: object = None) -> Json | None:
+        """None if Bohrium says that we have no such job. ``NoRoute`` if this host describes no single job."""
+        routes = [self._job(str(job_id)), *([f"v4/job/detail/{bohr_id}"] if bohr_id and not self._sandbox else [])]
+        for route in routes[:-1]:
+            with contextlib.suppress(NoRoute):
+                return await self._detail(route, job_id)
+        return await self._detail(routes[-1], job_id)
+
+    async def _detail(self, route: str, job_id: object) -> Json | None:
         try:
-            data = await self._call("GET", self._job(str(job_id)), f"describe job {job_id}")
+            data = await self._call("GET", route, f"describe job {job_id}")
+        except NoRoute:
+            raise
         except Refused as refusal:
             if _NO_SUCH_JOB.search(refusal.said):
                 return None
@@ -182,7 +207,7 @@ class Api:
             if answer.status != 404:
                 raise
             hint = f"If it has no route {route}, correct the connection's host or api_version (now {self.version})."
-            raise Refused(f"{refusal} {hint}", refusal.said) from None
+            raise (NoRoute if _NO_ROUTE.search(refusal.said) else Refused)(f"{refusal} {hint}", refusal.said) from None
 
 
 def _mapping(value: object) -> Json:

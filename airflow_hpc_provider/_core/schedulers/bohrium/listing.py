@@ -1,8 +1,15 @@
-"""Lists a job group."""
+"""Lists a job group, and describes a job by whichever call the host has."""
 
 from collections.abc import Collection, Sequence
 
-from airflow_hpc_provider._core.schedulers.bohrium.api import PAGE, Api, Json, Refused, number
+from airflow_hpc_provider._core.model.defaults import MAX_JOBS
+from airflow_hpc_provider._core.model.references import SubmissionRef
+from airflow_hpc_provider._core.schedulers.bohrium.api import PAGE, Api, Json, NoRoute, Refused, job_id
+from airflow_hpc_provider._core.schedulers.bohrium.states import JobNotes
+from airflow_hpc_provider.exceptions import ClusterUnreachable
+
+#: Marks a row of the list that stands in for a job's detail. It may lack the link to the results.
+LISTED = "only listed"
 
 
 class Lister:
@@ -25,6 +32,17 @@ class Lister:
                     return found
         return {}
 
+    async def describe(self, submission: SubmissionRef, job: object, row: Json | None = None) -> Json | None:
+        """None if Bohrium has no such job. ``row`` spares a listing."""
+        notes = JobNotes.of(submission)
+        try:
+            return await self._api.detail(job, notes.bohr_job)
+        except NoRoute as error:
+            row = row or (await self.rows(notes.group, {submission.label}, MAX_JOBS)).get(submission.label)
+            if row is None:
+                raise ClusterUnreachable(f"{error} Nor is the job listed in its group.") from None
+        return row | {LISTED: True}
+
     async def _search(self, group_id: int, labels: Collection[str], size: int) -> dict[str, Json]:
         found: dict[str, Json] = {}
         page = count = 0
@@ -34,7 +52,7 @@ class Lister:
             items, total = await self._api.page(group_id, page)
             for row in items:
                 label = "-".join(str(row.get("jobName")).split("-")[-2:])
-                if label in labels and number(row.get("id")):
+                if label in labels and job_id(row.get("id")):
                     found[label] = row
             count += len(items)
             if not items or (total is not None and count >= total):

@@ -15,8 +15,8 @@ from airflow_hpc_provider._core.schedulers.bohrium.settings import BohriumSettin
 from airflow_hpc_provider._core.staging import layout, parcel
 from airflow_hpc_provider.exceptions import InvalidStage
 
-# Cores, gigabytes and GPUs, as in c2_m4_cpu and c4_m15_1 * NVIDIA T4.
-_MACHINE = re.compile(r"c(\d+)_m(\d+)_(?:(\d+) ?\*)?")
+# Cores, gigabytes and GPUs, as in c2_m4_cpu, c4_m15_1 * NVIDIA T4 and 1 * NVIDIA V100_32g.
+_MACHINE = re.compile(r"(?:c(\d+)_m(\d+)_)?(?:(\d+) ?\*)?")
 _LOGIN_SHELL = re.compile(r"#!.*\s(-l|--login)\b")
 _Paths = Annotated[tuple[InnerPath, ...], BeforeValidator(as_list)]
 
@@ -59,7 +59,7 @@ class Order:
     def name(self, submission: SubmissionRef) -> str:
         return f"{tidy(self.options.job_name or self.job.name)}-{submission.label}"
 
-    def body(self, submission: SubmissionRef, job_id: int, upload: str) -> dict[str, Any]:
+    def body(self, submission: SubmissionRef, job_id: object, upload: str) -> dict[str, Any]:
         options, slot = self.options, self.job.slot
         work = layout.work_dir(slot)
         logs = [*parcel.logs(slot, submission.attempt), parcel.VERDICT, *(f"{work}/{p}" for p in options.log_files)]
@@ -129,11 +129,12 @@ def _machine(types: tuple[str, ...], request: Request) -> str:
     cores, memory, gpus = (request.cpus or 1) * (request.tasks_per_node or 1), request.memory or 0, request.gpus or 0
     for name in types:
         size = _MACHINE.match(name)
-        has = (int(size[1]), int(size[2]) * 1024**3, int(size[3] or 0)) if size else (1, 0, 0)
+        assert size
+        has = int(size[1] or 1), int(size[2] or 0) * 1024**3, int(size[3] or 0)
         if cores <= has[0] and memory <= has[1] and gpus <= has[2]:
             return name
     needs = [f"{cores} core(s)", memory and show_size(memory), gpus and f"{gpus} GPU(s)"]
     raise InvalidStage(
         f"No machine type among {', '.join(types)} has {' and '.join(str(each) for each in needs if each)}. "
-        f"Ask for less, or add a larger one to {remedy}."
+        f"Ask for less, or add a larger one to {remedy}. For one whose name gives no cores or memory, ask for neither."
     )

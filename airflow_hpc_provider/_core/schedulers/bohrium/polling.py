@@ -20,6 +20,7 @@ from airflow_hpc_provider.exceptions import HpcError
 
 # For one stage in one look, so that thousands of endings do not hold up the other stages.
 _MOST_DETAILS = 500
+_GENTLE_TRIES = 2
 _UNKNOWN_JOB = Observation(
     "lost", provisional=True, note="is no longer known to Bohrium; it may have been deleted there"
 )
@@ -35,9 +36,21 @@ class Poller:
         return looks + [look for look in looks if isinstance(look, HpcError)][-1:] * (len(stages) - len(looks))
 
     async def cancel(self, cancels: Sequence[Cancel]) -> None:
-        stops = (self._stop(each.submission, seen) for each in cancels for seen in each.seen.values())
-        for error in await together(stops, self._width):
-            if error:
+        """Fails only if it gets nowhere: the engine gives a cancel up after a few failures."""
+        now = time.time()
+        due = [
+            (each.submission, seen)
+            for each in cancels
+            for seen in each.seen.values()
+            if now >= JobNotes.of(each.submission).stopped_at + self._grace / 2
+        ]
+        # Several failures in a row end a round, and must not always keep the same jobs from their turn.
+        random.shuffle(due)
+        outcomes = await together((self._stop(*each) for each in due), self._width)
+        # Those that were asked earlier may yet need their kill.
+        progress = None in outcomes or len(due) < sum(len(each.seen) for each in cancels)
+        for error in outcomes:
+            if error and (isinstance(error, AccessDenied) or not progress):
                 raise error
 
     async def _look(self, stage: StageRef) -> dict[int, Observation]:
@@ -52,7 +65,9 @@ class Poller:
                 unsettled.append(submission)
         # Shuffled, so that jobs which cannot be described do not keep the same others waiting.
         unsettled.sort(key=lambda sub: (not sub.cancelling, random.random()))
-        answers = await together(map(self._examine, unsettled[:_MOST_DETAILS]), self._width)
+        answers = await together(
+            (self._examine(sub, rows.get(sub.label)) for sub in unsettled[:_MOST_DETAILS]), self._width
+        )
         for submission, answer in zip(unsettled, answers, strict=False):
             if isinstance(answer, Observation):
                 seen[min(submission.slots)] = answer
@@ -71,8 +86,8 @@ class Poller:
             rows |= await self._lister.rows(max(members.values(), key=len), members, len(stage.submissions))
         return rows
 
-    async def _examine(self, submission: SubmissionRef) -> Observation:
-        detail = await self._api.detail(submission.native_id)
+    async def _examine(self, submission: SubmissionRef, row: Json | None) -> Observation:
+        detail = await self._lister.describe(submission, submission.native_id, row)
         if detail is None or not states.is_ours(detail, submission):
             return _UNKNOWN_JOB
         if live := states.while_live(detail):
@@ -86,10 +101,9 @@ class Poller:
 
     async def _stop(self, submission: SubmissionRef, seen: Observation) -> None:
         """Terminate keeps a running job's logs, and kill does not, so it comes second."""
-        stopped_at = JobNotes.of(submission).stopped_at
-        if time.time() < stopped_at + self._grace / 2:
-            return
-        gently = not stopped_at and seen == Observation("running")
+        with JobNotes.editing(submission) as notes:
+            gently = not notes.stopped_at and notes.gentle_tries < _GENTLE_TRIES and seen == Observation("running")
+            notes.gentle_tries += gently
         for stop in (self._api.terminate, self._api.kill) if gently else (self._api.kill,):
             # It may have just ended. If not, a later look finds it live, and it is asked again.
             with contextlib.suppress(Refused):

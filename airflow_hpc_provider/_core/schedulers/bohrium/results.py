@@ -16,6 +16,7 @@ from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.schedulers.bohrium import logs
 from airflow_hpc_provider._core.schedulers.bohrium.api import Api, Json, together
+from airflow_hpc_provider._core.schedulers.bohrium.listing import LISTED, Lister
 from airflow_hpc_provider._core.schedulers.bohrium.order import tidy
 from airflow_hpc_provider._core.schedulers.bohrium.settings import BohriumSettings
 from airflow_hpc_provider._core.schedulers.bohrium.states import JobNotes
@@ -33,12 +34,15 @@ _MOST_EXPLAINED = 20
 
 
 class Results(Staging):
-    def __init__(self, api: Api, transfer: Transfer, settings: BohriumSettings) -> None:
-        self._api, self._transfer, self._settings = api, transfer, settings
+    def __init__(self, api: Api, transfer: Transfer, lister: Lister, settings: BohriumSettings) -> None:
+        self._api, self._transfer, self._lister, self._settings = api, transfer, lister, settings
 
     async def record(self, submission: SubmissionRef, detail: Json) -> Record | None:
         """The verdict is registered as a log, so that a look need not download an archive, which may be huge."""
         link = _archive_link(detail)
+        if not link and LISTED in detail:
+            text = await logs.tail(self._api, submission.native_id, parcel.VERDICT, records.HEAD)
+            return parcel.parse_verdict((text or "").encode())
         if not link:
             return None
         for listed in _files(detail, "logFiles"):
@@ -117,7 +121,7 @@ class Results(Staging):
 
     async def _fetch(self, root: Path, attempt: Attempt) -> bool:
         submission, limit = attempt.submission, self._settings.max_result_size
-        link = _archive_link(await self._api.detail(submission.native_id) or {})
+        link = _archive_link(await self._lister.describe(submission, submission.native_id) or {})
         if not link:
             return False
         await asyncio.to_thread(root.mkdir, mode=0o700, parents=True, exist_ok=True)
@@ -150,7 +154,7 @@ def _explain(attempt: Attempt, left: JobFiles, bad: BadParcel | None) -> None:
     elif bad:
         left.fault, left.message = "bad_output", f"its result archive {bad}"
     elif left.fault == "lost":
-        left.message = "finished, but Bohrium no longer has its results"
+        left.message = "finished, but Bohrium no longer has its results, or this host gives no link to them"
 
 
 def _keep(file: IO[bytes], target: Path) -> None:

@@ -30,7 +30,7 @@ class BohriumScheduler(Scheduler):
         self._transfer = Transfer(settings)
         lister = Lister(self._api)
         self._submitter = Submitter(self._api, self._transfer, lister, settings)
-        self.title, self.staging = self._api.title, (results := Results(self._api, self._transfer, settings))
+        self.title, self.staging = self._api.title, (results := Results(self._api, self._transfer, lister, settings))
         self._poller = Poller(self._api, lister, results, settings.parallel_requests, self.site.grace_period)
 
     def admit(self, job: FrozenJob) -> None:

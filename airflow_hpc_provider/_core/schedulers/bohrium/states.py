@@ -8,7 +8,7 @@ from pydantic import Field
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.references import Notes, SubmissionRef
-from airflow_hpc_provider._core.schedulers.bohrium.api import Json, number
+from airflow_hpc_provider._core.schedulers.bohrium.api import JobId, Json, number
 from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.verdict import Evidence
 
@@ -36,9 +36,9 @@ _EXIT_CODE = re.compile(r"exit\W{0,2}(?:code|status)\W{0,3}(\d{1,3})\b", re.IGNO
 
 class JobNotes(Notes):
     #: The id from create, stored just before the add; and whether the add is known to have gone through.
-    job: int | None = None
+    job: JobId | None = None
     added: bool = False
-    bohr_job: int | None = None
+    bohr_job: JobId | None = None
     #: Its group's ids, of which Bohrium has two kinds.
     group: list[int] = Field(default_factory=list)
     minutes: int | None = None
@@ -47,6 +47,8 @@ class JobNotes(Notes):
     code: int | None = None
     said: str | None = None
     stopped_at: float = 0
+    #: How often a terminate has been sent, whatever came of it.
+    gentle_tries: int = 0
 
 
 class GroupNotes(Notes):
@@ -55,9 +57,9 @@ class GroupNotes(Notes):
 
 
 def status_of(row: Json) -> int | None:
-    """The finer states may show only in ``webStatus``. It never makes a job final."""
+    """The finer states may show only in ``webStatus``, and so may a stop."""
     status, fine = number(row.get("status")), number(row.get("webStatus"))
-    return fine if fine == UPLOADING or (fine in STOPPING and status in _LIVE) else status
+    return fine if fine in (UPLOADING, STOPPED) or (fine in STOPPING and status in _LIVE) else status
 
 
 def while_live(row: Json) -> Observation | None:

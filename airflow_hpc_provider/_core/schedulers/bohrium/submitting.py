@@ -14,7 +14,7 @@ from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full, Not
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.schedulers.bohrium import states
-from airflow_hpc_provider._core.schedulers.bohrium.api import Api, Json, Refused, number, together
+from airflow_hpc_provider._core.schedulers.bohrium.api import Api, Json, Refused, job_id, number, together
 from airflow_hpc_provider._core.schedulers.bohrium.listing import Lister
 from airflow_hpc_provider._core.schedulers.bohrium.order import order_of
 from airflow_hpc_provider._core.schedulers.bohrium.settings import BohriumSettings
@@ -66,20 +66,20 @@ class Submitter:
         notes = JobNotes.of(submission)
         if notes.added or notes.job is None:
             return Accepted(str(notes.job)) if notes.added else None
-        job_id, detail = notes.job, await self._api.detail(notes.job)
+        job, detail = notes.job, await self._lister.describe(submission, notes.job)
         if not (detail and states.was_added(detail)) and (
             rows := await self._lister.rows(notes.group, {submission.label}, len(stage.submissions))
         ):
-            job_id = int(rows[submission.label]["id"])
-            detail = await self._api.detail(job_id)
+            job = rows[submission.label]["id"]
+            detail = await self._lister.describe(submission, job, rows[submission.label])
         if detail and states.is_ours(detail, submission):
             if states.was_added(detail):
-                _with_ids(notes, {**detail, "jobId": job_id, "bohrJobId": detail.get("bohrId")}).put(submission)
-                return Accepted(str(job_id))
+                _with_ids(notes, {**detail, "jobId": job, "bohrJobId": detail.get("bohrId")}).put(submission)
+                return Accepted(str(job))
             if abandon and submission.cancelling:
                 # It may be a job that is waiting for a machine.
                 with contextlib.suppress(Refused):
-                    await self._api.kill(job_id)
+                    await self._api.kill(job)
         return Unknown(f"{self._api.title} does not show that job {notes.job} was started, but cannot rule that out.")
 
     async def _upload(self, workspace: Workspace, batch: Batch) -> _Uploaded:
@@ -94,7 +94,7 @@ class Submitter:
                 key = await self._transfer.upload(created, file)
         except OSError as error:
             raise HpcError(f"Could not pack job {job.name!r} in {tempfile.gettempdir()}: {error}") from None
-        body = order.body(submission, int(created["jobId"]), key)
+        body = order.body(submission, job_id(created["jobId"]), key)
         notes = JobNotes(minutes=body.get("maxRunTime"), ignore_exit_code=order.options.ignore_exit_code)
         notes.group = [group] if group else []
         return _Uploaded(submission, body, _with_ids(notes, created))
@@ -110,7 +110,7 @@ class Submitter:
 
 
 def _with_ids(notes: JobNotes, reply: Json) -> JobNotes:
-    notes.job, notes.bohr_job = number(reply["jobId"]), number(reply.get("bohrJobId")) or notes.bohr_job
+    notes.job, notes.bohr_job = job_id(reply["jobId"]), job_id(reply.get("bohrJobId")) or notes.bohr_job
     if notes.group and (other := number(reply.get("jobGroupId"))):
         notes.group = [notes.group[0], other]
     return notes
