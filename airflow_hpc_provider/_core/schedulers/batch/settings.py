@@ -28,3 +28,4 @@ class LocalSettings(BatchSettings):
 class UniSchedulerSettings(RefusalSettings, BatchSettings):
     max_array_size: PositiveInt | None = shown(None, "Largest array", "Default: 5000 from version 6.2, else 1")
     gpus_per_host: bool = shown(True, "GPUs count for each host", "false if -gpgpu counts for the whole job")
+    header_template: Line | None = shown(None, "Header template", "A file on the workers that begins each job's script")
