@@ -90,6 +90,21 @@ def test_gpus_can_count_for_the_whole_job(cluster, connect):
     assert submission["options"]["-gpgpu"] == "6"
 
 
+def test_a_header_template_serves_the_jobs_that_have_no_header(cluster, connect, tmp_path):
+    template = tmp_path / "header"
+    hook = connect(header_template=str(template))
+    with pytest.raises(InvalidStage, match="header_template cannot be read"):
+        hook.run_stage("s", [Job(command="true")], FAST)
+    template.write_text("#!/bin/bash\n#JSUB -P {queue_name}\n#JSUB -W 2:00\nexport SITE={cpu_per_node}\n")
+    jobs = [
+        Job(command='[ "$SITE" = 4 ]', resources={"cpus": 4, "queue": "gpu"}),
+        Job(command='[ -z "$SITE" ]', resources={"options": {"header": "#JSUB -P own"}}),
+    ]
+    assert hook.run_stage("s", jobs, FAST).success
+    sent = {(each["options"]["-P"], each["options"].get("-W")) for each in cluster.submissions()}
+    assert sent == {("gpu", "120"), ("own", None)}
+
+
 def test_custom_gpu_line_and_header(cluster, connect):
     header = "#!/bin/sh\n#JSUB -app big -R 'span[hosts=1]'\n#JSUB -P {queue}\nexport SITE=slots-{slots}-${HOME:+home}"
     hook = connect(job_defaults={"resources": {"options": {"header": header}}})
@@ -109,7 +124,7 @@ def test_custom_gpu_line_and_header(cluster, connect):
         ({"options": {"x": "rm"}}, "takes no value"),
         ({"options": {"q": True}}, "needs a value"),
         ({"options": {"m": "a\n#JSUB -x"}}, "one line"),
-        ({"options": {"W": "10:30"}}, "whole number of minutes"),
+        ({"options": {"W": "1:10:30"}}, "whole number of minutes"),
         ({"options": {"custom_gpu_line": "-gpgpu 1"}}, "must be a directive"),
         ({"options": {"header": "#JSUB -q {queue}"}}, "leave unset"),
         ({"options": {"header": "#JSUB -n {cores}"}}, "Choose from: nodes"),
@@ -128,13 +143,13 @@ def test_bad_options_are_refused_with_the_remedy(cluster, hook, job, remedy):
 @every_profile
 def test_a_long_script_keeps_its_directives(cluster, hook, tmp_path):
     (tmp_path / "relax.sh").write_text(
-        "#!/bin/bash\n#JSUB -J 景 relax\n#BSUB -n 4 # four\n#JSUB -n 8\n#JSUB -W 30\n#JSUB -q normal\n"
+        "#!/bin/bash\n#JSUB -J 景 relax\n#BSUB -n 4 # four\n#JSUB -n 8\n#JSUB -W 48:30\n#JSUB -q normal\n"
         "#JSUB -R 'span[ptile=2] rusage[mem=5&&tmp=9]'\n#JSUB -o log.%J\n" + "# padding\n" * 1000 + "echo $JH_HOSTS\n"
     )
     job = {"script": tmp_path / "relax.sh", "working_dir": tmp_path, "resources": {"queue": "gpu", "memory": "1GB"}}
     submission = sent(cluster, hook, **job)
     needs = "span[ptile=2] rusage[mem=1024/host&&tmp=9]"
-    assert asked(submission) == {"-n": "4", "-W": "30", "-q": "gpu", "-R": needs, "-M": "1024"}
+    assert asked(submission) == {"-n": "4", "-W": "2910", "-q": "gpu", "-R": needs, "-M": "1024"}
     assert re.fullmatch("relax-hpc-[0-9a-f]{16}", submission["options"]["-J"])
     assert (tmp_path / "log.101").read_text().startswith("node1 2 node2 2\n")
 

@@ -64,6 +64,8 @@ class UniSchedulerDialect(Dialect):
         payload = job.definition
         if payload.kind != "function" and (b"#JSUB" in payload.text or b"#BSUB" in payload.text):
             job.header = options.SYNTAX.header(payload.text) or None
+        if template := self._settings.header_template:
+            job.request = options.with_template(job.request, template)
         if job.header or job.request.options:
             job.request = options.admit(job.request, job.header)
 

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from airflow_hpc_provider._core.model.manifest import Request
 from airflow_hpc_provider._core.model.slots import parse_ranges
@@ -60,6 +61,9 @@ def merged(request: Request, first: Request, script: Sequence[str], *, gpus_per_
         if options.get("-R") and layer.get("-R"):
             layer["-R"] = [_requirements(options["-R"][0], layer["-R"][0])]
         options |= layer
+    # The manual knows only minutes, but sites' own guides write hours and minutes.
+    if clock := re.fullmatch(r"([0-9]+):([0-9]+)", " ".join(options.get("-W", []))):
+        options["-W"] = [str(60 * int(clock[1]) + int(clock[2]))]
     return options
 
 
@@ -73,8 +77,9 @@ def admit(request: Request, script: tuple[str, ...] | None) -> Request:
         if (option in _VALUED and not values) or not all(re.fullmatch(r"[^\x00-\x1f]+", value) for value in values):
             raise InvalidStage(f"jsub's {option} needs a value of one line. Give it one, or remove it.")
         if option in ("-W", "-M") and not values[0].isdecimal():
+            unit = "minutes, or hours:minutes" if option == "-W" else "MB"
             raise InvalidStage(
-                f"jsub's {option} takes a whole number of {'minutes' if option == '-W' else 'MB'}, not {values[0]!r}. "
+                f"jsub's {option} takes a whole number of {unit}, not {values[0]!r}. "
                 'Write that, or use resources such as walltime="1h30m" and memory="16GB".'
             )
     name = options.get("-J", [""])[0]
@@ -88,6 +93,19 @@ def admit(request: Request, script: tuple[str, ...] | None) -> Request:
             "Move them to setup."
         )
     return replace(request, walltime=60 * int(options.get("-W", ["0"])[0]) or None)
+
+
+def with_template(request: Request, template: str) -> Request:
+    """The file is the header of a job that has none. It blocks."""
+    if "header" in request.options:
+        return request
+    try:
+        text = Path(template).expanduser().read_text(encoding="utf-8")
+    except (OSError, UnicodeError) as error:
+        raise InvalidStage(
+            f"The connection's header_template cannot be read: {error}. It must be a text file on every worker."
+        ) from None
+    return replace(request, options={**request.options, "header": text})
 
 
 def split_name(name: str) -> tuple[str, str, int]:
@@ -157,6 +175,11 @@ def _text(request: Request, key: str) -> str:
         "minutes": request.walltime and minutes(request.walltime),
         "queue": request.queue,
         "account": request.account,
+        # As DPDispatcher's templates name them.
+        "number_node": nodes,
+        "cpu_per_node": tasks * cpus,
+        "gpu_per_node": request.gpus or 0,
+        "queue_name": request.queue,
     }
 
     def fill(match: re.Match[str]) -> str:
