@@ -252,7 +252,9 @@ def test_the_history_outranks_a_record_of_success(cluster, hook):
 
 
 def test_a_reused_id_is_neither_believed_nor_killed(cluster, hook, trace):
-    stage_id = hook.submit_stage("s", [Job(command=trace.wait)], FAST)
+    stage_id = hook.submit_stage("s", [Job(command=f"{trace.count}; {trace.wait}")], FAST)
+    # One that is cancelled before it starts ends by itself.
+    wait_for(trace.runs)
     cluster.jobs["101"].name = "somebody_elses"
     hook.cancel_stage(stage_id)
     assert not cluster.calls["jctrl"]
