@@ -9,46 +9,9 @@ import pytest
 
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from airflow_hpc_provider._airflow.defer_race import OUR_EXECUTOR
+from tests.cli.conftest import not_ok
 from tests.conftest import QUICK
 from tests.rigs.waiting import wait_for
-
-
-@pytest.fixture
-def hpc(monkeypatch, capfd):
-    """`hpc(connection, *arguments)` gives the exit code and standard output. The connection's id is `site`."""
-    from airflow.cli.cli_parser import get_parser
-
-    monkeypatch.setenv("AIRFLOW__CORE__EXECUTOR", OUR_EXECUTOR)
-
-    def run(connection, *arguments):
-        monkeypatch.setenv("AIRFLOW_CONN_SITE", json.dumps(connection))
-        capfd.readouterr()
-        try:
-            args = get_parser().parse_args(["hpc", *arguments])
-            args.func(args)
-        except SystemExit as ending:
-            return ending.code, capfd.readouterr().out
-        return 0, capfd.readouterr().out
-
-    return run
-
-
-@pytest.fixture
-def check(hpc):
-    """Gives the exit code and the checks by name."""
-
-    def run(connection, *arguments):
-        code, out = hpc(connection, "check", "site", "--output", "json", *arguments)
-        report = json.loads(out)
-        assert report["ok"] == (code == 0)
-        assert all(each["remedy"] for each in report["checks"] if each["status"] in ("failed", "warning"))
-        return code, {each["name"]: each for each in report["checks"]}
-
-    return run
-
-
-def not_ok(checks):
-    return {name: each["status"] for name, each in checks.items() if each["status"] != "ok"}
 
 
 def test_healthy_cluster_shows_its_limits_and_runs_a_test_job(check, accounted_slurm):
@@ -59,12 +22,12 @@ def test_healthy_cluster_shows_its_limits_and_runs_a_test_job(check, accounted_s
     code, checks = check(accounted_slurm.connection(**QUICK), "--submit")
 
     assert (code, not_ok(checks)) == (0, {})
-    assert {"login", "scheduler", "accounting", "limits", "work folder", "test job"} < set(checks)
+    assert {"login", "scheduler", "accounting", "limits", "work folder", "test job", "lookup", "cancel"} < set(checks)
     assert accounted_slurm.run("sbatch", "--version").strip() in checks["scheduler"]["detail"]
     for limit in ("MaxArraySize=1001", "account science: MaxSubmitJobs=7", "QOS normal: MaxSubmitJobsPU=9"):
         assert limit in checks["limits"]["detail"]
     assert "batch (default, up, 7-00:00:00)" in checks["partitions"]["detail"]
-    assert len(accounted_slurm.faults.calls("sbatch")) == 3  # its version, the held job, and the test job
+    assert len(accounted_slurm.faults.calls("sbatch")) == 5  # its version, the held job, and three test jobs
     assert accounted_slurm.logins() == 1
     assert set(accounted_slurm.work_dir.glob("*")) == before
 
@@ -200,6 +163,7 @@ def test_table_shows_the_clusters_words_as_text(hpc, slurm):
         (["check", "absent"], "There is no connection 'absent'"),
         (["jobs", "site"], "is of type 'postgres'"),
         (["sweep", "site", "--scheduler", "slrum"], "There is no scheduler 'slrum'"),
+        (["check", "--scheduler", "local", "--save", "/dev/null/file"], "--save cannot write"),
         (["jobs"], "Name a connection"),
         (["check", "--scheduler", "local", "--submit", "--job-defaults", "{"], "is not JSON"),
     ],

@@ -13,13 +13,16 @@ from typing import Any
 
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli import check as checking
-from airflow_hpc_provider._airflow.cli import display
+from airflow_hpc_provider._airflow.cli import display, transcript
 from airflow_hpc_provider._airflow.cli import sweep as sweeping
+from airflow_hpc_provider._airflow.cli.conformance import conformance
 from airflow_hpc_provider._airflow.cli.display import Report
 from airflow_hpc_provider._airflow.cli.survey import OwnStage, take_survey
 from airflow_hpc_provider._airflow.cli.target import WrongArgument, hook_for
 from airflow_hpc_provider._airflow.compat import cli_process
+from airflow_hpc_provider._airflow.connections import endpoint_of
 from airflow_hpc_provider._core.model.findings import Finding
+from airflow_hpc_provider._core.transports import exchanges
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 
@@ -48,11 +51,25 @@ def _check(hook: BaseHpcHook, args: Namespace) -> Report:
         job_defaults = json.loads(args.job_defaults or "null")
     except ValueError as error:
         raise WrongArgument(f"--job-defaults is not JSON: {error}.") from None
+    if not args.save:
+        return _findings(hook, args, job_defaults)
+    with transcript.opened(args.save) as file, exchanges.recording() as recorded:
+        report: Report = {}
+        try:
+            report = _findings(hook, args, job_defaults)
+        finally:
+            # Also when interrupted, since a check that hangs is worth a report.
+            endpoint = endpoint_of(hook, hook.conn_id)
+            transcript.save(file, {"scheduler": hook.conn_type, **report}, recorded, endpoint, job_defaults)
+    return report
+
+
+def _findings(hook: BaseHpcHook, args: Namespace, job_defaults: object) -> Report:
     findings = [*checking.diagnose(hook), checking.check_executor()]
     if args.submit and any(finding.status == "failed" for finding in findings):
         findings.append(Finding("test job", "skipped", "not submitted, since another check failed"))
     elif args.submit:
-        findings.append(checking.run_test_job(hook, job_defaults, args.timeout, logging.getLogger(__name__)))
+        findings += conformance(hook, job_defaults, args.timeout, logging.getLogger(__name__))
     return {"ok": all(each.status != "failed" for each in findings), "checks": [asdict(each) for each in findings]}
 
 

@@ -25,9 +25,14 @@ def commands() -> list[Any]:
     )
     dag_id = Arg(("-d", "--dag-id"), help="Only this DAG's tasks")
     check = (
-        Arg(("--submit",), action="store_true", help="Also run a test job"),
-        Arg(("--job-defaults",), metavar="JSON", help='For the test job, as {"resources": {"queue": "debug"}}'),
-        Arg(("--timeout",), type=_duration, default="10m", help="Cancel the test job after this long (default: 10m)"),
+        Arg(
+            ("--submit",),
+            action="store_true",
+            help="Also try a result, an exit code, a lookup and a cancel, with three jobs",
+        ),
+        Arg(("--job-defaults",), metavar="JSON", help='For the test jobs, as {"resources": {"queue": "debug"}}'),
+        Arg(("--timeout",), type=_duration, default="10m", help="Cancel a test job after this long (default: 10m)"),
+        Arg(("--save",), metavar="FILE", help="Save the exchanges with the cluster, with secrets removed"),
     )
     sweep = (
         dag_id,

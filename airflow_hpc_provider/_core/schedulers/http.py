@@ -16,6 +16,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, sto
 
 from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
 from airflow_hpc_provider._core.transports.base import Sink
+from airflow_hpc_provider._core.transports.exchanges import exchange
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
 
 _MAX_REPLY = 32 * 1024**2
@@ -97,7 +98,11 @@ class Http:
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(_RateLimited), wait=_as_asked, stop=stop_after_attempt(3), reraise=True
         )
-        return await retrying(self._exchange, method, url, once, body, sink, options)
+        sent = {"method": method, "url": url, "params": options.get("params"), "json": options.get("json")}
+        with exchange("http", sent) as noted:
+            reply: HttpReply = await retrying(self._exchange, method, url, once, body, sink, options)
+            noted.received = reply
+        return reply
 
     async def close(self) -> None:
         client, self._client = self._client, None

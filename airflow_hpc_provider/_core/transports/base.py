@@ -9,6 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from airflow_hpc_provider._core.transports.exchanges import exchange
 from airflow_hpc_provider._core.transports.settings import TransportSettings
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
@@ -78,6 +79,11 @@ class Transport(ABC):
 
         Raises ``ClusterUnreachable`` unless the script was seen to end. It may have run all the same.
         """
+        with exchange("shell", script) as noted:
+            noted.received = reply = await self._run(script, data, sink)
+        return reply
+
+    async def _run(self, script: str, data: AsyncIterable[bytes] | None, sink: Sink | None) -> Reply:
         frame = _Frame(sink)
         loop = asyncio.get_running_loop()
         async with self._channel() as channel:

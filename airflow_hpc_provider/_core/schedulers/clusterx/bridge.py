@@ -10,6 +10,7 @@ from airflow_hpc_provider._core.schedulers.clusterx.settings import ClusterxSett
 from airflow_hpc_provider._core.staging.contents import remote_file
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider._core.transports.choice import transport_for
+from airflow_hpc_provider._core.transports.exchanges import exchange
 from airflow_hpc_provider._core.transports.shell import quote, quote_path
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 
@@ -45,7 +46,9 @@ class Bridge:
         async def data() -> AsyncIterator[bytes]:
             yield json.dumps(request).encode()
 
-        reply = await self.transport.run(self._script + quote(remote_file("clusterx_bridge.py")), data())
+        # The transport's own record has the reply, but not its input.
+        with exchange("clusterx", request):
+            reply = await self.transport.run(self._script + quote(remote_file("clusterx_bridge.py")), data())
         if reply.code in _CANNOT_START and not reply.out:
             raise InvalidStage(
                 f"{settings.python} cannot be run on {self.transport.where}: {reply.complaint}. Set the "

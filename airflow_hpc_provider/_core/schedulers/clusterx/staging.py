@@ -43,7 +43,8 @@ class ClusterxStaging(Staging):
 
     async def read_logs(self, requests: Sequence[tuple[StageRef, LogRequest]]) -> Sequence[LogPiece | None]:
         """The platform's log holds both streams, and is given as standard output."""
-        shared, carried = {}, {}
+        shared = {}
+        carried: dict[int, dict[str, Any]] = {}
         for at, (stage, ask) in enumerate(requests):
             if JobNotes.of(ask.submission).shared:
                 shared[at] = stage, ask

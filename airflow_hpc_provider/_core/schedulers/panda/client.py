@@ -17,6 +17,7 @@ from airflow_hpc_provider._core.schedulers.panda.credentials import Credentials
 from airflow_hpc_provider._core.schedulers.panda.server import Server
 from airflow_hpc_provider._core.schedulers.panda.settings import Connection
 from airflow_hpc_provider._core.transports.base import Channel
+from airflow_hpc_provider._core.transports.exchanges import exchange
 from airflow_hpc_provider._core.transports.local import process_channel
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage, OutcomeUnknown
 
@@ -76,6 +77,11 @@ class Client:
         raise OutcomeUnknown(f"{self._server.title} did not confirm a {what}: {self._server.quoted(reply[1])}")
 
     async def _call(self, name: str, **arguments: Any) -> Any:
+        with exchange("idds client", {name: arguments}) as noted:
+            noted.received = await self._ask_child(name, arguments)
+        return noted.received
+
+    async def _ask_child(self, name: str, arguments: dict[str, Any]) -> Any:
         limit, self._allowance = self._server.connection.extras.request_timeout + self._allowance, 0
         line = b""
         try:

@@ -16,6 +16,7 @@ from airflow_hpc_provider._core.schedulers.http import Http
 from airflow_hpc_provider._core.schedulers.panda.credentials import Credentials, read_credentials
 from airflow_hpc_provider._core.schedulers.panda.replies import JobRecord, Message, Work, Works, messages_by_work
 from airflow_hpc_provider._core.schedulers.panda.settings import Connection
+from airflow_hpc_provider._core.transports.exchanges import exchange
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 
 # iDDS has no paging: one reply holds all of a stage's works, or all of its results.
@@ -205,7 +206,10 @@ class Server:
                 "connection's host."
             )
         try:
-            return await asyncio.to_thread(json.loads, received)
+            # It was streamed, so the request's own record lacks it.
+            with exchange("panda", what) as noted:
+                noted.received = received
+                return await asyncio.to_thread(json.loads, received)
         except (ValueError, RecursionError):
             # What begins like the relay's JSON may be one of those that must not be quoted.
             raise self._garbled(what, "" if received[:1] == b"[" else bytes(received)) from None
