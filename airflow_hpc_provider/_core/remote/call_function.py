@@ -5,6 +5,7 @@
 NAME is ``module:name`` for a function to import, or else the name of the one that SOURCE_FILE defines.
 """
 
+import base64
 import codecs
 import contextlib
 import functools
@@ -14,10 +15,14 @@ import inspect
 import io
 import json
 import os
+import pickle
 import sys
 import traceback
 import types
 from typing import Any, Dict, List
+
+#: Set if each param is a pickle, in base64.
+PICKLED = "HPC_PICKLED_PARAMS"
 
 
 def load(name: str, source_file: str) -> Any:
@@ -83,6 +88,8 @@ def main(name: str, source_file: str, source_dir: str) -> int:
         params = json.load(file)
     try:
         sys.dont_write_bytecode = True
+        if os.environ.pop(PICKLED, None):
+            params = {key: pickle.loads(base64.b64decode(value)) for key, value in params.items()}
         result = call(load(name, source_file), params)
     except Exception as error:
         frames = error.__traceback__

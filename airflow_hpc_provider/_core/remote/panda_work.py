@@ -95,6 +95,26 @@ def gather(root: str, slot: int, attempt: int, limit: int, secrets: List[str]) -
     return files
 
 
+def move_into_sources(folder: str, bundle: Optional[str]) -> str:
+    """Put the stage folder in a copy of ``source_dir``, since a container is shown the folder that it starts in.
+
+    Returns where the revision's folder is then.
+    """
+    root = os.path.dirname(os.path.dirname(folder))
+    outer = root + "-launch"
+    os.mkdir(outer)
+    if bundle:
+        with open(os.path.join(folder, "bundles", bundle), "rb") as file:
+            fields = os.fsdecode(file.read()).split("\0")
+        for at in range(0, len(fields) - 1, 3):
+            target = os.path.join(outer, fields[at + 2])
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            shutil.copy(os.path.join(folder, fields[at + 1]), target)
+    # No source_dir has a dot file.
+    os.rename(root, os.path.join(outer, ".airflow-hpc"))
+    return os.path.join(outer, ".airflow-hpc", os.path.relpath(folder, root))
+
+
 def wait_with_heartbeat(process: "subprocess.Popen[bytes]", path: str, time_limit: float) -> int:
     """The pilot kills a job that touches no file for two hours. Beyond the job's own limit, it may."""
     began = time.monotonic()
@@ -111,23 +131,38 @@ def wait_with_heartbeat(process: "subprocess.Popen[bytes]", path: str, time_limi
 def run(folder: str, token: str, slot: int, attempt: int, plan: str, limit: int, post_script: Optional[str]) -> str:
     """``folder`` is a revision's. The answer is one string, since iDDS drops or instantiates some JSON values."""
     folder = os.path.abspath(folder)
+    launch: List[str] = []
+    launcher = os.path.join(folder, "launchers", str(slot))
+    if os.path.exists(launcher):
+        with open(launcher) as file:
+            wrapping = json.load(file)
+        folder = move_into_sources(folder, wrapping["source"])
+        launch = ["bash", os.path.join(folder, "init_env.sh")]
+        with open(launch[1], "w", encoding="utf-8") as file:
+            file.write(wrapping["text"] + "\n")
     root = os.path.dirname(os.path.dirname(folder))
+    errors = os.path.join(root, "launch.err")
     secrets = pilot_secrets()
     env = environment(secrets)
     try:
         os.makedirs(os.path.join(root, "tokens", token))
         with open(os.path.join(root, "tokens", token, "plan"), "w") as file:
             file.write(plan)
-        sealed = subprocess.Popen(
-            ["bash", os.path.join(folder, "sealed.sh"), token, str(slot), str(attempt)],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-        )
+        with open(errors, "w") as file:
+            sealed = subprocess.Popen(
+                [*launch, "bash", os.path.join(folder, "sealed.sh"), token, str(slot), str(attempt)],
+                cwd=os.path.dirname(root),
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=file,
+            )
         code = wait_with_heartbeat(sealed, os.path.join(root, "heartbeat"), float(plan.split()[1]))
         verdict = read(os.path.join(root, "verdict.txt"), 1024, []).decode(errors="replace")
         if not verdict:
-            raise RuntimeError("the job's wrapper exited with code {} and no record; is the disk full?".format(code))
+            said = read(errors, 300, secrets, tail=True).decode(errors="replace").strip() or "is the disk full?"
+            what = "init_env" if launch else "the job's wrapper"
+            raise RuntimeError("{} exited with code {} and no record: {}".format(what, code, said))
         files = gather(root, slot, attempt, limit, secrets)
         if post_script:
             subprocess.call(

@@ -48,7 +48,10 @@ def encode_params(params: dict[str, Any]) -> str:
     try:
         return json.dumps(params, default=_plain) if params else "{}"
     except (TypeError, ValueError) as error:
-        raise InvalidStage(f"params must be JSON values: {error}. Pass anything else as a file, in inputs.") from None
+        raise InvalidStage(
+            f"params must be JSON values: {error}. Pass anything else as a file, in inputs; or, to a function on "
+            "PanDA, with the option pickle_params."
+        ) from None
 
 
 def _plain(value: Any) -> Any:

@@ -1,14 +1,17 @@
 """What a stage asks for reaches the grid, and what cannot is refused first."""
 
 import importlib
-import logging
 import os
 import re
+import sys
+from fractions import Fraction
 
+import numpy
 import pytest
 
 from airflow_hpc_provider import Job, Policy, Resources
-from airflow_hpc_provider._airflow.cli.check import run_test_job
+from airflow_hpc_provider._core.model.specs import JobSpec
+from airflow_hpc_provider._core.schedulers.panda.pickling import with_pickled_params
 from airflow_hpc_provider.exceptions import InvalidStage
 from tests.contract.suite import FAST, endings, finish, objective
 
@@ -143,7 +146,32 @@ def test_commands_can_run_locally_beside_grid_functions(connect, grid, trace, tm
     grid.wait(lambda: not trace.survivors())
 
 
-def test_the_command_lines_test_job_reaches_the_grid(connect, grid, tmp_path):
-    hook = connect(command_jobs="local", work_dir=str(tmp_path / "work"))
-    assert run_test_job(hook, None, 240, logging.getLogger()).status == "ok"
-    assert len(grid.works()) == 1
+def test_an_init_env_that_ends_in_the_jobs_command_wraps_it(hook, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/m.py").write_text("import os\ndef look():\n    return os.environ['INSIDE']\n")
+    # As a container does, it drops the environment.
+    (tmp_path / "src/enter").write_text('#!/bin/sh\nimage=$1; shift\nexec env -i PATH="$PATH" INSIDE="$image" "$@"\n')
+    (tmp_path / "src/enter").chmod(0o755)
+    jobs = [
+        Job(function="m:look", source_dir=tmp_path / "src", resources={"options": {"init_env": text}})
+        for text in ('image=eic; ./enter $image "$@"', './absent "$@"')
+    ]
+    good, bad = hook.run_stage("s", jobs, FAST).job_statuses
+    assert (good.status, good.objectives, bad.reason) == ("completed", "eic", "node_failure")
+    assert re.search("init_env exited with code 127.*absent", bad.message)
+
+
+def test_pickled_params_arrive_as_objects_and_results_come_back_as_data(connect):
+    def describe(grid, share, raw):
+        return [type(grid).__name__, grid.T, share * 2, raw.decode()]
+
+    params = {"grid": numpy.arange(4).reshape(2, 2), "share": Fraction(1, 4), "raw": b"bytes"}
+    job = Job(function=describe, params=params, python=sys.executable)
+    (status,) = connect(pickle_params=True).run_stage("s", [job], FAST).job_statuses
+    assert status.objectives == ["ndarray", [[0, 2], [1, 3]], 0.5, "bytes"]
+
+
+@pytest.mark.parametrize("value", [lambda: 1, type("Design", (), {"__module__": "unusual_prefix_1_dag"})()])
+def test_a_param_that_no_node_could_unpickle_is_refused(value):
+    with pytest.raises(InvalidStage, match="'x' of job 'j' cannot be pickled"):
+        with_pickled_params(JobSpec(name="j", function="m:f", params={"x": value}))

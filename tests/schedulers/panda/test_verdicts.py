@@ -38,6 +38,13 @@ def test_the_grids_failure_outranks_an_exit_code_of_zero(hook, grid):
     assert (job.status, job.reason, job.stdout) == ("failed", "node_failure", "done\n")
 
 
+def test_a_paused_task_that_idds_has_given_up_is_killed(hook, grid):
+    grid.configure(subfinished_task="paused")
+    grid.force("SubFinished")
+    (job,) = hook.run_stage("s", [Job(command="true")], FAST).job_statuses
+    assert (job.reason, grid.works()[0]["task_status"]) == ("node_failure", "aborted")
+
+
 def test_an_unknown_status_is_waited_for_and_spares_the_others(hook, grid):
     grid.force("Quarantined", name=".odd_")
     stage_id = hook.submit_stage("s", [Job(name="odd", command="true"), Job(command="true")], FAST)

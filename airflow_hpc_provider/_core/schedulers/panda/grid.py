@@ -19,13 +19,14 @@ from airflow_hpc_provider._core.schedulers.base import Batch, Cancel, Scheduler
 from airflow_hpc_provider._core.schedulers.panda import results, sandbox
 from airflow_hpc_provider._core.schedulers.panda.client import open_client, require_libraries
 from airflow_hpc_provider._core.schedulers.panda.notes import GridNotes, WorkNotes
+from airflow_hpc_provider._core.schedulers.panda.pickling import with_pickled_params
 from airflow_hpc_provider._core.schedulers.panda.polling import Poller
 from airflow_hpc_provider._core.schedulers.panda.replies import mark
 from airflow_hpc_provider._core.schedulers.panda.server import Server
 from airflow_hpc_provider._core.schedulers.panda.settings import Connection
 from airflow_hpc_provider._core.schedulers.panda.submitting import Submitter
 from airflow_hpc_provider._core.staging.base import Staging, Workspace
-from airflow_hpc_provider.exceptions import ClusterUnreachable
+from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 
 # Works are sent one by one, and the ledger is stored between submissions.
 BATCH_LIMIT = 100
@@ -40,12 +41,16 @@ class GridStaging(Staging):
         self._server = server
 
     def complete(self, spec: JobSpec) -> JobSpec:
-        usual = self._server.connection.extras.source_dir_parent_level
-        level = spec.resources.options.get("source_dir_parent_level", usual)
-        # A level that is no number is refused by admit, which knows the job's name.
-        if spec.function is None or spec.source_dir or not str(level).isdecimal():
+        if spec.function is None:
             return spec
-        return sandbox.with_implied_source(spec, int(str(level)))
+        try:
+            options = self._server.connection.options(spec.resources.options)
+        except InvalidStage:
+            # They are refused by admit, which knows the job's name.
+            return spec
+        if options.source_dir_parent_level is not None and not spec.source_dir:
+            spec = sandbox.with_implied_source(spec, options.source_dir_parent_level)
+        return with_pickled_params(spec) if options.pickle_params and spec.params else spec
 
     async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
         files = await results.read_results(self._server, workspace, attempts)
@@ -69,9 +74,12 @@ class GridScheduler(Scheduler):
         if payload.source_dir and options.exclude_source_files:
             kept = self._without_excluded(payload.source_dir, options.exclude_source_files)
             payload = replace(payload, source_dir=kept)
-        job.payload = sandbox.with_init_env(payload, options.init_env) if options.init_env else payload
+        setup = None if sandbox.wraps(options.init_env) else options.init_env
+        job.payload = sandbox.with_init_env(payload, setup) if setup else payload
         # What has gone into the payload need not be kept in Airflow's copy of the manifest.
-        rest = options.model_dump(exclude={"init_env", "exclude_source_files"}, exclude_defaults=True)
+        rest = options.model_dump(
+            exclude={"exclude_source_files", *(["init_env"] if setup else [])}, exclude_defaults=True
+        )
         job.request = replace(job.request, queue=job.request.queue or self.connection.extras.queue, options=rest)
 
     async def prepare(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:

@@ -100,7 +100,7 @@ class Poller:
             tasks = [int(seen.address) for each in some for seen in each.seen.values() if seen.address]
             aborted, *refusals = await asyncio.gather(self._abort(request, whole), *map(self._kill, tasks))
             # A task that has just ended refuses too.
-            if not aborted and (denial := next((said for said in refusals if _DENIED.search(said or "")), None)):
+            if not aborted and (denial := next((said for said in refusals if _DENIED.search(str(said))), None)):
                 raise ClusterUnreachable(
                     f"{self._server.title} does not let this user kill a task: {denial}. Cancel the whole stage, "
                     "or ask the site to kill it."
@@ -140,6 +140,7 @@ class Poller:
         for each in news:
             each.message = messages.get(each.work.id or 0)
         await explain(self._server, [each for key, each in cases.items() if key not in marked])
+        await self._kill_dormant(cases.values())
 
         observations = {}
         for key, (submission, slot) in keys.items():
@@ -164,6 +165,12 @@ class Poller:
         # iDDS's word stands by itself, and a cancel must go out even if it cannot be confirmed.
         with contextlib.suppress(ClusterUnreachable):
             await check_tasks(self._server, chosen)
+
+    async def _kill_dormant(self, cases: Iterable[Facts]) -> None:
+        """iDDS gives up a task that is paused or exhausted. Resumed, it would run beside the job's next attempt."""
+        tasks = [each.work.task for each in cases if each.has_failed and each.task_status in ("paused", "exhausted")]
+        with contextlib.suppress(ClusterUnreachable):
+            await asyncio.gather(*map(self._kill, filter(None, tasks)))
 
     async def _kill_twins(self, twins: Sequence[Work]) -> None:
         """Only a database without iDDS's constraint on names has any."""

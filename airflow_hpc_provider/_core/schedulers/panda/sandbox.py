@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -62,6 +63,11 @@ def without_excluded(source: Bundle, patterns: Sequence[str]) -> Bundle:
     return Bundle(_digest(repr((source.digest, patterns))), kept)
 
 
+def wraps(init_env: str | None) -> bool:
+    """It starts the job itself, as a container's launcher does."""
+    return (init_env or "").rstrip().endswith('"$@"')
+
+
 def with_init_env(payload: Payload, init_env: str) -> Payload:
     """It becomes the first setup entry. iDDS would split it at each ``;``, and could lose the job after it."""
     lines = init_env.strip().removesuffix("&&")
@@ -77,6 +83,7 @@ async def pack(revision: str, jobs: Sequence[FrozenJob], storage: Storage) -> by
         *contents.revision_entries(revision, jobs, containers=False),
         *(Entry(f"{here}/{name}", contents.remote_file(name)) for name in ("sealed.sh", f"{_MODULE}.py")),
         *(Entry(f"{here}/{post_script_name(text)}", text.encode()) for text in scripts if text),
+        *(Entry(f"{here}/launchers/{job.slot}", _launcher(job)) for job in jobs if "init_env" in job.request.options),
     ]
     packed = bytearray()
     async for chunk in archive((replace(entry, path=f"{_ROOT}/{entry.path}") for entry in entries), storage):
@@ -84,6 +91,11 @@ async def pack(revision: str, jobs: Sequence[FrozenJob], storage: Storage) -> by
         if len(packed) > LIMIT:
             raise _too_large(entries)
     return bytes(packed)
+
+
+def _launcher(job: FrozenJob) -> bytes:
+    source = job.definition.source_dir
+    return json.dumps({"text": job.request.options["init_env"], "source": source and source.digest}).encode()
 
 
 def _too_large(entries: Sequence[Entry]) -> InvalidStage:

@@ -2,6 +2,7 @@
 
 import getpass
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -60,6 +61,7 @@ class _Shared(BaseModel):
     source_dir_parent_level: Annotated[int, Field(ge=0)] | None = None
     exclude_source_files: Annotated[Lines, AfterValidator(_patterns)] = ()
     enable_separate_log: bool = True
+    pickle_params: bool = False
 
 
 class Options(_Shared, Strict):
@@ -99,10 +101,10 @@ class Connection:
             raise InvalidStage(f"{what} has a token but no vo. Set it to what PANDA_AUTH_VO would be.")
         self._defaults = extras.model_dump(include=set(_Shared.model_fields), exclude_defaults=True)
 
-    def options(self, given: dict[str, object]) -> Options:
+    def options(self, given: Mapping[str, object]) -> Options:
         for key in given.keys() & _RENAMED.keys():
             raise InvalidStage(f"resources.options has {key}. Set {_RENAMED[key]} instead.")
-        return validated(Options, self._defaults | given, "resources.options")
+        return validated(Options, {**self._defaults, **given}, "resources.options")
 
     def prefix(self, options: Options) -> str:
         return options.name or f"user.{plain(self._login or _local_user(), 32)}.airflow"

@@ -15,7 +15,7 @@ from idds.core.transforms import get_transform, update_transform
 
 from .idds_rest import sql
 
-TASK_STATUS = {"Finished": "done", "SubFinished": "finished", "Failed": "failed", "Cancelled": "aborted"}
+TASK_STATUS = {"Finished": "done", "Failed": "failed", "Cancelled": "aborted"}
 COMMANDS = {CommandType.AbortRequest.value: "abort", CommandType.CloseRequest.value: "close"}
 
 
@@ -91,6 +91,8 @@ class Agents:
 
     def kill(self, task):
         with self.lock:
+            if task.task_status == "paused":
+                task.task_status = "aborted"
             self._stop(task, self._settings.aborted_status, "aborted")
 
     def force(self, status, name, run):
@@ -252,7 +254,8 @@ class Agents:
     def _end(self, task, status, task_status=None, **columns):
         task.live, task.status = False, status
         if task.workload_id:
-            task.task_status = task_status or TASK_STATUS.get(status, "pending")
+            statuses = TASK_STATUS | {"SubFinished": self._settings.subfinished_task}
+            task.task_status = task_status or statuses.get(status, "pending")
         if status == "Missing":
             sql(
                 "update transforms set request_id = -request_id where transform_id = :id",

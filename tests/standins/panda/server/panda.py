@@ -163,7 +163,7 @@ class Panda:
                 return api_reply(False, f"jediTaskID={task_id} not found", 2)
             if task.owner != user or not self._settings.kill_permitted:
                 return api_reply(False, "not the task owner or no production role")
-            if not task.live:
+            if not task.live and task.task_status != "paused":
                 return api_reply(False, f"Command rejected: the task is in {task.task_status} status", 4)
             self._agents.kill(task)
             return api_reply(True, "The command is registered and will be executed in a few minutes", 0)

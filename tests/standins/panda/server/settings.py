@@ -19,6 +19,8 @@ class Settings:
     messages_visible: bool = True
     # Older schemas may lack the constraint on a request's work names.
     unique_names: bool = True
+    # What PanDA calls a task that iDDS calls SubFinished. A paused one can be resumed, and killed.
+    subfinished_task: Literal["finished", "paused"] = "finished"
     kill_permitted: bool = True
     # The agents' own call to kill a task fails with some releases of panda-client.
     abort_kills: bool = True
