@@ -12,13 +12,20 @@ from airflow_hpc_provider import Job, Policy
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.connections import storage_at
 from airflow_hpc_provider._core.engine.stage import Stage
-from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
+from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger, save_ledger
 from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration, begin_try
-from airflow_hpc_provider._core.model.ledger import Try
+from airflow_hpc_provider._core.model.ledger import Ledger, Try
 from airflow_hpc_provider._core.schedulers.panda import cache
 from airflow_hpc_provider._core.schedulers.panda.client import Client
 from tests.contract.suite import FAST, endings, finish
+
+
+def unopened_stage(hook):
+    ledger = Ledger(stage_name="s", scheduler=hook.conn_type, conn_id=hook.conn_id)
+    (hook.state_dir / ledger.stage_id).mkdir(parents=True)
+    save_ledger(FolderStore(hook.state_dir / ledger.stage_id), ledger)
+    return ledger.stage_id
 
 
 def next_try(hook, stage_id, jobs):
@@ -97,7 +104,7 @@ def test_an_error_halfway_through_submitting_orphans_nothing(connect, grid, monk
 def test_a_retry_attaches_to_what_a_dead_worker_sent_and_sends_the_rest(connect, grid, trace, monkeypatch):
     hook = connect(grace_period=2)
     jobs = [Job(command=f"{trace.count}; {trace.wait}")] * 3
-    stage_id = hook.submit_stage("s", [], FAST)
+    stage_id = unopened_stage(hook)
     submit = Client.submit
 
     async def die_after_one(self, what, **arguments):
@@ -162,7 +169,7 @@ def test_cancelling_the_only_live_job_leaves_the_workflow_open_for_the_next(hook
 
 def test_a_work_that_arrives_after_the_cancel_is_killed_too(connect, grid):
     hook = connect(grace_period=100)
-    stage_id = hook.submit_stage("s", [], FAST)
+    stage_id = unopened_stage(hook)
     grid.hold()
     grid.fault("submit_work", "late")
     next_try(hook, stage_id, [Job(command="true")])

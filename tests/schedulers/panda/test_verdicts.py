@@ -5,10 +5,12 @@ import subprocess
 import pytest
 
 from airflow_hpc_provider import Job, Policy
+from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._core.remote import panda_work
 from airflow_hpc_provider._core.schedulers.panda.replies import JobRecord, Work
 from airflow_hpc_provider._core.schedulers.panda.states import Facts, observe
 from tests.contract.suite import FAST, explode, finish
+from tests.scale.stages import ledger_of
 
 
 def test_statuses_without_a_result_all_end_and_none_is_a_success(connect, grid):
@@ -78,7 +80,7 @@ def test_stomp_works_where_it_is_stored_and_is_explained_where_not(connect, grid
 
 
 def test_walltime_ends_a_job_and_a_retry_gets_more(hook, grid):
-    job = Job(command="sleep 300", resources={"walltime": "1s"})
+    job = Job(command="exec sleep 300", resources={"walltime": "1s"})
     (status,) = hook.run_stage("s", [job], Policy(FAST, retry_max=1, max_walltime="1h")).job_statuses
     assert (status.reason, status.attempts) == ("timeout", 2)
     assert status.message == "ran for longer than its walltime of 2 s"
@@ -150,5 +152,5 @@ def test_a_look_costs_the_same_few_calls_for_many_jobs(hook, grid):
     before = grid.calls()
     assert (before["upload"], before["submit"], before["submit_work"]) == (1, 1, 20)
     grid.wait(lambda: len(grid.works()) == 20 and all(work["workload_id"] for work in grid.works()))
-    grid.wait(lambda: hook.check_stage_status(stage_id) and grid.calls() != before)
+    portal.run(hook._watcher.scheduler.poll([ledger_of(hook, stage_id)]))
     assert grid.calls() - before == {"get_requests": 1, "get_messages": 1, "task/get_status": 4}
