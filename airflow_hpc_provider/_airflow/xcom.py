@@ -13,7 +13,7 @@ STAGE_STATUS = "stage_status"
 def side_values(ledger: Ledger, result: StageExecutionResult) -> dict[str, Any]:
     """All but the result itself."""
     objectives = {job.name: job.objectives for job in result.job_statuses if job.status == COMPLETED}
-    details = {job.name: _details(job) for job in result.job_statuses}
+    details = {job.name: details_of(job) for job in result.job_statuses}
     status = stage_status(ledger)
     if status.status in ("queued", "running"):
         status.status = "failed"
@@ -26,5 +26,5 @@ def side_values(ledger: Ledger, result: StageExecutionResult) -> dict[str, Any]:
     }
 
 
-def _details(job: JobStatus) -> dict[str, Any]:
+def details_of(job: JobStatus) -> dict[str, Any]:
     return {"status": job.status == COMPLETED, "error": job.message, "metrics": job.metrics}

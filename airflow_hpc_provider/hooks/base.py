@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 
 from airflow.sdk import BaseHook
 
-from airflow_hpc_provider._airflow import portal
+from airflow_hpc_provider._airflow import job_contexts, portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
 from airflow_hpc_provider._core.engine.progress import stage_status
 from airflow_hpc_provider._core.engine.report import job_id as job_id_of
@@ -158,6 +158,7 @@ class BaseHpcHook(BaseHook):
             portal.run(stages.close())
 
     def _submit(self, stage_id: str, name: str, jobs: _Jobs, policy: _Policy, working_dir: str | None) -> None:
+        jobs = job_contexts.taken_from(stage_id, jobs)
         declaration = Declaration(jobs, {"working_dir": working_dir} if working_dir else None, policy)
         portal.run(self._stages.submit(stage_id, name, declaration, storage_at(Path.cwd())))
 
@@ -167,7 +168,7 @@ class BaseHpcHook(BaseHook):
         async def call() -> _Result:
             return await work(stages.get(stage_id, storage_at(Path.cwd())))
 
-        return portal.run(call())
+        return job_contexts.tell(stage_id, portal.run(call()))
 
     async def _check(self, stage: SharedStage) -> StageExecutionResult | None:
         self._stages.watch_all()

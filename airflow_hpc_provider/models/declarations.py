@@ -11,6 +11,8 @@ from typing import Any, TypedDict, Unpack
 # Any field may hold a template or an upstream output, so these tell an editor the names but not the types.
 class _JobFields(TypedDict, total=False):
     name: Any
+    job_id: Any
+    job_context: Any
     command: Any
     script: Any
     remote_script: Any

@@ -29,7 +29,7 @@ _ERRORS = {
 
 
 def job_id(ledger: Ledger, job: FrozenJob) -> str:
-    return f"{ledger.stage_name}_{job.name}_{job.index}"
+    return job.job_id or f"{ledger.stage_name}_{job.name}_{job.index}"
 
 
 def defused(text: str) -> str:

@@ -87,6 +87,8 @@ class FrozenJob:
     script_name: str | None = None
     header: tuple[str, ...] | None = None
     payload: Payload | None = None
+    #: The user's own. Like the resources, it is no part of the digest.
+    job_id: str | None = None
 
     @property
     def definition(self) -> Payload:

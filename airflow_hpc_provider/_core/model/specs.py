@@ -84,6 +84,11 @@ def _reason(value: str) -> str:
     return value
 
 
+def _no_context(value: object) -> None:
+    if value is not None:
+        raise ValueError("is only for a hook's jobs; a task pushes objectives and results_details to its own XCom")
+
+
 def _path_text(value: object) -> object:
     # An ObjectStoragePath is not always os.PathLike, but its text is its URL.
     return str(value) if isinstance(value, os.PathLike) or hasattr(value, "protocol") else value
@@ -165,6 +170,9 @@ _Value = Annotated[Text, BeforeValidator(_scalar_text)]
 
 class JobSpec(Strict):
     name: Annotated[Line, Field(max_length=200), AfterValidator(_name)] | None = None
+    job_id: Annotated[Line, Field(max_length=400)] | None = None
+    #: A hook has taken it out by now.
+    job_context: Annotated[None, BeforeValidator(_no_context)] = None
     command: Text | None = None
     script: Location | None = None
     remote_script: Location | None = None

@@ -32,6 +32,7 @@ def freeze(
         first = len(jobs)
         try:
             for job in freezer.jobs(spec, first):
+                job.job_id = spec.job_id
                 admit(job)
                 jobs.append(job)
         except InvalidStage as error:
@@ -182,6 +183,9 @@ def _require_distinct(jobs: Sequence[FrozenJob]) -> None:
     if len(names) < len(jobs):
         name, count = names.most_common(1)[0]
         raise InvalidStage(f"The job name {name!r} is used {count} times. Results go by name, so give each its own.")
+    for job_id, count in Counter(job.job_id for job in jobs if job.job_id).most_common(1):
+        if count > 1:
+            raise InvalidStage(f"The job_id {job_id!r} is used {count} times. Give each job its own, or none.")
     producers = {job.name for job in jobs if job.outputs}
     for name in producers:
         for at, character in enumerate(name):
