@@ -104,13 +104,13 @@ def test_a_site_that_renames_jobs_or_forbids_a_cancel_is_told_so(check):
     with ClusterxStandIn() as platform:
         record = platform._record
         platform._record = lambda job: record(job) | {"job_name": "renamed"}
-        platform.arm("cancel_fails", times=None)
+        platform.arm("cancel_fails", times=5)
 
         code, checks = check(ClusterxSite(platform).connection(**QUICK | {"grace_period": 1}), "--submit")
 
     assert (code, not_ok(checks)) == (1, {"lookup": "failed", "cancel": "failed"})
     assert "was not found" in checks["lookup"]["detail"]
-    assert "yourself" in checks["cancel"]["remedy"]
+    assert "you may cancel" in checks["cancel"]["detail"]
 
 
 def test_an_orphan_is_seen_and_cancelled(site, make_hook):
