@@ -70,6 +70,8 @@ def test_panda_is_checked_on_the_grid_and_no_token_is_saved(check, tmp_path):
     saved = (tmp_path / "saved").read_text()
     assert len(tokens) == 3
     assert "transform_status" in saved
+    # A job's files come back compressed, where a secret that it printed would not be recognised.
+    assert '"eJ' not in saved
     assert [secret for secret in (connection["password"], password, *tokens) if secret in saved] == []
 
 

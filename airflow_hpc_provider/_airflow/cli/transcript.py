@@ -36,6 +36,7 @@ _PATTERNS = [
         (r"\beyJ[\w-]+\.[\w-]+\.[\w-]+", _HIDDEN),
         # Archives and packed contexts, in which a secret could not be seen.
         (r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{200,}", _HIDDEN),
+        (r"(?<![A-Za-z0-9+/])(?-i:eJ[wxyz]|H4sI)[A-Za-z0-9+/]{8,}", _HIDDEN),
     )
 ]
 
