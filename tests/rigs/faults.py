@@ -21,6 +21,7 @@ A call meets at most one fault: the oldest that applies.
 import itertools
 import os
 import shlex
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,7 +76,8 @@ class Faults:
         self.bin = self._folder / "bin"
         for name in ("bin", "calls", "faults"):
             (self._folder / name).mkdir(parents=True)
-        body = shlex.quote(str(Path(__file__).with_name("fault_wrapper.sh")))
+        # A copy, for commands that run as a user who cannot reach the tests' folder.
+        body = shlex.quote(str(shutil.copy(Path(__file__).with_name("fault_wrapper.sh"), self._folder)))
         for name, real in commands.items():
             settings = _assignments("w", name=name, real=real, rig=self._folder, owner=os.getpid())
             (self.bin / name).write_text(f"#!/bin/sh\n{settings}. {body}\n")
