@@ -12,6 +12,7 @@ from typing import TypeVar
 from airflow_hpc_provider._core.model.observations import Look
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.references import StageRef
+from airflow_hpc_provider._core.schedulers.batch import stuck_jobs
 from airflow_hpc_provider._core.schedulers.batch.login_node import LoginNode, by_cluster, by_element, by_token
 from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Row, Target, Ticket
 from airflow_hpc_provider._core.staging import records
@@ -71,6 +72,9 @@ class Poller:
             for row in rows.get(ticket.submission.token, ())
             if row.id != ticket.id and row.observation.state == "queued"
         }
+        if stuck := stuck_jobs.removal(self._dialect, everything, rows):
+            with contextlib.suppress(ClusterUnreachable):
+                await self._node.run(stuck)
         if twins:
             # What was seen still holds, and the next poll finds them again.
             with contextlib.suppress(ClusterUnreachable):
@@ -145,7 +149,7 @@ class Poller:
             text, row = found.get(each.log, b"").decode(errors="replace"), each.row
             reasons = (reason for words, reason in self._dialect.logged.items() if text and re.search(words, text))
             evidence = Evidence(
-                row.observation if row else None,
+                stuck_jobs.ending(text) or (row.observation if row else None),
                 written.get((each.ticket.submission.token, each.element)),
                 restarts=row.restarts if row else 0,
                 logged=next(reasons, None),

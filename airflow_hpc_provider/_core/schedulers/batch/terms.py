@@ -110,6 +110,8 @@ class Row:
     peak_memory_bytes: int | None = None
     cores: int | None = None
     cluster: str = ""
+    #: For a queued job that only a person could free: the outcome with which it ends, once we have removed it.
+    stuck: str | None = None
 
 
 class Submit(NamedTuple):
