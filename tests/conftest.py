@@ -17,6 +17,8 @@ atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)
 import pytest  # noqa: E402
 
 from tests.rigs.airflow import AirflowRig  # noqa: E402
+from tests.rigs.gridengine import GridEngineRig  # noqa: E402
+from tests.rigs.htcondor import HTCondorRig  # noqa: E402
 from tests.rigs.slurm import SlurmRig  # noqa: E402
 
 pytest.register_assert_rewrite("tests.contract.suite", "tests.contract.random_faults")
@@ -66,6 +68,32 @@ def slurm(_slurm):
 def accounted_slurm(_accounted_slurm):
     yield _accounted_slurm
     _accounted_slurm.reset()
+
+
+@pytest.fixture(scope="session")
+def _gridengine():
+    with GridEngineRig() as rig:
+        yield rig
+
+
+@pytest.fixture
+def gridengine(_gridengine):
+    """A real Grid Engine, with no jobs or faults from earlier tests. Its jobs can write to `scratch()`."""
+    with _gridengine.for_one_test():
+        yield _gridengine
+
+
+@pytest.fixture(scope="session")
+def _htcondor():
+    with HTCondorRig() as rig:
+        yield rig
+
+
+@pytest.fixture
+def htcondor(_htcondor):
+    """Likewise, a real HTCondor."""
+    with _htcondor.for_one_test():
+        yield _htcondor
 
 
 def pytest_addoption(parser):
