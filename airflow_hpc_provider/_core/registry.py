@@ -6,6 +6,7 @@ from airflow_hpc_provider._core.model.site import Settings
 from airflow_hpc_provider._core.schedulers.batch.settings import LocalSettings, SlurmSettings, UniSchedulerSettings
 from airflow_hpc_provider._core.schedulers.bohrium.settings import BohriumSettings
 from airflow_hpc_provider._core.schedulers.clusterx.settings import ClusterxSettings
+from airflow_hpc_provider._core.schedulers.gridengine.settings import GridEngineSettings
 from airflow_hpc_provider._core.schedulers.lsf.settings import LsfSettings
 from airflow_hpc_provider._core.schedulers.panda.settings import PandaSettings
 from airflow_hpc_provider._core.schedulers.pbs.settings import PbsSettings
@@ -44,6 +45,7 @@ SCHEDULERS = {
     "pbs": Registration("Pbs", "PBS", (SshSettings, PbsSettings)),
     "lsf": Registration("Lsf", "LSF", (SshSettings, LsfSettings)),
     "unischeduler": Registration("UniScheduler", "UniScheduler", (SshSettings, UniSchedulerSettings)),
+    "gridengine": Registration("GridEngine", "Grid Engine", (SshSettings, GridEngineSettings)),
     "local": Registration("Local", "Local processes (HPC)", (SshSettings, LocalSettings)),
     "clusterx": Registration("Clusterx", "Clusterx", (SshSettings, ClusterxSettings)),
     "bohrium": Registration("Bohrium", "Bohrium", (BohriumSettings,), _BOHRIUM),

@@ -1,0 +1,1 @@
+"""Grid Engine: Sun, Son of, Univa and Altair."""

@@ -1,0 +1,139 @@
+"""What is Grid Engine's own, against the real thing."""
+
+import contextlib
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from airflow_hpc_provider import Job, Policy
+from airflow_hpc_provider._airflow.cli import check
+from airflow_hpc_provider._core.model.manifest import Request
+from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.schedulers.batch.terms import Launch, Ticket
+from airflow_hpc_provider._core.schedulers.gridengine.dialect import GridEngineDialect
+from airflow_hpc_provider.hooks.gridengine import GridEngineHook
+from tests.conftest import QUICK
+from tests.contract.suite import FAST, Trace, endings, finish
+from tests.contract.unprivileged import why_it_waits
+from tests.rigs.gridengine import changed
+from tests.rigs.waiting import wait_for
+
+
+@pytest.fixture
+def hook(gridengine, make_hook):
+    # A killed job leaves no record, and accounting may be slow on a busy machine.
+    return make_hook(GridEngineHook, gridengine.connection(**QUICK | {"grace_period": 60, "login_shell": True}))
+
+
+@pytest.fixture
+def trace(gridengine):
+    return Trace(gridengine.scratch() / "trace")
+
+
+@contextlib.contextmanager
+def configured(rig, **values):
+    before = rig.run("qconf", "-sconf")
+    rig.configure("-Mconf", changed(before, **values))
+    yield
+    rig.configure("-Mconf", before)
+
+
+def test_endings_are_told_apart_and_nothing_stays_queued(hook, gridengine):
+    jobs = [
+        Job(command="sleep 300", resources={"walltime": "2s"}),
+        Job(command="python3 -c 'bytearray(10**10)'", resources={"memory": "500MB"}),
+        Job(command="#$ -i /nonexistent/input\ntrue"),
+        *(Job(command=f"exit {code}") for code in (99, 100, 137)),
+        Job(command="echo MemoryError >&2; echo $NSLOTS $(ulimit -v)", resources={"memory": "1GB", "cpus": 2}),
+    ]
+    result = hook.run_stage("1st", jobs, FAST)
+    reasons = ["timeout", "out_of_memory", "rejected", "exit_code", "exit_code", "exit_code", None]
+    assert [job.reason for job in result.job_statuses] == reasons
+    assert [job.return_code for job in result.job_statuses[3:6]] == [99, 100, 137]
+    assert "Eqw" in result.job_statuses[2].message
+    assert "/nonexistent/input" in result.job_statuses[2].message
+    assert result.job_statuses[6].stdout == f"2 {1024**2}\n"
+    assert result.job_statuses[0].metrics["peak_memory_bytes"] > 1024**2
+    assert not gridengine.live_jobs()
+
+
+def test_script_keeps_its_directives_and_its_own_array(hook, gridengine):
+    folder = gridengine.scratch()
+    (folder / "job.sh").write_text(
+        "#!/bin/bash\n#$ -N mine -q absent.q -j y -o logs/$JOB_NAME.$TASK_ID\n#$ -t 2-6:4 -l h_vmem=1G\n"
+        "echo $JOB_NAME $SGE_TASK_ID $QUEUE $(ulimit -v)\n"
+    )
+    result = hook.run_stage(
+        "s", [Job(script=folder / "job.sh", working_dir=folder, resources={"queue": "all.q"})], FAST
+    )
+    assert result.success, result.error_message
+    logs = {log.name: log.read_text() for log in (folder / "logs").iterdir()}
+    assert logs == {f"mine.{task}": f"mine {task} all.q {1024**2}\n" for task in (2, 6)}
+
+
+def test_renamed_job_is_followed_says_why_it_waits_and_is_cancelled(hook, gridengine):
+    stage_id = hook.submit_stage("s", [Job(command="true", resources={"cpus": 99})], FAST)
+    gridengine.run("qalter", "-N", "renamed", *gridengine.live_jobs())
+    wait_for(lambda: 'PE "smp"' in why_it_waits(hook, stage_id))
+    assert hook.check_stage_status(stage_id).counts == {"queued": 1}
+    assert hook.cancel_stage(stage_id)
+    assert not gridengine.live_jobs()
+
+
+def test_rescheduled_job_is_followed_and_running_jobs_cost_one_query(hook, gridengine, trace):
+    job = Job(command=f"{trace.count}; {trace.wait}", resources={"options": {"r": "y"}})
+    stage_id = hook.submit_stage("s", [job] * 2, FAST)
+    wait_for(lambda: len(trace.runs()) == 2)
+    gridengine.run("qmod", "-rj", f"{gridengine.live_jobs()[0]}.2")
+    wait_for(lambda: len(trace.runs()) == 3 and hook.check_stage_status(stage_id).counts == {"running": 2})
+    gridengine.faults.reset()
+    wait_for(lambda: hook.check_stage_status(stage_id) and len(gridengine.faults.calls()) > 2)
+    assert {(call.command, "-j" in call.args) for call in gridengine.faults.calls()} == {("qstat", False)}
+    trace.go()
+    assert endings(finish(hook, stage_id)) == [("completed", None)] * 2
+
+
+def test_sites_limits_split_arrays_and_are_waited_out(hook, gridengine, trace):
+    with configured(gridengine, max_aj_tasks=2, max_u_jobs=1):
+        result = hook.run_stage("s", [Job(command=trace.count)] * 4, Policy(FAST))
+    assert result.success, result.error_message
+    assert len(trace.runs()) == 4
+    assert len(gridengine.faults.calls("qsub")) > 2
+
+
+def test_dependencies_hold_jobs_until_their_own_parents_end(gridengine):
+    folder, dialect = gridengine.scratch(), GridEngineDialect(Endpoint())
+    (folder / "launch.sh").write_text(f"touch {folder}/$JOB_ID.$SGE_TASK_ID\n")
+    (folder / "tokens/t").mkdir(parents=True)
+
+    def submit(count, throttle=None, **parents):
+        submission = SimpleNamespace(token="t", label="t", slots=set(range(count)), throttle=throttle)
+        launch = Launch(Ticket(submission, str(folder), ""), Request(), Request(), "s", None, **parents)
+        return re.search(
+            dialect.accepted, gridengine.run("bash", "-c", f"cd {folder}; {dialect.submit(launch).command}")
+        )[1]
+
+    lone, array = submit(1, throttle=0), submit(2, throttle=0)
+    after, each = submit(1, after=[lone]), submit(2, after_each=[array])
+    gridengine.run("qrls", f"{array}.2")
+    wait_for((folder / f"{each}.2").exists)
+    assert sorted(path.name for path in folder.glob("[0-9]*")) == sorted([f"{array}.2", f"{each}.2"])
+    gridengine.run("qrls", lone)
+    wait_for((folder / f"{after}.undefined").exists)
+
+
+def test_check_reads_the_site(hook, gridengine, make_hook):
+    findings = {each.name: each for each in check.diagnose(hook)}
+    assert {each.status for each in findings.values()} == {"ok"}, findings
+    assert "8.1.9" in findings["scheduler"].detail
+    assert "max_aj_tasks=1000" in findings["limits"].detail
+    assert not gridengine.live_jobs()
+    wrong = make_hook(GridEngineHook, gridengine.connection(parallel_environment="threads"))
+    assert [each.remedy[-9:] for each in check.diagnose(wrong) if each.status != "ok"] == ["mpi, smp."]
+
+
+def test_example_runs_through_airflow(airflow, run_example, gridengine):
+    run = run_example("example_gridengine", gridengine=gridengine.connection(**QUICK))
+    assert airflow.xcom(run, "best") == "x1"
+    assert "-tc 2" in " ".join(gridengine.faults.calls("qsub")[0].args)
