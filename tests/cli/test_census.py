@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider._airflow.cli.check import run_test_job
+from airflow_hpc_provider._airflow.cli.conformance import conformance
 from airflow_hpc_provider._core.engine import inspection
 from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
 from airflow_hpc_provider._core.model.ledger import Submission
@@ -75,4 +75,4 @@ def test_test_job_can_be_a_function_that_needs_no_source(make_hook, tmp_path):
     hook = make_hook(LocalHook, {"conn_type": "local", "extra": {"work_dir": str(tmp_path), **QUICK}})
     hook._watcher.scheduler.tested_by_function = True
 
-    assert run_test_job(hook, None, 120, hook.log).status == "ok"
+    assert next(conformance(hook, None, 120, hook.log)).status == "ok"
