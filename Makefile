@@ -40,6 +40,7 @@ setup: system-packages venv-dev ## Install everything that the tests need
 	@scripts/setup-conda-forge.sh lmod
 	@scripts/setup-slurm.sh 20.11 24.11
 	@scripts/setup-gridengine.sh
+	@scripts/setup-htcondor.sh
 	@tests/standins/panda/setup.sh
 
 lint: system-packages venv-dev ## Check style, types, imports and shell scripts

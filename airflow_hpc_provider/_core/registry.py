@@ -7,6 +7,7 @@ from airflow_hpc_provider._core.schedulers.batch.settings import LocalSettings, 
 from airflow_hpc_provider._core.schedulers.bohrium.settings import BohriumSettings
 from airflow_hpc_provider._core.schedulers.clusterx.settings import ClusterxSettings
 from airflow_hpc_provider._core.schedulers.gridengine.settings import GridEngineSettings
+from airflow_hpc_provider._core.schedulers.htcondor.settings import HTCondorSettings
 from airflow_hpc_provider._core.schedulers.lsf.settings import LsfSettings
 from airflow_hpc_provider._core.schedulers.panda.settings import PandaSettings
 from airflow_hpc_provider._core.schedulers.pbs.settings import PbsSettings
@@ -46,6 +47,7 @@ SCHEDULERS = {
     "lsf": Registration("Lsf", "LSF", (SshSettings, LsfSettings)),
     "unischeduler": Registration("UniScheduler", "UniScheduler", (SshSettings, UniSchedulerSettings)),
     "gridengine": Registration("GridEngine", "Grid Engine", (SshSettings, GridEngineSettings)),
+    "htcondor": Registration("HTCondor", "HTCondor", (SshSettings, HTCondorSettings)),
     "local": Registration("Local", "Local processes (HPC)", (SshSettings, LocalSettings)),
     "clusterx": Registration("Clusterx", "Clusterx", (SshSettings, ClusterxSettings)),
     "bohrium": Registration("Bohrium", "Bohrium", (BohriumSettings,), _BOHRIUM),

@@ -1,0 +1,103 @@
+"""What is HTCondor's own, against the real thing."""
+
+import pytest
+
+from airflow_hpc_provider import Job
+from airflow_hpc_provider._airflow.cli import check
+from airflow_hpc_provider.exceptions import InvalidStage
+from airflow_hpc_provider.hooks.htcondor import HTCondorHook
+from tests.conftest import QUICK
+from tests.contract.suite import FAST, Trace, endings, finish
+from tests.contract.unprivileged import why_it_waits
+from tests.rigs.waiting import wait_for
+
+
+@pytest.fixture
+def hook(htcondor, make_hook):
+    return make_hook(HTCondorHook, htcondor.connection(**QUICK, login_shell=True, work_dir="~/odd $(dir), it's"))
+
+
+@pytest.fixture
+def parcels(htcondor, make_hook):
+    return make_hook(HTCondorHook, htcondor.connection(**QUICK, shared_folder=False))
+
+
+@pytest.fixture
+def trace(htcondor):
+    return Trace(htcondor.scratch() / "trace")
+
+
+def test_held_jobs_end_each_for_its_reason_and_leave_the_queue(hook, htcondor):
+    eat = "python3 -c 'import time; x = b\"x\" * 300_000_000; time.sleep(300)'"
+    jobs = [
+        Job(command=eat, resources={"memory": "100MB"}),
+        Job(command="sleep 300", resources={"walltime": "2s"}),
+        Job(command="sleep 300", resources={"options": {"periodic_hold": True, "periodic_hold_reason": '"no quota"'}}),
+        Job(command="echo $OMP_NUM_THREADS", resources={"cpus": 2, "account": "lab"}),
+    ]
+    memory, time, other, good = hook.run_stage("s", jobs, FAST).job_statuses
+    assert (memory.reason, time.reason, good.stdout) == ("out_of_memory", "timeout", "2\n")
+    assert memory.metrics["peak_memory_bytes"] > 100 * 1024**2
+    assert (other.status, other.message) == ("failed", "HTCondor put it on hold: no quota")
+    assert htcondor.run("condor_history", good.native_id, "-af", "AcctGroup") == "lab\n"
+    assert not htcondor.live_jobs()
+
+
+def test_job_that_is_held_by_hand_or_evicted_is_explained_and_followed(hook, htcondor, trace):
+    stage_id = hook.submit_stage("s", [Job(command=f"{trace.count}; {trace.wait}")], FAST)
+    wait_for(trace.runs)
+    htcondor.run("condor_qedit", "-constraint", "true", "JobBatchName", '"renamed"')
+    htcondor.run("condor_hold", "-all", "-reason", "ask the admin")
+    wait_for(lambda: hook.check_stage_status(stage_id).counts == {"queued": 1})
+    assert "ask the admin" in why_it_waits(hook, stage_id)
+    htcondor.run("condor_release", "-all")
+    wait_for(lambda: len(trace.runs()) == 2)
+    htcondor.run("condor_qedit", "-constraint", "true", "Requirements", "false")
+    htcondor.run("condor_vacate_job", "-all")
+    wait_for(lambda: "evicted" in why_it_waits(hook, stage_id))
+    trace.go()
+    htcondor.run("condor_qedit", "-constraint", "true", "Requirements", "true")
+    assert endings(finish(hook, stage_id)) == [("completed", None)]
+
+
+def test_parcel_holds_only_its_own_inputs_and_runs_outside_the_stage_folder(parcels, htcondor):
+    command = 'cat in; [[ $PWD = "$_CONDOR_SCRATCH_DIR"/* ]]; ls "$_CONDOR_SCRATCH_DIR"/revisions/*/blobs | wc -l'
+    jobs = [Job(command=command, inputs=[{"text": text, "path": "in"}] * 2) for text in "ab"]
+    result = parcels.run_stage("s", jobs, FAST)
+    assert [job.stdout for job in result.job_statuses] == ["a1\n", "b1\n"], result.error_message
+    with pytest.raises(InvalidStage, match="working_dir"):
+        parcels.run_stage("s", [Job(command="true", working_dir="here")])
+
+
+def test_parcel_that_was_submitted_twice_runs_once(parcels, htcondor, trace):
+    late = htcondor.faults.late_twin("condor_submit", stderr="Failed to connect")
+    htcondor.faults.fail("condor_release", "Failed to connect")
+    stage_id = parcels.submit_stage("s", [Job(command=f"{trace.count}; {trace.wait}")], FAST)
+    wait_for(lambda: parcels.check_stage_status(stage_id) and trace.runs())
+    late.lift()
+    wait_for(lambda: late.ran)
+    assert len(htcondor.live_jobs()) == 2
+    wait_for(lambda: parcels.check_stage_status(stage_id) and len(htcondor.live_jobs()) == 1)
+    trace.go()
+    assert finish(parcels, stage_id).success
+    assert trace.runs() == ["job_0"]
+
+
+def test_submit_description_is_not_run_as_a_script(hook, tmp_path):
+    (tmp_path / "job.sub").write_text("executable = a.out\nqueue 5\n")
+    with pytest.raises(InvalidStage, match="submit description"):
+        hook.run_stage("s", [Job(script=tmp_path / "job.sub")])
+
+
+def test_check_reads_the_pool(hook, htcondor, make_hook):
+    findings = {each.name: each for each in check.diagnose(hook)}
+    assert {each.status for each in findings.values()} == {"ok"}, findings
+    assert "23.9" in findings["scheduler"].detail
+    assert "MAX_JOBS_PER_SUBMISSION=1000" in findings["limits"].detail
+    apart = make_hook(HTCondorHook, htcondor.connection(login_setup="export _CONDOR_FILESYSTEM_DOMAIN=elsewhere"))
+    assert [each.remedy for each in check.diagnose(apart) if each.status != "ok"] == ["Set shared_folder to false."]
+
+
+def test_example_runs_through_airflow(airflow, run_example, htcondor):
+    run = run_example("example_htcondor", htcondor=htcondor.connection(**QUICK, shared_folder=False))
+    assert airflow.xcom(run, "best") == "x1"
