@@ -19,11 +19,11 @@ class TestPbs(Contract, RandomFaults):
             yield CommandSite(PbsHook, cluster, torque=self.torque)
 
 
-@only("one_failure", "killed_from_outside")
+@only("one_failure")
 class TestWithoutHistory(TestPbs):
     history = False
 
 
-@only("connection_test", "one_failure", "cancel_job", "lost_reply")
+@only("one_failure", "cancel_job", "lost_reply")
 class TestTorque(TestPbs):
     torque = True

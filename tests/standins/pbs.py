@@ -245,6 +245,8 @@ class PbsStandIn(CommandStandIn):
         if job.state == "ended":
             return "C" if self.torque else "F" if job.notes["index"] is None else "X"
         waits = job.held or any(each.state != "ended" for each in job.request["after"])
+        # OpenPBS holds the array, and shows its subjobs as queued.
+        waits = waits and (self.torque or job.notes["index"] is None)
         return job.forced_state or ("R" if job.state == "running" else "H" if waits else "Q")
 
     def _common(self, job):
