@@ -70,7 +70,8 @@ def accounted_slurm(_accounted_slurm):
     _accounted_slurm.reset()
 
 
-@pytest.fixture(scope="session")
+# Not for the session: these schedule every second, which costs CPU while they are idle.
+@pytest.fixture(scope="module")
 def _gridengine():
     with GridEngineRig() as rig:
         yield rig
@@ -83,7 +84,7 @@ def gridengine(_gridengine):
         yield _gridengine
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _htcondor():
     with HTCondorRig() as rig:
         yield rig
