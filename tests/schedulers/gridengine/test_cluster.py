@@ -35,8 +35,10 @@ def trace(gridengine):
 def configured(rig, **values):
     before = rig.run("qconf", "-sconf")
     rig.configure("-Mconf", changed(before, **values))
-    yield
-    rig.configure("-Mconf", before)
+    try:
+        yield
+    finally:
+        rig.configure("-Mconf", before)
 
 
 def test_endings_are_told_apart_and_nothing_stays_queued(hook, gridengine):
@@ -44,7 +46,7 @@ def test_endings_are_told_apart_and_nothing_stays_queued(hook, gridengine):
         Job(command="sleep 300", resources={"walltime": "2s"}),
         Job(command="python3 -c 'bytearray(10**10)'", resources={"memory": "500MB"}),
         Job(command="#$ -i /nonexistent/input\ntrue"),
-        *(Job(command=f"exit {code}") for code in (99, 100, 137)),
+        *(Job(command=f"#$(not a directive)\nexit {code}") for code in (99, 100, 137)),
         Job(command="echo MemoryError >&2; echo $NSLOTS $(ulimit -v)", resources={"memory": "1GB", "cpus": 2}),
     ]
     result = hook.run_stage("1st", jobs, FAST)
@@ -96,10 +98,28 @@ def test_rescheduled_job_is_followed_and_running_jobs_cost_one_query(hook, gride
 
 def test_sites_limits_split_arrays_and_are_waited_out(hook, gridengine, trace):
     with configured(gridengine, max_aj_tasks=2, max_u_jobs=1):
-        result = hook.run_stage("s", [Job(command=trace.count)] * 4, Policy(FAST))
+        stage_id = hook.submit_stage("s", [Job(command=f"{trace.count}; {trace.wait}")] * 4, FAST)
+        assert len(set(gridengine.live_jobs())) == 1
+        trace.go()
+        result = finish(hook, stage_id)
     assert result.success, result.error_message
     assert len(trace.runs()) == 4
     assert len(gridengine.faults.calls("qsub")) > 2
+
+
+def test_throttle_moves_from_one_array_to_the_next(hook, gridengine, trace):
+    command = f"echo +1 >> {trace.here}/load; sleep 0.5; echo -1 >> {trace.here}/load"
+    jobs = [Job(command=command, resources={"cpus": cpus}) for cpus in (1, 1, 2, 2)]
+    assert hook.run_stage("s", jobs, Policy(FAST, max_concurrent=1)).success
+    assert trace.lines("load") == ["+1", "-1"] * 4
+    assert (len(gridengine.faults.calls("qsub")), bool(gridengine.faults.calls("qalter"))) == (2, True)
+
+
+def test_variables_of_the_users_other_jobs_stay_on_the_cluster(gridengine):
+    gridengine.run("qsub", "-h", "-v", "KEY=s3cret", "-b", "y", "/bin/true")
+    reply = gridengine.run("bash", "-c", GridEngineDialect(Endpoint()).queue([]).command)
+    assert "/bin/true</JB_script_file>" in reply
+    assert "s3cret" not in reply
 
 
 def test_dependencies_hold_jobs_until_their_own_parents_end(gridengine):
@@ -124,6 +144,8 @@ def test_dependencies_hold_jobs_until_their_own_parents_end(gridengine):
 
 
 def test_check_reads_the_site(hook, gridengine, make_hook):
+    gridengine.run("qsub", "-b", "y", "-cwd", "/bin/true")
+    wait_for(lambda: "WALLCLOCK" in gridengine.run("qacct", check=False) and not gridengine.live_jobs())
     findings = {each.name: each for each in check.diagnose(hook)}
     assert {each.status for each in findings.values()} == {"ok"}, findings
     assert "8.1.9" in findings["scheduler"].detail

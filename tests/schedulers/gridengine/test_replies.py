@@ -100,6 +100,6 @@ def test_other_releases_records(lines, states):
 
 def test_missing_accounting_is_told_from_an_empty_one_and_from_an_outage():
     assert replies.history_rows(said("", 127, "bash: qacct: command not found\n"), {}) is None
-    assert replies.history_rows(said("", 1, "no jobs running since startup\naccounting: No such file\n"), {}) == []
+    assert replies.history_rows(said("", 1, "/sge/accounting: No such file or directory\n"), {}) == []
     with pytest.raises(ClusterUnreachable):
         replies.history_rows(said("", 1, "error: commlib error: got select error"), {})

@@ -36,6 +36,8 @@ $2 == "JB_name" { name = $3 }
 $2 == "state" && (id in ours || name in ours || "*" in ours) && (name !~ /hpc-[0-9a-f]+$/ || $3 ~ /^qw|E/) &&
 !seen[id]++ { printf "%s%s", comma, id; comma = "," }
 """
+# The other details include the jobs' variables, which may be secrets.
+_WANTED = f"<({replies.TAGS}|/detailed_job_info|/unknown_jobs)>"
 _OUR_RECORDS = """
 BEGIN { count = split(ENVIRON["hpc_ours"], words, " "); for (at = 1; at <= count; at++) ours[words[at]] }
 /^==/ { keep = 0 }
@@ -70,9 +72,13 @@ class GridEngineDialect(Dialect):
 
     def admit(self, job: FrozenJob) -> None:
         payload = job.definition
-        if payload.kind != "function":
-            header = options.SYNTAX.header(payload.text)
-            job.header = header if header or payload.kind == "script" else None
+        if payload.kind == "script":
+            job.header = options.SYNTAX.header(payload.text)
+        elif payload.kind == "command":
+            # A command was not written for qsub, so its #$(line) is a comment.
+            job.header = (
+                tuple(line for line in options.SYNTAX.header(payload.text) if re.match(r"..\s*-", line)) or None
+            )
         job.header, job.request = options.admit(job.header, job.request, self._settings)
         shell = options.settings(job.header, job.request).get("S", "sh")
         if posixpath.basename(shell) not in ("sh", "bash") and not payload.text.startswith(b"#!"):
@@ -97,8 +103,8 @@ class GridEngineDialect(Dialect):
         if throttle == 0:
             words.append("-h")
         words += options.arguments(launch.header, launch.request, self._settings)
-        for option, parents in (("-hold_jid", launch.after), ("-hold_jid_ad", launch.after_each)):
-            words += [option, ",".join(parents)] if parents else []
+        for option, parents in (("hold_jid", launch.after), ("hold_jid_ad", launch.after_each)):
+            words += [f"-{option}", ",".join(filter(None, [own.get(option), *parents]))] if parents else []
         shell = "bash -l" if self._settings.login_shell and not launch.job else "bash"
         guard = f"{shell} {join([f'{ticket.tools}/{self.tools[0]}', ticket.folder])}"
         return Submit(
@@ -117,7 +123,8 @@ class GridEngineDialect(Dialect):
             f'hpc_listing=$({qstat} -xml -u "$(id -un)" -s prs) || {{ echo "$hpc_listing"; exit 1; }}\n'
             f"hpc_ids=$(hpc_ours={quote(' '.join(sorted(filter(None, ours))) or '*')} "
             f"awk -F '[<>]' {quote(_UNEXPLAINED)} <<<\"$hpc_listing\") || exit\n"
-            f'echo "$hpc_listing"; [ -z "$hpc_ids" ] || {{ echo {replies.DETAILS}; {qstat} -xml -j "$hpc_ids"; }}',
+            f'echo "$hpc_listing"; [ -n "$hpc_ids" ] || exit 0; echo {replies.DETAILS}; set -o pipefail\n'
+            f'{qstat} -xml -j "$hpc_ids" | LC_ALL=C grep -aE {quote(_WANTED)}',
             replies.queue_rows,
         )
 

@@ -15,6 +15,8 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable
 
 #: Comes between the listing and the details of some of its jobs.
 DETAILS = "airflow-hpc: details follow"
+#: Those of their tags that we read.
+TAGS = "JB_job_number|JB_script_file|QIM_message|ULNG_value|ULNG|MES_message"
 OUT_OF_REACH = re.compile(r"(?i)commlib|unable to (?:send|contact)|failed receiving gdi|timeout|timed out")
 
 # By regular expression over the letters of a state. The first that fits decides.
@@ -63,7 +65,7 @@ def history_rows(reply: Reply, labels: Mapping[str, str]) -> list[Row] | None:
         raise ClusterUnreachable(f"qacct failed: {reply.complaint}")
     if reply.code and not reply.text.strip():
         # Until a first job has ended there is no file, which does not mean that there will be none.
-        return [] if re.search("no jobs running since startup|not found$", reply.err) and reply.code == 1 else None
+        return [] if re.search("No such file|not found$", reply.err) and reply.code == 1 else None
     rows = {}
     for record in re.split(r"(?m)^=+$", reply.text):
         said = dict(re.findall(r"(?m)^(\w+) +(.*?) *$", record))
@@ -144,8 +146,7 @@ def _details(text: str) -> dict[str, _Details]:
 
 
 def _fields(text: str) -> Iterator[tuple[str, str]]:
-    tags = "JB_job_number|JB_script_file|QIM_message|ULNG_value|ULNG|MES_message"
-    return ((tag, html.unescape(value).strip()) for tag, value in re.findall(rf"<({tags})>([^<]*)<", text))
+    return ((tag, html.unescape(value).strip()) for tag, value in re.findall(rf"<({TAGS})>([^<]*)<", text))
 
 
 def _ending(said: Mapping[str, str]) -> Observation:

@@ -50,10 +50,11 @@ class GridEngineSite(SiteQuestions):
 
 
 def _accounting(reply: Reply) -> Finding:
-    if "WALLCLOCK" in reply.text or "no jobs running since startup" in reply.err:
+    if "WALLCLOCK" in reply.text:
         return Finding("accounting", "ok", "qacct answers")
     detail = f"None ({reply.complaint}). A job that Grid Engine kills ends as lost, and peak memory is unknown."
-    return Finding("accounting", "warning", detail, "Ask the site to let this host read the accounting file.")
+    remedy = "Unless no job has ended here yet, ask the site to let this host read the accounting file."
+    return Finding("accounting", "warning", detail, remedy)
 
 
 def _limits(reply: Reply) -> Finding:
