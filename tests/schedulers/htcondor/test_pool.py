@@ -1,5 +1,7 @@
 """What is HTCondor's own, against the real thing."""
 
+import contextlib
+
 import pytest
 
 from airflow_hpc_provider import Job
@@ -25,6 +27,21 @@ def parcels(htcondor, make_hook):
 @pytest.fixture
 def trace(htcondor):
     return Trace(htcondor.scratch() / "trace")
+
+
+@contextlib.contextmanager
+def configured(rig, **values):
+    def load(text):
+        rig.run("tee", "condor_config", stdin=text)
+        rig.run("condor_reconfig", "-schedd")
+        wait_for(lambda: rig.run("condor_config_val", "-schedd", *values) == rig.run("condor_config_val", *values))
+
+    before = rig.run("cat", "condor_config")
+    load(before + "".join(f"{key} = {value}\n" for key, value in values.items()))
+    try:
+        yield
+    finally:
+        load(before)
 
 
 def test_held_jobs_end_each_for_its_reason_and_leave_the_queue(hook, htcondor):
@@ -81,6 +98,15 @@ def test_parcel_that_was_submitted_twice_runs_once(parcels, htcondor, trace):
     trace.go()
     assert finish(parcels, stage_id).success
     assert trace.runs() == ["job_0"]
+
+
+def test_sites_limits_split_clusters_and_are_waited_out(hook, htcondor, trace):
+    with configured(htcondor, MAX_JOBS_PER_SUBMISSION=2, MAX_JOBS_PER_OWNER=3):
+        result = hook.run_stage("s", [Job(command=trace.count)] * 4, FAST)
+    assert result.success, result.error_message
+    assert len(trace.runs()) == 4
+    with configured(htcondor, MAX_JOBS_PER_OWNER=0), pytest.raises(InvalidStage, match="MAX_JOBS_PER_OWNER is 0"):
+        hook.run_stage("s", [Job(command="true")], FAST)
 
 
 def test_submit_description_is_not_run_as_a_script(hook, tmp_path):

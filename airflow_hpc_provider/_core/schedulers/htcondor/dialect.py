@@ -32,8 +32,8 @@ class HTCondorDialect(Dialect):
     accepted = "job[(]s[)] submitted to cluster ([0-9]+)"
     array_identity = lone_identity = '"$1" "$2"'
     refusals: RefusalTable = {  # noqa: RUF012 - only ever read
-        r"MAX_JOBS_PER_OWNER": Refusal.OWN_CAP,
-        r"MAX_JOBS_SUBMITTED": Refusal.FULL,
+        # Not OWN_CAP: the schedd goes on counting an owner's jobs for a while after they have left the queue.
+        r"MAX_JOBS_PER_OWNER|MAX_JOBS_SUBMITTED": Refusal.FULL,
         r"MAX_JOBS_PER_SUBMISSION": Refusal.ARRAY_SIZE,
         r"(?i)submit requirement|parse error": Refusal.FINAL,
         replies.OUT_OF_REACH: Refusal.UNCLEAR,

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 
 from airflow_hpc_provider._core.model.findings import Finding
-from airflow_hpc_provider._core.schedulers.batch.site import SiteQuestions
-from airflow_hpc_provider._core.schedulers.batch.terms import Query
+from airflow_hpc_provider._core.schedulers.batch.site import Cap, SiteQuestions
+from airflow_hpc_provider._core.schedulers.batch.terms import Query, Ticket
 from airflow_hpc_provider._core.transports.base import Reply
 
 _LIMITS = ("MAX_JOBS_PER_SUBMISSION", "MAX_JOBS_PER_OWNER", "MAX_JOBS_SUBMITTED")
@@ -14,6 +14,15 @@ _LIMITS = ("MAX_JOBS_PER_SUBMISSION", "MAX_JOBS_PER_OWNER", "MAX_JOBS_SUBMITTED"
 class HTCondorSite(SiteQuestions):
     def __init__(self, program: Callable[[str], str], shared: bool) -> None:
         self._program, self._shared = program, shared
+
+    def caps(self, ticket: Ticket, refusal: str) -> Query[list[Cap]] | None:
+        """How much of it is used is not known, but its size tells whether a submission could ever fit."""
+        if not (name := next((name for name in _LIMITS if name in refusal), None)):
+            return None
+        return Query(
+            f'echo "most=$({self._program("condor_config_val")} -schedd {name})"',
+            lambda reply: [Cap(name, int(limit), 0) for limit in re.findall(r"(?m)^most=(\d+)$", reply.text)],
+        )
 
     def checks(self) -> list[Query[Finding]]:
         setting, status = self._program("condor_config_val"), self._program("condor_status")
