@@ -1,6 +1,7 @@
 """Run jobs, and stages of thousands of jobs, on HPC schedulers from Apache Airflow."""
 
+from airflow_hpc_provider.exceptions import StopStage
 from airflow_hpc_provider.models.declarations import Job, Policy, Resources
-from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult, StageStatus
+from airflow_hpc_provider.models.results import JobStatus, Progress, StageExecutionResult, StageStatus
 
-__all__ = ["Job", "JobStatus", "Policy", "Resources", "StageExecutionResult", "StageStatus"]
+__all__ = ["Job", "JobStatus", "Policy", "Progress", "Resources", "StageExecutionResult", "StageStatus", "StopStage"]

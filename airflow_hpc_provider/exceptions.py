@@ -16,6 +16,8 @@ __all__ = [
     "OutcomeUnknown",
     "Preempted",
     "StageFailed",
+    "StageTimeout",
+    "StopStage",
     "TimedOut",
 ]
 
@@ -34,6 +36,14 @@ class ClusterUnreachable(HpcError):
 
 class OutcomeUnknown(HpcError):
     """A job may or may not exist, and the scheduler cannot tell which."""
+
+
+class StageTimeout(HpcError):
+    """A hook's ``timeout`` has passed."""
+
+
+class StopStage(Exception):
+    """For ``propose`` to raise: the stage ends, and its live jobs are cancelled. It is no error."""
 
 
 class StageFailed(HpcError):

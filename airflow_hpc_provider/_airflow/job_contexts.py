@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from airflow_hpc_provider._airflow.xcom import details_of
 from airflow_hpc_provider.exceptions import InvalidStage
+from airflow_hpc_provider.models.results import JobStatus
 
 _Answer = TypeVar("_Answer")
 
@@ -12,14 +13,14 @@ _Answer = TypeVar("_Answer")
 _waiting: dict[str, dict[str, Any]] = {}
 
 
-def taken_from(stage_id: str, jobs: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+def taken_from(stage_id: str, jobs: Sequence[Mapping[str, Any]], first: int = 0) -> Sequence[Mapping[str, Any]]:
     """The jobs without their contexts. What is no list of jobs is left for validation to explain."""
     if not isinstance(jobs, Sequence) or not any(isinstance(job, Mapping) and "job_context" in job for job in jobs):
         return jobs
     plain, contexts = list(jobs), {}
     for index, job in enumerate(jobs):
         if isinstance(job, Mapping) and (context := job.get("job_context")) is not None:
-            name = str(job.get("name") or f"job_{index}")
+            name = str(job.get("name") or f"job_{first + index}")
             if not callable(getattr(context, "xcom_push", None)):
                 raise InvalidStage(f"The job_context of job {name!r} needs a method xcom_push(key, value).")
             plain[index], contexts[name] = {**job, "name": name, "job_context": None}, context
@@ -29,9 +30,14 @@ def taken_from(stage_id: str, jobs: Sequence[Mapping[str, Any]]) -> Sequence[Map
 
 
 def tell(stage_id: str, answer: _Answer) -> _Answer:
+    tell_of(stage_id, getattr(answer, "job_statuses", None) or ())
+    return answer
+
+
+def tell_of(stage_id: str, jobs: Sequence[JobStatus]) -> None:
     """Once for each ended job that a hook's answer lists, in the caller's thread."""
     if contexts := _waiting.get(stage_id):
-        for job in getattr(answer, "job_statuses", None) or ():
+        for job in jobs:
             if job.status in ("completed", "failed", "cancelled") and job.name in contexts:
                 context = contexts.pop(job.name)
                 if job.status == "completed":
@@ -39,4 +45,3 @@ def tell(stage_id: str, answer: _Answer) -> _Answer:
                 context.xcom_push("results_details", details_of(job))
         if not contexts:
             _waiting.pop(stage_id, None)
-    return answer

@@ -50,7 +50,7 @@ class BackedUpStore(TaskStore):
             ledger = Ledger.load(json.loads(text))
             self._backed_up = _live(ledger)
         if ledger and ledger.revision and self.read(manifest_key(ledger.revision)) is None:
-            ledger.revision = None
+            ledger.revision = ledger.growth = None
         return ledger
 
 

@@ -20,7 +20,7 @@ from airflow_hpc_provider._airflow.task_state import TaskState, state_of, take_w
 from airflow_hpc_provider._core.engine import handover
 from airflow_hpc_provider._core.engine.progress import live_ids, live_slots
 from airflow_hpc_provider._core.engine.stage import Stage
-from airflow_hpc_provider._core.engine.store import load_ledger, manifest_key, save_ledger
+from airflow_hpc_provider._core.engine.store import load_ledger, save_ledger
 from airflow_hpc_provider._core.engine.tracker import Log, Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration, begin_try
 from airflow_hpc_provider._core.engine.watcher import Watcher
@@ -124,8 +124,7 @@ class WorkerSession:
         self._hold(fresh, hook)
         if ledger is not None:
             self.stage.save()
-            if ledger.revision:
-                self._store.delete(manifest_key(ledger.revision))
+            self.stage.roster.discard(ledger.revision, ledger.growth)
 
     def resume(self, hook: BaseHpcHook) -> bool:
         """False if it was an earlier try that deferred, so that this one has yet to begin."""

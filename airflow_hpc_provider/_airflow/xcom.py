@@ -1,5 +1,6 @@
 """The XCom keys of a stage that has ended."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from airflow_hpc_provider._core.engine.progress import stage_status
@@ -12,17 +13,21 @@ STAGE_STATUS = "stage_status"
 
 def side_values(ledger: Ledger, result: StageExecutionResult) -> dict[str, Any]:
     """All but the result itself."""
-    objectives = {job.name: job.objectives for job in result.job_statuses if job.status == COMPLETED}
-    details = {job.name: details_of(job) for job in result.job_statuses}
+    values = results_by_name(result.job_statuses)
+    if ledger.single:
+        values = {key: next(iter(by_name.values()), None) for key, by_name in values.items()}
     status = stage_status(ledger)
     if status.status in ("queued", "running"):
         status.status = "failed"
+    return {**values, STAGE_STATUS: status.model_dump()}
+
+
+def results_by_name(jobs: Sequence[JobStatus]) -> dict[str, Any]:
     return {
-        "objectives": next(iter(objectives.values()), None)
-        if ledger.single
-        else {name: value for name, value in objectives.items() if value is not None},
-        "results_details": next(iter(details.values()), None) if ledger.single else details,
-        STAGE_STATUS: status.model_dump(),
+        "objectives": {
+            job.name: job.objectives for job in jobs if job.status == COMPLETED and job.objectives is not None
+        },
+        "results_details": {job.name: details_of(job) for job in jobs},
     }
 
 

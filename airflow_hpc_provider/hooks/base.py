@@ -1,5 +1,6 @@
 """Runs stages from plain Python, with no Airflow server."""
 
+import asyncio
 import contextlib
 import importlib
 import threading
@@ -13,6 +14,7 @@ from airflow.sdk import BaseHook
 
 from airflow_hpc_provider._airflow import job_contexts, portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
+from airflow_hpc_provider._core.engine.arrivals import Arrivals
 from airflow_hpc_provider._core.engine.progress import stage_status
 from airflow_hpc_provider._core.engine.report import job_id as job_id_of
 from airflow_hpc_provider._core.engine.shared_stage import SharedStage, SharedStages
@@ -21,8 +23,8 @@ from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.registry import SCHEDULERS
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider.exceptions import HpcError
-from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult, StageStatus
+from airflow_hpc_provider.exceptions import HpcError, StageTimeout
+from airflow_hpc_provider.models.results import JobStatus, Progress, StageExecutionResult, StageStatus
 
 _Jobs = Sequence[Mapping[str, Any]]
 _Policy = Mapping[str, Any] | None
@@ -60,13 +62,38 @@ class BaseHpcHook(BaseHook):
         self.state_dir = Path(state_dir or "~/.airflow-hpc/ledgers").expanduser()
 
     def run_stage(
-        self, stage_name: str, jobs: _Jobs, policy: _Policy = None, working_dir: str | None = None
+        self,
+        stage_name: str,
+        jobs: _Jobs | None = None,
+        policy: _Policy = None,
+        working_dir: str | None = None,
+        *,
+        propose: Callable[[Progress], _Jobs | None] | None = None,
+        timeout: float | None = None,
     ) -> StageExecutionResult:
-        """Run a stage to its end. Failed jobs are a result; an error, Ctrl-C or SIGTERM cancels the stage first."""
-        stage_id = uuid.uuid4().hex
+        """Run a stage to its end. Failed jobs are a result; an error, Ctrl-C or SIGTERM cancels the stage first.
+
+        :param propose: is called at the start and as jobs end, and returns jobs to add.
+        :param timeout: the seconds after which the stage is cancelled, and ``StageTimeout`` raised.
+        """
+        stage_id, stages = uuid.uuid4().hex, self._stages
+
+        async def run() -> StageExecutionResult | None:
+            limit = asyncio.timeout(timeout)
+            try:
+                async with limit:
+                    declared = [] if jobs is None and propose else jobs
+                    await self._submit(stage_id, stage_name, declared, policy, working_dir, propose)
+                    return await stages.get(stage_id, storage_at(Path.cwd())).run()
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                raise StageTimeout(
+                    f"Stage {stage_name!r} had not ended after {timeout:g} s, and is cancelled."
+                ) from None
+
         with self._cancelling_on_error(stage_id):
-            self._submit(stage_id, stage_name, jobs, policy, working_dir)
-            result = self._with_stage(stage_id, lambda stage: stage.run())
+            result = job_contexts.tell(stage_id, portal.run(run()))
         assert result
         return result
 
@@ -74,14 +101,40 @@ class BaseHpcHook(BaseHook):
         """Submit a stage, and return its id. ``working_dir`` is for the jobs that name none."""
         stage_id = uuid.uuid4().hex
         with self._cancelling_on_error(stage_id):
-            self._submit(stage_id, stage_name, jobs, policy, working_dir)
+            portal.run(self._submit(stage_id, stage_name, jobs, policy, working_dir))
         return stage_id
+
+    def submit_job(self, job: Mapping[str, Any]) -> str:
+        """Submit a stage of one job, and return the stage's id."""
+        return self.submit_stage(str((isinstance(job, Mapping) and job.get("name")) or "job"), [job])
+
+    def add_jobs(self, stage_id: str, jobs: _Jobs) -> None:
+        """Submit more jobs in a stage, also one that has ended. They may come after those that it has."""
+        self._with_stage(stage_id, lambda stage: stage.add(job_contexts.taken_from(stage_id, jobs, len(stage.jobs))))
+
+    def as_completed(self, *stage_ids: str, timeout: float | None = None) -> Iterator[JobStatus]:
+        """Drive these stages, and yield each job once, when its verdict is final. A timeout cancels nothing."""
+        stages = self._stages
+        arrivals = Arrivals(lambda stage_id: stages.get(stage_id, storage_at(Path.cwd())), stage_ids, timeout)
+        try:
+            while ended := portal.run(arrivals.next()):
+                for job in ended:
+                    job_contexts.tell_of(str(job.stage_id), [job])
+                    yield job
+        finally:
+            portal.start(arrivals.close())
+
+    def list_stages(self) -> list[StageStatus]:
+        """This connection's stages in ``state_dir``, oldest first, as they were last seen. Asks the cluster nothing."""
+        return self._stages.on_disk(storage_at(Path.cwd()))
 
     def check_stage_status(self, stage_id: str) -> StageStatus:
         """How a stage stands. Also submits what has become due. An unknown id is a ``KeyError``."""
 
         async def check(stage: SharedStage) -> StageStatus:
-            result, status = await self._check(stage), stage_status(stage.ledger)
+            result = await self._check(stage)
+            status = stage_status(stage.ledger)
+            status.job_statuses = result.job_statuses if result else stage.statuses(whole=True)
             if result is None and status.status not in ("queued", "running"):
                 status.status = "running"
             elif result and not result.success and not result.job_statuses:
@@ -102,10 +155,10 @@ class BaseHpcHook(BaseHook):
         return self._with_stage(stage_id, lambda stage: stage.cancel())
 
     def check_status(self, stage_id: str, job_id: str) -> JobStatus:
-        """One job, by its id or name; ``unknown`` if there is none. Logs and outputs come when the stage ends."""
+        """One job, by its id or name; ``unknown`` if there is none. Logs and outputs come when it has ended."""
 
         async def check(stage: SharedStage) -> list[JobStatus]:
-            return result.job_statuses if (result := await self._check(stage)) else stage.statuses()
+            return result.job_statuses if (result := await self._check(stage)) else stage.statuses(whole=True)
 
         known = (each for each in self._with_stage(stage_id, check) if job_id in (each.job_id, each.name))
         return next(known, JobStatus(job_id=job_id, status="unknown"))
@@ -157,10 +210,13 @@ class BaseHpcHook(BaseHook):
         if stages:
             portal.run(stages.close())
 
-    def _submit(self, stage_id: str, name: str, jobs: _Jobs, policy: _Policy, working_dir: str | None) -> None:
+    async def _submit(
+        self, stage_id: str, name: str, jobs: Any, policy: _Policy, working_dir: str | None, propose: Any = None
+    ) -> None:
         jobs = job_contexts.taken_from(stage_id, jobs)
-        declaration = Declaration(jobs, {"working_dir": working_dir} if working_dir else None, policy)
-        portal.run(self._stages.submit(stage_id, name, declaration, storage_at(Path.cwd())))
+        declaration = Declaration(jobs, {"working_dir": working_dir} if working_dir else None, policy, propose=propose)
+        folder = str(working_dir) if working_dir else None
+        await self._stages.submit(stage_id, name, declaration, storage_at(Path.cwd()), folder)
 
     def _with_stage(self, stage_id: str, work: Callable[[SharedStage], Awaitable[_Result]]) -> _Result:
         stages = self._stages
@@ -172,7 +228,9 @@ class BaseHpcHook(BaseHook):
 
     async def _check(self, stage: SharedStage) -> StageExecutionResult | None:
         self._stages.watch_all()
-        return await stage.check()
+        if (result := await stage.check()) is None:
+            await stage.read_ended()
+        return result
 
     @contextlib.contextmanager
     def _cancelling_on_error(self, stage_id: str) -> Iterator[None]:

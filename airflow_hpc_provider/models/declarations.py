@@ -27,6 +27,7 @@ class _JobFields(TypedDict, total=False):
     python: Any
     source_dir: Any
     resources: Any
+    after: Any
 
 
 class _ResourcesFields(TypedDict, total=False):
@@ -53,6 +54,9 @@ class _PolicyFields(TypedDict, total=False):
     min_success_ratio: Any
     fail_fast: Any
     cleanup: Any
+    continue_on: Any
+    max_slices: Any
+    warn_before: Any
 
 
 class Job(dict[str, Any]):

@@ -22,6 +22,9 @@ class JobStatus(BaseModel):
     work_dir: str | None = None
     message: str | None = None
     reason: str | None = None
+    stage_id: str | None = None
+    #: Its earlier attempts and slices, oldest first.
+    history: list[dict[str, Any]] = Field(default_factory=list)
 
 
 class StageStatus(BaseModel):
@@ -33,6 +36,8 @@ class StageStatus(BaseModel):
     total_jobs: int = 0
     progress: float | None = None
     counts: dict[str, int] = Field(default_factory=dict)
+    #: Filled by the hook, and null in XCom.
+    job_statuses: list[JobStatus] | None = None
 
 
 class StageExecutionResult(BaseModel):
@@ -43,3 +48,16 @@ class StageExecutionResult(BaseModel):
     error_message: str | None = None
     artifacts: dict[str, Any] = Field(default_factory=dict)
     job_statuses: list[JobStatus] = Field(default_factory=list)
+
+
+class Progress(BaseModel):
+    """What ``propose`` is told."""
+
+    #: Every job that has its final verdict, in the order in which they got it.
+    ended: list[JobStatus] = Field(default_factory=list)
+    #: Those of them that came since the last call.
+    fresh: list[JobStatus] = Field(default_factory=list)
+    #: The names of all the others.
+    live: list[str] = Field(default_factory=list)
+    #: Each job's ``params``, by name.
+    params: dict[str, dict[str, Any]] = Field(default_factory=dict)

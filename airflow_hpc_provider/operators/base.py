@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,7 +21,7 @@ from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 from airflow_hpc_provider.hooks.base import BaseHpcHook
-from airflow_hpc_provider.models.results import StageExecutionResult
+from airflow_hpc_provider.models.results import Progress, StageExecutionResult
 from airflow_hpc_provider.triggers.base import BaseHpcTrigger
 from airflow_hpc_provider.ui.link import JobPageLink
 
@@ -35,12 +35,14 @@ _DEFERRABLE = "AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE" not in os.environ or conf
 
 
 class BaseHpcOperator(BaseOperator):
-    """What every scheduler's operator does. Give exactly one of ``command``, ``job`` and ``jobs``.
+    """What every scheduler's operator does. Give one of ``command``, ``job`` and ``jobs``, or ``propose``.
 
     :param conn_id: the connection to the cluster.
     :param command: short for ``job={"command": ...}``.
     :param job: one ``Job``, or a dict.
     :param jobs: a list of them, run as one stage.
+    :param propose: a function that takes a ``Progress`` and returns jobs to add, with or without ``jobs``. It is
+        called on a worker, at the start and as jobs end.
     :param job_defaults: a ``Job`` whose fields every job starts from.
     :param policy: a ``Policy``, or a dict.
     :param stage_name: the stage's name in results and on the cluster; by default the task's id.
@@ -81,6 +83,7 @@ class BaseHpcOperator(BaseOperator):
         command: Any = None,
         job: Any = None,
         jobs: Any = None,
+        propose: Callable[[Progress], Any] | None = None,
         job_defaults: Any = None,
         policy: Any = None,
         stage_name: str | None = None,
@@ -90,12 +93,14 @@ class BaseHpcOperator(BaseOperator):
         **kwargs: Any,
     ) -> None:
         arguments = {**kwargs.get("default_args", {}), **kwargs, "command": command, "job": job, "jobs": jobs}
+        arguments |= {"propose": propose, "policy": policy}
         _refuse_mistakes(arguments, complete=self._takes_jobs_as_given())
         super().__init__(**kwargs)
         self.conn_id = conn_id
         self.command = command
         self.job = job
         self.jobs = jobs
+        self.propose = propose
         self.job_defaults = job_defaults
         self.policy = policy
         self.stage_name = stage_name
@@ -220,13 +225,13 @@ class BaseHpcOperator(BaseOperator):
         if self._render_error is not None:
             raise self._render_error
         jobs, single = self._declared_jobs()
-        return Declaration(jobs, self.job_defaults, self.policy, single, self.reuse_completed)
+        return Declaration(jobs, self.job_defaults, self.policy, single, self.reuse_completed, self.propose)
 
     def _declared_jobs(self) -> tuple[object, bool]:
         """The jobs, and whether they were declared as just one."""
-        _refuse_mistakes({name: getattr(self, name) for name in _JOB_ARGUMENTS}, complete=True)
-        if self.jobs is not None:
-            return self.jobs, False
+        _refuse_mistakes({name: getattr(self, name) for name in (*_JOB_ARGUMENTS, "propose")}, complete=True)
+        if self.jobs is not None or self.propose:
+            return [] if self.jobs is None else self.jobs, False
         return [{"command": self.command} if self.job is None else self.job], True
 
     def _return_value(self, result: StageExecutionResult) -> Any:
@@ -244,12 +249,19 @@ class BaseHpcOperator(BaseOperator):
 def _refuse_mistakes(arguments: Mapping[str, Any], *, complete: bool) -> None:
     """Those that need no rendering to be seen. Unless the arguments are ``complete``, the jobs may yet come."""
     given = [name for name in _JOB_ARGUMENTS if arguments.get(name) is not None]
+    propose, policy = arguments.get("propose"), arguments.get("policy")
     if arguments.get("resources"):
         mistake = (
             "An operator's resources, also those from default_args, are Airflow's own and would not reach the "
             "cluster. Write job_defaults=Job(resources=Resources(...)) instead."
         )
-    elif len(given) > 1 or (complete and not given):
+    elif propose and not callable(propose):
+        mistake = "propose must be a function, which takes a Progress and returns a list of jobs."
+    elif propose and {"command", "job"}.intersection(given):
+        mistake = f"propose cannot be used with {given[0]}. Give the first jobs as jobs=[...]."
+    elif propose and isinstance(policy, Mapping) and policy.get("fail_fast") is True:
+        mistake = "fail_fast cannot be used with propose. Raise StopStage in propose instead."
+    elif len(given) > 1 or (complete and not given and not propose):
         mistake = f"Give exactly one of command, job and jobs (found {' and '.join(given) or 'none'})."
     else:
         return

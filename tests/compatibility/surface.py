@@ -17,6 +17,7 @@ from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult,
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 HOOK_METHODS = (
     "__init__ run_stage submit_stage check_stage_status get_stage_results cancel_stage check_status cancel_job "
+    "add_jobs as_completed submit_job list_stages "
     "test_connection"
 )
 DECLARED = {

@@ -82,6 +82,8 @@ def test_ledger_is_stored_again_with_all_but_its_defaults(at_defaults, monkeypat
     (tmp_path / written["stage_id"]).mkdir()
     file = tmp_path / written["stage_id"] / "ledger.json"
     file.write_text(json.dumps(written | {"unknown": "dropped when it is stored again"}))
+    jobs = [{"name": f"j{n}", "index": n, "slot": n, "digest": str(n), "request": {}} for n in range(4)]
+    file.with_name(f"manifest-{written.get('revision')}.json").write_text(json.dumps(jobs))
     LocalHook("down", state_dir=tmp_path).check_stage_status(written["stage_id"])
 
     stored = json.loads(file.read_text())

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 import pytest
 from airflow.sdk.exceptions import TaskDeferred
 
+from airflow_hpc_provider._airflow.state import TaskStore
 from airflow_hpc_provider.exceptions import HpcError, StageFailed
+from airflow_hpc_provider.hooks.slurm import SlurmHook
 from airflow_hpc_provider.operators.slurm import SlurmOperator
 from tests.compatibility.record import PLACEHOLDER, first_event
 from tests.conftest import QUICK
@@ -70,6 +72,26 @@ def test_stored_stage_resumes_to_its_end(stored, slurm, start):
     assert (broken.reason, broken.return_code, broken.attempts) == ("exit_code", 3, 2)
     assert stored.xcoms["objectives"] == {"done": 1, "again": {"double": 42, "input": "kept"}}
     assert "--mem=100M" in str(slurm.faults.calls("sbatch"))
+
+
+def test_stored_stage_takes_more_jobs_as_format_2(stored, tmp_path):
+    ledger, store = stored.store["hpc.ledger"], TaskStore(stored.store)
+    (folder := tmp_path / "state" / ledger["stage_id"]).mkdir(parents=True)
+    for key in ("ledger", f"manifest-{ledger['revision']}"):
+        (folder / f"{key}.json").write_text(store.read(key))
+    hook = SlurmHook("stored", folder.parent)
+    hook.add_jobs(
+        folder.name, [{"name": "new", "command": "cat out.json", "inputs": {"job": "done", "source": "out.json"}}]
+    )
+    ended = {job.name: job for job in hook.as_completed(folder.name, timeout=120)}
+    assert {name: job.reason for name, job in ended.items()} == {
+        "done": None,
+        "again": None,
+        "broken": "exit_code",
+        "new": None,
+    }
+    assert json.loads(ended["new"].stdout) == [2]
+    assert json.loads((folder / "ledger.json").read_text())["version"] == 2
 
 
 @pytest.mark.parametrize("part", ["ledger", "trigger", "event", "folder"])

@@ -11,6 +11,7 @@ import pytest
 from airflow_hpc_provider import Job, Policy
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 from tests.conftest import QUICK
+from tests.contract.campaigns import Campaigns
 from tests.rigs.waiting import wait_for
 
 AWKWARD = 'it\'s "odd" $(touch pwned) `id` ${HOME} \\n; & é 景 * %j !x'
@@ -105,7 +106,7 @@ def explode():
     raise ValueError("the mesh is tangled")
 
 
-class Contract:
+class Contract(Campaigns):
     @pytest.fixture
     def hook(self, site, make_hook):
         return make_hook(site.hook_class, site.connection(**QUICK))

@@ -3,7 +3,7 @@
 import pytest
 
 from airflow_hpc_provider import Job, Policy
-from tests.cli.test_check import check, hpc, not_ok  # noqa: F401
+from tests.cli.conftest import check, hpc, not_ok  # noqa: F401
 from tests.conftest import QUICK
 from tests.contract import test_slurm
 from tests.contract.profiles import only

@@ -24,9 +24,16 @@ def now():
     return asyncio.get_running_loop().time()
 
 
-def job(*endings, seconds=10, **fields):
-    """Each attempt ends in the next of `endings`, which may have a note after a colon. After them, it completes."""
-    return {"command": "true", "params": {"endings": endings, "seconds": seconds}, **fields}
+def job(*endings, seconds=10, unusable=0, **fields):
+    """Each attempt ends in the next of `endings`: an exit code, or a reason that may have a note after a colon.
+
+    After them, it completes. The results of its first `unusable` attempts cannot be read.
+    """
+    return {"command": "true", "params": {"endings": endings, "seconds": seconds, "unusable": unusable}, **fields}
+
+
+class Crash(BaseException):
+    """The worker's death."""
 
 
 @dataclass
@@ -41,6 +48,7 @@ class Run:
 
 class MemoryScheduler(Scheduler, Staging):
     title = "Memory"
+    shares_files = True
 
     def __init__(self, *, cap=None, tells_room=False, **extras):
         super().__init__(Endpoint(extra=extras))
@@ -70,7 +78,11 @@ class MemoryScheduler(Scheduler, Staging):
             for each in batch.jobs:
                 params = json.loads(each.definition.params)
                 state, _, note = [*params["endings"], *["completed"] * 9][batch.submission.attempt - 1].partition(":")
-                ending = Observation(state, note=note or None)
+                ending = (
+                    Observation("exit_code", code=int(state))
+                    if state.isdigit()
+                    else Observation(state, note=note or None)
+                )
                 self.runs.append(Run(token, each.slot, batch.request, now(), now() + params["seconds"], ending))
             answers[token] = Accepted(token)
         return answers
@@ -98,7 +110,11 @@ class MemoryScheduler(Scheduler, Staging):
                 run.until, run.ending = now(), Observation("cancelled")
 
     async def collect(self, workspace, attempts):
-        return {each.job.slot: JobFiles() for each in attempts}
+        def left(each):
+            unusable = json.loads(each.job.definition.params).get("unusable", 0) >= each.submission.attempt
+            return JobFiles(fault="bad_output" if unusable else None)
+
+        return {each.job.slot: left(each) for each in attempts}
 
     async def identify(self):
         return self.title
@@ -112,19 +128,21 @@ class MemoryScheduler(Scheduler, Staging):
         return self.stored.get(key)
 
     def write(self, key, text):
+        self.calls["bytes"] += len(text)
         self.stored[key] = text
 
     def delete(self, key):
-        del self.stored[key]
+        self.stored.pop(key, None)
 
     def info(self, message, *args):
         self.lines.append(message % args)
 
     warning = info
 
-    async def run_try(self, jobs, **policy):
+    async def run_try(self, jobs, *, propose=None, clear=False, reuse=False, **policy):
         """The first try at a stage, or else Airflow's retry of it."""
         if ledger := load_ledger(self):
-            begin_try(ledger, Try())
+            begin_try(ledger, Try(max_tries=ledger.current.max_tries + clear))
         tracker = Tracker(Watcher(self), ledger or Ledger(stage_name="s", scheduler="memory"), self)
-        return await Stage(tracker, self, Storage(Path(), Path)).run(lambda: Declaration(jobs, None, policy))
+        declaration = Declaration(jobs, None, policy, reuse_completed=reuse, propose=propose)
+        return await Stage(tracker, self, Storage(Path(), Path)).run(lambda: declaration)

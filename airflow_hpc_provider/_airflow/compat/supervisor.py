@@ -6,8 +6,6 @@ from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import DeleteXCom, GetTaskStates, TaskStatesResult
 from airflow.sdk.execution_time.xcom import XCom
 
-from airflow_hpc_provider._airflow.xcom import STAGE_STATUS
-
 ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
 
 
@@ -40,7 +38,7 @@ def task_state(task: dict[str, Any]) -> str | None:
 
 def push_xcom(task: dict[str, Any], key: str, value: Any) -> None:
     """Works in a triggerer too. Blocks. ``do_xcom_push=False`` holds back all but our private keys."""
-    if key == STAGE_STATUS and not task.get("do_xcom_push", True):
+    if not key.startswith("_") and not task.get("do_xcom_push", True):
         return
     XCom.set(key=key, value=value, **coordinates(task))
 

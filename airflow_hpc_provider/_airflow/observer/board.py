@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import LIVE_STATES, Observation
+from airflow_hpc_provider._core.model.outcomes import RECALLED
 from airflow_hpc_provider._core.model.slots import format_ranges, parse_ranges
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 
@@ -60,7 +61,7 @@ class Change(NamedTuple):
 
     @property
     def ends(self) -> bool:
-        return self.state not in LIVE_STATES and self.state != self.was
+        return self.state not in (*LIVE_STATES, RECALLED) and self.state != self.was
 
 
 @dataclass
@@ -91,6 +92,9 @@ class Board:
     #: Failures, as token and slot, that only a trigger has logged.
     untold: list[tuple[str, int]] = field(default_factory=list)
     outage_since: float | None = None
+    #: What ended jobs left, by slot as text, and the length of that as JSON.
+    results: dict[str, dict[str, Any]] = field(default_factory=dict)
+    results_size: int = 0
 
     def __post_init__(self) -> None:
         self._signatures: dict[str, object] = {}
@@ -131,7 +135,7 @@ class Board:
                 if submission.ended and not latest:
                     latest = {slot: each.token for each in ledger.submissions for slot in each.slots}
                 # A observation is of a job's latest attempt.
-                retried = {slot for slot in _outcomes(submission) if latest[slot] != row.token}
+                retried = {slot for slot in submission.outcomes() if latest[slot] != row.token}
                 yield _update(row, submission, observations, retried, now)
 
     def correct_times(self, observations: Mapping[int, Observation]) -> None:
@@ -163,13 +167,9 @@ class Board:
             row.ids = [scheduler.native_id(submission, element) for element in range(1, len(row.slots) + 1)]
 
 
-def _outcomes(submission: Submission) -> dict[int, str]:
-    return {slot: outcome for outcome, slots in submission.ended.items() for slot in slots}
-
-
 def _inherit(row: Row, submission: Submission, adopted: set[int]) -> None:
     """What started or ended in an earlier try was told and counted there."""
-    outcomes = _outcomes(submission)
+    outcomes = submission.outcomes()
     for at, slot in enumerate(row.slots):
         row.states[at] = "running" if slot in submission.running else None if slot in adopted else outcomes.get(slot)
 
@@ -177,7 +177,7 @@ def _inherit(row: Row, submission: Submission, adopted: set[int]) -> None:
 def _update(
     row: Row, submission: Submission, observations: Mapping[int, Observation], retried: set[int], now: float | None
 ) -> list[Change]:
-    outcomes, changes = _outcomes(submission), []
+    outcomes, changes = submission.outcomes(), []
     for at, slot in enumerate(row.slots):
         was, outcome, seen = row.states[at], outcomes.get(slot), None if slot in retried else observations.get(slot)
         state = outcome or ("running" if slot in submission.running else "queued")

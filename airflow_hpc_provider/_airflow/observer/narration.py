@@ -4,7 +4,7 @@ from collections import Counter
 
 from airflow_hpc_provider._airflow.observer.board import Board, Change, Row
 from airflow_hpc_provider._airflow.observer.wording import inert, moment, span
-from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS, RECALLED
 from airflow_hpc_provider.models.results import StageStatus
 
 _REASONS_SHOWN = 3
@@ -30,7 +30,8 @@ def change_line(board: Board, change: Change) -> str:
 
 def ending_line(board: Board, row: Row, at: int) -> str:
     outcome, note, start, end = str(row.states[at]), row.notes[at], row.starts[at], row.ends[at]
-    how = outcome if outcome == COMPLETED else REASONS.get(outcome, f"ended as {outcome}")
+    words = {**REASONS, COMPLETED: COMPLETED, RECALLED: "has left the queue, and will be sent again"}
+    how = words.get(outcome, f"ended as {outcome}")
     after = f" after {span(end - start)}" if start and end else ""
     return inert(f"{_title(board, row, at)} {how}{after}{f': {note}' if note else ''}".rstrip(".") + ".")
 

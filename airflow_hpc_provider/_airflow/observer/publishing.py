@@ -20,6 +20,7 @@ from typing import Any
 from airflow.sdk import BaseXCom
 
 from airflow_hpc_provider._airflow.compat import supervisor
+from airflow_hpc_provider._airflow.observer import early_results
 from airflow_hpc_provider._airflow.xcom import STAGE_STATUS
 
 FORMAT = 1
@@ -36,6 +37,8 @@ class Edition:
     turn: float
     status: dict[str, Any]
     view: dict[str, Any]
+    #: The board's results have changed since they were last pushed.
+    with_results: bool = False
 
 
 class _AtOnce(Executor):
@@ -71,8 +74,9 @@ def write_as_worker(edition: Edition, link: str | None, *, last: bool) -> None:
     if last:
         _write(task, HEAD, {**head, "view": _packed(edition.view)})
     else:
-        _write(task, live, {"view": _packed(edition.view)})
+        _write(task, live, {"view": _live_view(edition)})
         _write(task, HEAD, {**head, "live": live})
+        _push_results(edition, lambda: True)
     supervisor.push_xcom(task, STAGE_STATUS, edition.status)
     if last:
         supervisor.delete_plain_xcom(task, live)
@@ -83,15 +87,29 @@ def write_as_watcher(edition: Edition, *, with_status: bool) -> int:
     task = edition.task
     if not _is_current(read_head(task), edition):
         return 0
-    packed = _packed(edition.view)
+    packed = _live_view(edition)
     _write(task, _live_key(edition.try_number), {"view": packed})
+    _push_results(edition, lambda: _is_current(read_head(task), edition))
     if with_status:
         supervisor.push_xcom(task, STAGE_STATUS, edition.status)
         # This key is shared with the worker, which may have come between the check and the write.
         head = read_head(task)
         if head and not _is_current(head, edition):
             supervisor.push_xcom(task, STAGE_STATUS, head["status"])
-    return len(packed)
+    return len(packed) * (2 if edition.with_results else 1)
+
+
+def _live_view(edition: Edition) -> str:
+    return _packed({**edition.view, "early": early_results.details(edition.view["board"]["results"])})
+
+
+def _push_results(edition: Edition, is_current: Callable[[], bool]) -> None:
+    """These keys are the worker's too, and a part of the results must not replace the whole."""
+    for key, value in (
+        early_results.xcom_values(edition.view["board"]["results"]).items() if edition.with_results else ()
+    ):
+        if is_current():
+            supervisor.push_xcom(edition.task, key, value)
 
 
 def _is_current(head: dict[str, Any] | None, edition: Edition) -> bool:

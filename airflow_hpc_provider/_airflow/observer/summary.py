@@ -86,8 +86,8 @@ def _figures(jobs: Sequence[JobStatus]) -> Iterator[str]:
             spread = f"median {span(statistics.median(times))}, longest {span(max(times))}"
             yield f"{label}: {span(times[0]) if len(jobs) == 1 else spread}"
     if costs := having("core_hours"):
-        hours = sum(each["core_hours"] for each in costs)
-        repeated = sum(job.attempts > 1 for job in jobs)
+        hours = sum(each.get("total_core_hours", each["core_hours"]) for each in costs)
+        repeated = sum(any("core_hours" not in each["metrics"] for each in job.history) for job in jobs)
         aside = f", not counting the earlier attempts of {counted(repeated, 'job')}" if repeated else ""
         amount = f"{hours:,.{1 if hours >= 10 else 3}f}" if hours >= 0.001 else "under 0.001"
         yield f"Core-hours: {amount}{aside}"

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 from urllib.parse import quote
 
-from airflow_hpc_provider._airflow.observer import metrics, narration, publishing, summary
+from airflow_hpc_provider._airflow.observer import early_results, metrics, narration, publishing, summary
 from airflow_hpc_provider._airflow.observer.board import Board, Change
 from airflow_hpc_provider._airflow.observer.output import OutputReader
 from airflow_hpc_provider._airflow.observer.pacing import Pacer
@@ -22,7 +22,7 @@ from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Observation
-from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.outcomes import status_of
 from airflow_hpc_provider._core.model.slots import format_ranges
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.models.results import StageExecutionResult
@@ -46,7 +46,7 @@ class TaskObserver(Observer):
         self._tally = metrics.Tally()
         self._place: dict[str, str | None] = {}
         self._published_status: dict[str, Any] | None = None
-        self._on_worker = self._complained = self._write_failed = False
+        self._on_worker = self._complained = self._write_failed = self._new_results = False
         # Airflow logs an error for each read of an XCom that is not there.
         self._in_xcom = not first_turn
         # From Airflow 3.4 it says which task a trigger speaks for, and so which pass of a loop.
@@ -92,6 +92,8 @@ class TaskObserver(Observer):
             self._board.outage_since = ledger.current.stalled_since
             if not ledger.current.opening:
                 changes = self._note(ledger, {}, scheduler)
+                reports = {each.slot: each.status for each in stage.roster.reports if each.slot in ledger.slots}
+                self._new_results |= early_results.take(self._board, reports)
                 self._retell_failures()
                 self._tell(ledger, changes)
             self._in_lane(publishing.write_as_worker, self._edition(), self._link(), last=False).result()
@@ -110,6 +112,7 @@ class TaskObserver(Observer):
             self._note(ledger, observations, stage.tracker.watcher.scheduler)
             self._board.correct_times(observations)
             self._take_tally().send(ledger)
+            self._board.results = {}
             edition = self._edition()
             edition.view["details"] = summary.details_of(result.job_statuses)
             if edition.status["status"] in ("queued", "running"):
@@ -135,7 +138,8 @@ class TaskObserver(Observer):
             ended = [each for each in changes if each.ends]
             printed = await self._reader.sample(ledger, _failures(ended), ended, watcher)
             self._tell(ledger, changes)
-        if changes or printed or board.outage_since or self._write_failed:
+            self._new_results |= await early_results.read(board, ledger, watcher.scheduler)
+        if changes or printed or self._new_results or board.outage_since or self._write_failed:
             board.outage_since, self._write_failed = None, False
             self._pacer.touch()
 
@@ -181,7 +185,10 @@ class TaskObserver(Observer):
         self._locate(stage.tracker.watcher.scheduler)
         if self._board.stage_id != ledger.stage_id:
             self._adopt(self._in_lane(self._read_view).result())
-        if not ledger.current.opening and self._board.revision != ledger.revision:
+        if not ledger.current.opening and (self._board.revision, len(self._board.roster.get("slots", ()))) != (
+            ledger.revision,
+            len(ledger.slots),
+        ):
             self._board.set_roster(ledger.revision, _roster(list(stage.jobs.values())))
         return ledger
 
@@ -222,19 +229,25 @@ class TaskObserver(Observer):
     def _edition(self) -> publishing.Edition:
         ledger = self._ledger
         status = stage_status(ledger).model_dump()
+        progress, with_results, self._new_results = progress_of(ledger), self._new_results, False
+        unsent = {slot for submission in ledger.unconfirmed() for slot in submission.slots}
         view = {
             "name": ledger.stage_name,
             "place": self._place,
             "status": status,
             "at": time.time(),
             "opening": ledger.current.opening,
-            "due": format_ranges(
-                progress_of(ledger).due | {slot for sub in ledger.unconfirmed() for slot in sub.slots}
-            ),
+            "due": format_ranges(progress.due | progress.waiting | unsent),
+            "waiting": format_ranges(progress.waiting),
+            "settled": {outcome: format_ranges(slots) for outcome, slots in ledger.growth.settled.items()}
+            if ledger.growth
+            else {},
             "max_concurrent": ledger.rules.max_concurrent,
             "board": self._board.dump(),
         }
-        return publishing.Edition(ledger.origin, ledger.current.number, ledger.current.worked_at, status, view)
+        return publishing.Edition(
+            ledger.origin, ledger.current.number, ledger.current.worked_at, status, view, with_results
+        )
 
     async def _publish(self) -> int:
         if not self._in_xcom:
@@ -252,7 +265,7 @@ class TaskObserver(Observer):
                 self._write_failed = True
         except Exception:
             _logger.debug("The live view of stage %s was not written", self._ledger.stage_id, exc_info=True)
-            self._write_failed = True
+            self._write_failed, self._new_results = True, bool(self._board.results)
         if not size:
             self._tally.merge(tally)
         return size
@@ -282,7 +295,7 @@ class TaskObserver(Observer):
 
 
 def _failures(changes: Sequence[Change]) -> list[Change]:
-    return [each for each in changes if each.ends and each.state not in (COMPLETED, "cancelled")]
+    return [each for each in changes if each.ends and status_of(each.state) == "failed"]
 
 
 def _roster(jobs: Sequence[FrozenJob]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ _ERRORS: dict[str, type[HpcError]] = {
 class _Progress(BaseModel):
     running: Slots = Field(default_factory=set)
     ended: dict[str, Slots] = Field(default_factory=dict)
+    codes: dict[int, Slots] = Field(default_factory=dict)
     notes: dict[str, str] = Field(default_factory=dict)
     own_notes: dict[str, Slots] = Field(default_factory=dict)
     doubted: dict[int, Slots] = Field(default_factory=dict)

@@ -1,11 +1,12 @@
 """What to submit next, how to share ``max_concurrent``, and when a worker is needed. Pure."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
-from airflow_hpc_provider._core.engine.progress import SlotProgress, cancelling, stranded
+from airflow_hpc_provider._core.engine.dependencies import After, Lookahead
+from airflow_hpc_provider._core.engine.progress import SlotProgress, awaits_proposal, cancelling, stranded, unreported
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.references import SubmissionRef
@@ -22,31 +23,59 @@ _SHORTAGES = ("out_of_memory", "timeout")
 def plan(
     ledger: Ledger, progress: SlotProgress, jobs: Mapping[int, FrozenJob], most: int, now: float
 ) -> list[Submission]:
-    """The next round of submissions. Jobs go together when they ask for the same and are on the same attempt."""
+    """The next round of submissions."""
     due = sorted(progress.due, key=lambda slot: jobs[slot].index)[:most]
-    attempts = Counter(chain.from_iterable(sub.tried & progress.due for sub in ledger.submissions))
-    shortages = {
-        reason: Counter(chain.from_iterable(sub.ended.get(reason, ()) for sub in ledger.submissions))
-        for reason in _SHORTAGES
-    }
+    return _submissions(ledger, due, jobs, now, lambda alike: [(alike, {})])
+
+
+def plan_ahead(
+    ledger: Ledger, progress: SlotProgress, jobs: Mapping[int, FrozenJob], kinds: Collection[str], now: float
+) -> list[Submission]:
+    """The next round of those that can wait for their parents in the queue."""
+    ahead = Lookahead(ledger, progress, kinds)
+    return _submissions(ledger, sorted(ahead.slots), jobs, now, ahead.split)
+
+
+def _submissions(
+    ledger: Ledger,
+    due: Sequence[int],
+    jobs: Mapping[int, FrozenJob],
+    now: float,
+    split: Callable[[list[int]], Iterable[tuple[list[int], After]]],
+) -> list[Submission]:
+    """Jobs go together when they ask for the same and have the same past."""
+    rules, wanted = ledger.rules, set(due)
+    past = [sub for sub in ledger.submissions if not wanted.isdisjoint(sub.slots)]
+    attempts = Counter(chain.from_iterable(sub.tried & wanted for sub in past))
+    slices, *shortages = (
+        Counter(chain.from_iterable(sub.ended_by(causes) for sub in past))
+        for causes in (rules.continue_on, *([reason] for reason in _SHORTAGES))
+    )
     spelled: dict[int, str] = {}
-    groups: dict[tuple[object, ...], list[int]] = defaultdict(list)
+    kinds: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for slot in due:
         job = jobs[slot]
         if id(job.request) not in spelled:
             spelled[id(job.request)] = repr(job.request)
-        history = (attempts[slot], *(count[slot] for count in shortages.values())) if slot in attempts else (0, 0, 0)
-        groups[*history, spelled[id(job.request)], slot if job.header is not None else None].append(slot)
+        history = tuple(count[slot] for count in (attempts, slices, *shortages)) if slot in attempts else ()
+        kinds[history, spelled[id(job.request)], job.revision, slot if job.header is not None else None].append(slot)
 
-    size, number = ledger.batch_limit, ledger.current.number
-    submissions = (
-        Submission(
-            slots=set(group[start : start + size]), attempt=attempts[group[0]] + 1, try_number=number, submitted_at=now
+    def submission(slots: list[int], after: After) -> Submission:
+        job = jobs[slots[0]]
+        made = Submission(
+            slots=set(slots), attempt=attempts[job.slot] + 1, try_number=ledger.current.number, submitted_at=now
         )
-        for group in groups.values()
-        for start in range(0, len(group), size)
-    )
-    return list(islice(submissions, _ROUND))
+        made.revision, made.after, made.slice = job.revision, after, slices[job.slot] + 1
+        if rules.warn_before and (walltime := request_in(ledger, made, job).walltime):
+            made.warn_after = max(walltime - rules.warn_before, 1)
+        return made
+
+    size = ledger.batch_limit
+    groups = (group for alike in kinds.values() for group in split(alike))
+    # Elements that wait for their namesakes cannot be renumbered.
+    fitting = ((slots, after) for slots, after in groups if len(slots) <= size or all(after.values()))
+    made = (submission(slots[at : at + size], after) for slots, after in fitting for at in range(0, len(slots), size))
+    return list(islice(made, _ROUND))
 
 
 def batch_of(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJob]) -> Batch:
@@ -110,9 +139,11 @@ def needs_worker(
         return not cancelling(ledger)
     if progress.over or ledger.unconfirmed() or stranded(ledger):
         return True
+    if unreported(ledger, progress) or awaits_proposal(ledger, progress):
+        return True
     ready = sendable(ledger, progress, throttles)
     # Each waking costs a worker some seconds, so what has become due is gathered for a poll_interval.
-    rested = not gather or now >= current.worked_at + ledger.rules.poll_interval
+    rested = not gather or bool(progress.continuing) or now >= current.worked_at + ledger.rules.poll_interval
     if not ready or current.room is None:
         return bool(ready) and rested
     free = current.room - len(progress.live)

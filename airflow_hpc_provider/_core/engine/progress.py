@@ -3,22 +3,22 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
 
 from airflow_hpc_provider._core.model.answers import Accepted
+from airflow_hpc_provider._core.model.graph import Graph
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import LIVE_STATES, Observation
-from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED, status_of
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED, UPSTREAM_FAILED, status_of
 from airflow_hpc_provider.models.results import StageStatus
 
 _FOREVER = 2**62
 _KILLED = ("lost", "exit_code")
 
 
-@dataclass(frozen=True)
+@dataclass
 class SlotProgress:
-    """The manifest's slots, each in exactly one of ``due``, ``live`` and ``ended``."""
+    """The manifest's slots, each in exactly one of ``due``, ``waiting``, ``live`` and ``ended``."""
 
     #: To be submitted, for the first time or again.
     due: set[int]
@@ -27,11 +27,19 @@ class SlotProgress:
     #: Those that will not run again in this try, by outcome.
     ended: dict[str, set[int]]
     total: int
-    needed: int
+    needed: int = 0
+    #: Those of ``due`` that go on with another slice.
+    continuing: set[int] = field(default_factory=set)
+    #: Not in the queue, and what becomes of them is up to other jobs.
+    waiting: set[int] = field(default_factory=set)
+
+    @property
+    def unfinished(self) -> set[int]:
+        return self.due | self.waiting | self.live
 
     @property
     def over(self) -> bool:
-        return not self.due and not self.live
+        return not (self.due or self.waiting or self.live)
 
     @property
     def completed(self) -> int:
@@ -39,47 +47,103 @@ class SlotProgress:
 
     @property
     def hopeless(self) -> bool:
-        return self.completed + len(self.due) + len(self.live) < self.needed
+        return self.completed + len(self.due) + len(self.waiting) + len(self.live) < self.needed
 
 
 def progress_of(ledger: Ledger) -> SlotProgress:
-    current, rules = ledger.current, ledger.rules
-    unseen = set(ledger.slots)
-    live: set[int] = set()
-    running: set[int] = set()
+    growth, settled = ledger.growth, ledger.settled
+    dropped = growth.dropped if growth else set()
+    unseen, withdrawn = ledger.slots - settled, ledger.current.withdrawn | dropped
     ended: dict[str, set[int]] = defaultdict(set)
+    progress = SlotProgress(set(), set(), set(), ended, len(ledger.slots))
     for submission in reversed(ledger.submissions):
         latest = unseen & submission.tried
         unseen -= latest
-        live |= latest & submission.live
-        running |= latest & submission.running
+        progress.live |= latest & submission.live
+        progress.running |= latest & submission.running
         for outcome, slots in submission.ended.items():
             ended[outcome] |= latest & slots
 
-    failures = {outcome: slots for outcome, slots in ended.items() if outcome != COMPLETED}
-    failed = set().union(*failures.values())
-    this_try = (sub.tried for sub in ledger.submissions if sub.try_number == current.number)
-    attempts = Counter(chain.from_iterable(failed & slots for slots in (current.adopted, *this_try)))
-    due = unseen - current.withdrawn
-    for outcome, slots in failures.items():
-        allowed = 1 + (rules.retry_max if outcome in rules.retry_on else 0)
-        again = {slot for slot in slots - current.withdrawn if attempts[slot] < allowed}
-        slots -= again
-        due |= again
-    ended["cancelled"] |= unseen & current.withdrawn
+    failed = set().union(*(slots for outcome, slots in ended.items() if outcome != COMPLETED))
+    again, progress.continuing = _to_run_again(ledger, failed - withdrawn)
+    _take_out(ended, again)
+    progress.due = (unseen - withdrawn) | again
+    ended["cancelled"] |= unseen & withdrawn
+    for outcome, slots in growth.settled.items() if growth else ():
+        ended[outcome] |= slots & ledger.slots
+    if ledger.after:
+        _heed_parents(progress, ledger.graph, withdrawn, settled)
 
-    total = len(ledger.slots)
-    needed = math.ceil(round(rules.min_success_ratio * total, 9))
-    return SlotProgress(due, live, running, {key: slots for key, slots in ended.items() if slots}, total, needed)
+    judged = progress.total - len((dropped & ledger.slots) - ended[COMPLETED])
+    progress.needed = math.ceil(round(ledger.rules.min_success_ratio * judged, 9))
+    progress.ended = {outcome: slots for outcome, slots in ended.items() if slots}
+    return progress
+
+
+def _to_run_again(ledger: Ledger, failed: set[int]) -> tuple[set[int], set[int]]:
+    """Those of the failed jobs that this try owes a run, and those of them for which it is another slice."""
+    current, rules = ledger.current, ledger.rules
+    again, retried, continued = set[int](), set[int](), set[int]()
+    spent, slices = Counter[int](), Counter[int]()
+    unseen, adopted = set(failed), set(current.adopted)
+    for submission in reversed(ledger.submissions) if failed else ():
+        if own := failed & submission.tried:
+            latest, cut = own & unseen, own & submission.ended_by(rules.continue_on)
+            void = submission.ended_by([UPSTREAM_FAILED])
+            unseen -= latest
+            again |= latest & void
+            retried |= latest & submission.ended_by(rules.retry_on)
+            continued |= latest & cut
+            if submission.try_number != current.number:
+                own &= adopted
+                adopted -= own
+            slices.update(own & cut)
+            spent.update(own - cut - void)
+    again |= {slot for slot in failed - continued if spent[slot] <= (rules.retry_max if slot in retried else 0)}
+    continued = {slot for slot in continued if slices[slot] < rules.max_slices}
+    return again | continued, continued
+
+
+def _heed_parents(progress: SlotProgress, graph: Graph, withdrawn: set[int], settled: set[int]) -> None:
+    ended = progress.ended
+    # An ending means nothing while a parent's is open: the scheduler may only have given up waiting.
+    progress.waiting = graph.descendants(progress.due | progress.live) - progress.live - settled - withdrawn
+    _take_out(ended, progress.waiting)
+    failed = set().union(*(slots for outcome, slots in ended.items() if status_of(outcome) == "failed"))
+    cancelled = ended["cancelled"] | ended[UPSTREAM_FAILED]
+    doomed = (graph.descendants(failed) | (graph.descendants(cancelled) - withdrawn)) - progress.live - settled
+    _take_out(ended, doomed)
+    ended[UPSTREAM_FAILED] |= doomed
+    # A job is sent again only when those that waited for its last attempt have left the queue.
+    progress.waiting = (progress.waiting | (graph.ancestors(progress.live) & progress.due)) - doomed
+    progress.due -= progress.waiting | doomed
+    progress.continuing &= progress.due
+
+
+def _take_out(ended: Mapping[str, set[int]], slots: set[int]) -> None:
+    for each in ended.values():
+        each -= slots
+
+
+def awaits_proposal(ledger: Ledger, progress: SlotProgress) -> bool:
+    growth = ledger.growth
+    if growth is None or not growth.proposing or growth.stopped or ledger.current.closed:
+        return False
+    return growth.answered != growth.reported or bool(unreported(ledger, progress))
+
+
+def unreported(ledger: Ledger, progress: SlotProgress) -> set[int]:
+    """The jobs of a growing stage whose verdict has yet to be made final."""
+    return set().union(*progress.ended.values()) - ledger.settled if ledger.growth else set()
 
 
 def stage_status(ledger: Ledger) -> StageStatus:
     progress = progress_of(ledger)
-    counts = Counter(queued=len(progress.due) + len(progress.live - progress.running), running=len(progress.running))
+    counts = Counter(queued=len(progress.unfinished - progress.running), running=len(progress.running))
     for outcome, slots in progress.ended.items():
         counts[status_of(outcome)] += len(slots)
-    ended = progress.total - len(progress.due) - len(progress.live)
-    if ledger.current.opening or not progress.over:
+    ended = progress.total - len(progress.unfinished)
+    if ledger.current.opening or not progress.over or awaits_proposal(ledger, progress):
         status = "running" if progress.running or ended else "queued"
     elif not progress.hopeless:
         status = "completed"
@@ -99,6 +163,7 @@ def note_look(ledger: Ledger, observations: Mapping[int, Observation], now: floa
     """Write a look into the ledger."""
     # A cancel is sent after the first look that finds the job marked.
     sent = ledger.looked_at > (ledger.current.cancelled_at or 0)
+    codes = ledger.rules.codes
     for submission in list(ledger.watched()):
         first_doubted = {slot: since for since, slots in submission.doubted.items() for slot in slots}
         doubted: dict[int, set[int]] = defaultdict(set)
@@ -125,6 +190,9 @@ def note_look(ledger: Ledger, observations: Mapping[int, Observation], now: floa
         for (outcome, note), slots in endings.items():
             recalled = outcome == "cancelled" and submission.throttle == 0 and ledger.throttle_refusal
             submission.end(slots, RECALLED if recalled and slots <= submission.cancelling else outcome, note)
+            for slot in slots if codes and status_of(outcome) == "failed" else ():
+                if (code := observations[slot].code) is not None and code in codes:
+                    submission.codes.setdefault(code, set()).add(slot)
     ledger.looked_at = now
 
 

@@ -1,8 +1,8 @@
 """Builds a stage's result, and the error that says why it failed. Pure."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
@@ -10,10 +10,11 @@ from typing import Any
 from airflow_hpc_provider import exceptions
 from airflow_hpc_provider._core.engine.planning import request_in
 from airflow_hpc_provider._core.engine.progress import progress_of
+from airflow_hpc_provider._core.engine.roster import Roster
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
-from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS, RECALLED, status_of
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS, RECALLED, UPSTREAM_FAILED, status_of
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 
@@ -37,33 +38,46 @@ def defused(text: str) -> str:
     return re.sub(r"::(?=(?:end)?group::)", ": :", text)
 
 
-def latest_attempts(ledger: Ledger, jobs: Mapping[int, FrozenJob]) -> dict[int, Attempt]:
-    """By slot, for the jobs that have been submitted."""
-    attempts = {}
-    for submission in reversed(ledger.submissions):
-        outcomes = {slot: outcome for outcome, slots in submission.ended.items() for slot in slots}
+def attempts_of(ledger: Ledger, jobs: Mapping[int, FrozenJob]) -> dict[int, list[Attempt]]:
+    """By slot and oldest first, for those of the jobs that have been submitted."""
+    attempts = defaultdict(list)
+    for submission in ledger.submissions:
+        outcomes = submission.outcomes()
         for slot, element in submission.elements().items():
-            if slot in jobs and slot not in attempts and outcomes.get(slot) != RECALLED:
-                attempts[slot] = Attempt(
-                    jobs[slot], submission, element, outcomes.get(slot), slot in submission.downloaded
-                )
-    return attempts
+            if slot in jobs and (outcome := outcomes.get(slot)) != RECALLED:
+                attempts[slot].append(Attempt(jobs[slot], submission, element, outcome, slot in submission.downloaded))
+    return dict(attempts)
+
+
+def latest_attempts(ledger: Ledger, jobs: Mapping[int, FrozenJob]) -> list[Attempt]:
+    return [each[-1] for each in attempts_of(ledger, jobs).values()]
 
 
 def job_statuses(
-    ledger: Ledger, jobs: Mapping[int, FrozenJob], files: Mapping[int, JobFiles], scheduler: Scheduler
-) -> list[JobStatus]:
+    ledger: Ledger,
+    jobs: Mapping[int, FrozenJob],
+    slots: Collection[int],
+    files: Mapping[int, JobFiles],
+    scheduler: Scheduler,
+) -> dict[int, JobStatus]:
+    """For ``slots``, in their order. ``jobs`` holds at least them and their parents."""
     progress = progress_of(ledger)
     outcomes = {slot: outcome for outcome, slots in progress.ended.items() for slot in slots}
-    attempts = latest_attempts(ledger, jobs)
+    chosen = {slot: jobs[slot] for slot in slots}
+    attempts = attempts_of(ledger, chosen)
     statuses = []
-    for slot, job in jobs.items():
-        outcome, attempt, left = outcomes.get(slot), attempts.get(slot), files.get(slot) or JobFiles()
+    for slot, job in chosen.items():
+        outcome, past, left = outcomes.get(slot), attempts.get(slot, []), files.get(slot) or JobFiles()
+        attempt = past[-1] if past else None
         fields: dict[str, Any] = {"status": "running" if slot in progress.running else "queued"}
         if outcome is not None:
             fields["status"] = status_of(outcome)
-            if outcome != COMPLETED:
+            if outcome == UPSTREAM_FAILED:
+                fields.update(reason=outcome, message=_blame(ledger, jobs, slot, progress.ended.get(COMPLETED, set())))
+            elif outcome != COMPLETED:
                 fields.update(reason=outcome, message=_message(outcome, attempt, left))
+                if {outcome, left.return_code} & set(ledger.rules.continue_on) and slot not in ledger.current.withdrawn:
+                    fields["message"] += f", in the last of its {ledger.rules.max_slices} slices (policy.max_slices)"
         elif attempt and slot in attempt.submission.cancelling and attempt.outcome is None:
             fields.update(status="unknown", message="was asked to stop, which the scheduler has not confirmed")
         if attempt:
@@ -71,12 +85,17 @@ def job_statuses(
                 native_id=scheduler.native_id(attempt.submission, attempt.element),
                 attempts=attempt.submission.attempt,
                 metrics=_metrics(ledger, attempt, left),
+                history=[_earlier(ledger, each, left, scheduler) for each in past[:-1]],
             )
+            runs = (fields["metrics"], *(each["metrics"] for each in fields["history"]))
+            if hours := [each["core_hours"] for each in runs if "core_hours" in each]:
+                fields["metrics"]["total_core_hours"] = round(sum(hours), 6)
         rejected = outcome == "rejected"
         statuses.append(
             JobStatus(
                 job_id=job_id(ledger, job),
                 name=job.name,
+                stage_id=ledger.stage_id,
                 return_code=-1 if rejected else left.return_code,
                 stdout="" if rejected else left.stdout,
                 stderr=fields["message"] if rejected else left.stderr,
@@ -86,12 +105,14 @@ def job_statuses(
                 **fields,
             )
         )
-    return statuses
+    return dict(zip(chosen, statuses, strict=True))
 
 
-def stage_result(ledger: Ledger, statuses: list[JobStatus], cause: str | None = None) -> StageExecutionResult:
+def stage_result(roster: Roster, statuses: list[JobStatus], cause: str | None = None) -> StageExecutionResult:
     """``cause`` is what ended the stage early, if something did."""
-    failed = [status for status in statuses if status.status != COMPLETED]
+    ledger = roster.ledger
+    dropped = {roster.jobs[slot].name for slot in ledger.growth.dropped & ledger.slots} if ledger.growth else ()
+    failed = [status for status in statuses if status.status != COMPLETED and status.name not in dropped]
     message = "\n".join(filter(None, [cause, *(_account(ledger, failed, len(statuses)) if failed else ())]))
     return StageExecutionResult(
         stage_name=ledger.stage_name,
@@ -104,7 +125,7 @@ def stage_result(ledger: Ledger, statuses: list[JobStatus], cause: str | None = 
 
 def reasons_of(result: StageExecutionResult) -> set[str | None]:
     """Why jobs failed. Those that were only cancelled say nothing about that, unless they are all."""
-    reasons = {each.reason for each in result.job_statuses if each.status != COMPLETED}
+    reasons = {each.reason for each in result.job_statuses if each.status != COMPLETED} - {UPSTREAM_FAILED}
     return reasons - {"cancelled", None} or reasons
 
 
@@ -123,6 +144,22 @@ def _message(outcome: str, attempt: Attempt | None, left: JobFiles) -> str:
         signal = f" (signal {left.return_code - 128})" if 128 < left.return_code < 160 else ""
         return f"exited with code {left.return_code}{signal}"
     return attempt.submission.note_on(attempt.job.slot, outcome) or REASONS.get(outcome, outcome)
+
+
+def _blame(ledger: Ledger, jobs: Mapping[int, FrozenJob], slot: int, completed: set[int]) -> str:
+    parents = ledger.graph.parents.get(slot, set()) - completed
+    return f"comes after {jobs[min(parents)].name!r}, which did not complete" if parents else REASONS[UPSTREAM_FAILED]
+
+
+def _earlier(ledger: Ledger, attempt: Attempt, latest: JobFiles, scheduler: Scheduler) -> dict[str, Any]:
+    left, outcome = latest.earlier.get(attempt.submission.token) or JobFiles(), str(attempt.outcome)
+    return {
+        "native_id": scheduler.native_id(attempt.submission, attempt.element),
+        "status": status_of(outcome),
+        "reason": None if outcome == COMPLETED else outcome,
+        "return_code": left.return_code,
+        "metrics": _metrics(ledger, attempt, left),
+    }
 
 
 def _metrics(ledger: Ledger, attempt: Attempt, left: JobFiles) -> dict[str, Any]:

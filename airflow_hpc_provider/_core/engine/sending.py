@@ -3,13 +3,15 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from airflow_hpc_provider._core.engine.planning import batch_of, may_probe, plan, sendable, shares
+from airflow_hpc_provider._core.engine.carrying import carrying
+from airflow_hpc_provider._core.engine.planning import batch_of, may_probe, plan, plan_ahead, sendable, shares
 from airflow_hpc_provider._core.engine.progress import SlotProgress, accept, live_slots, progress_of
 from airflow_hpc_provider._core.engine.report import defused
 from airflow_hpc_provider._core.engine.tracker import Tracker, sentence
 from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full, NotSent, Rejected, Unknown
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.outcomes import RECALLED
 from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider.exceptions import OutcomeUnknown
@@ -34,6 +36,7 @@ class Sender:
         self._growth = int(may_probe(self._ledger, self._scheduler.site, time.time()))
         #: The room is only known to be no more than the ledger says.
         self._searching = False
+        self._found_full = False
 
     async def send_due(self) -> None:
         """Returns when all is sent that can be, or with the ledger postponed."""
@@ -47,17 +50,25 @@ class Sender:
                 await self._send(submissions)
             if ledger.unconfirmed():
                 return postpone(ledger, self._scheduler.site.min_poll_interval, ledger.rules.poll_interval)
-            self._tracker.stop_if_hopeless()
+            self._tracker.draw_conclusions()
             progress = progress_of(ledger)
             if not progress.due:
                 ledger.current.room, ledger.current.setbacks = None, 0
             submissions = plan(ledger, progress, self._jobs, self._offer(progress), time.time())
+            if not submissions and progress.waiting and not progress.due and self._may_send_ahead():
+                submissions = plan_ahead(ledger, progress, self._jobs, self._scheduler.dependencies, time.time())
             if not submissions:
                 return None
             ledger.submissions += submissions
             for submission, share in shares(ledger) if self._scheduler.throttles else ():
                 if submission.native_id is None:
                     submission.throttle = share
+
+    def _may_send_ahead(self) -> bool:
+        """Not where a waiting job would take a place from one that can run, or be withdrawn at each slice."""
+        ledger, scheduler = self._ledger, self._scheduler
+        counted = ledger.rules.max_concurrent is not None and (not scheduler.throttles or ledger.throttle_refusal)
+        return bool(scheduler.dependencies) and not (counted or self._found_full or ledger.rules.continue_on)
 
     async def _reconcile(self) -> list[Submission]:
         """Adopt the submissions that did arrive, and return those to send again."""
@@ -83,9 +94,10 @@ class Sender:
 
     async def _send(self, submissions: Sequence[Submission]) -> None:
         batches = [batch_of(self._ledger, submission, self._jobs) for submission in submissions]
-        self._workspace.save(*submissions)
         try:
-            answers = await self._scheduler.submit(self._workspace, batches)
+            async with carrying(self._scheduler, self._workspace, self._ledger, self._jobs, batches) as loaded:
+                self._workspace.save(*submissions)
+                answers = await self._scheduler.submit(self._workspace, loaded)
         except OutcomeUnknown as doubt:
             answers = {submission.token: Unknown(str(doubt)) for submission in submissions}
         answered = [(submission, answers.get(submission.token)) for submission in submissions]
@@ -108,6 +120,9 @@ class Sender:
             case Accepted():
                 accept(submission, answer)
                 ledger.current.setbacks = 0
+            case Rejected() if submission.after:
+                # It is sent again when its parents have completed, and a refusal then is its own.
+                submission.end(submission.live, RECALLED)
             case Rejected(reason):
                 submission.end(submission.live, "rejected", reason)
             case Unknown(reason, error):
@@ -141,7 +156,7 @@ class Sender:
         free = min(refused if full.room is None else full.room, refused - 1)
         room = len(live_slots(ledger)) + free
         current.room = min(room, full.limit or room)
-        self._growth, self._searching = 0, full.room is None
+        self._growth, self._searching, self._found_full = 0, full.room is None, True
         current.probe_at = time.time() + ledger.rules.poll_interval * 2 ** min(current.setbacks, 3)
         current.setbacks += not free
 

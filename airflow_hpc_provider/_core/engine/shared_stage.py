@@ -9,18 +9,20 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from airflow_hpc_provider._core.engine import report
-from airflow_hpc_provider._core.engine.progress import progress_of
+from airflow_hpc_provider._core.engine import growing, report
+from airflow_hpc_provider._core.engine.progress import awaits_proposal, progress_of, stage_status
+from airflow_hpc_provider._core.engine.roster import Report
 from airflow_hpc_provider._core.engine.stage import Declare, Stage
-from airflow_hpc_provider._core.engine.store import LEDGER, FolderStore, ledger_text, load_ledger
+from airflow_hpc_provider._core.engine.store import LEDGER, RESULT, FolderStore, ledger_text, load_ledger
 from airflow_hpc_provider._core.engine.tracker import Log, Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.engine.watcher import Watcher
-from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.faults import UnknownFormat
+from airflow_hpc_provider._core.model.ledger import Growth, Ledger
 from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
-from airflow_hpc_provider.models.results import StageExecutionResult
+from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult, StageStatus
 
 _NEVER_SENT = "The stage was never sent: the process that was submitting it has ended. Submit it again."
 
@@ -36,6 +38,8 @@ class SharedStage(Stage):
         self._stored: str | None = None
         self._watching: asyncio.Task[None] | None = None
         self._watched_since = math.inf
+        #: Only the process that began a stage has its ``propose``.
+        self._declare: Declare | None = None
 
     @property
     def is_held(self) -> bool:
@@ -49,10 +53,64 @@ class SharedStage(Stage):
     async def submit(self, declaration: Declaration) -> None:
         """In one turn, so that whoever next finds the try still opening knows that it never will be opened."""
         async with self._holding():
+            self._declare = (lambda: declaration) if declaration.propose else None
             sender = Stage(self.tracker, self._store, self._storage)
             await sender.run(
                 lambda: declaration, until=lambda: not (self.ledger.current.opening or self.ledger.unconfirmed())
             )
+
+    async def add(self, jobs: object) -> None:
+        async with self._holding():
+            ledger = self.ledger
+            declaration = Declaration(jobs, {"working_dir": ledger.working_dir} if ledger.working_dir else None)
+            if ledger.archived or ledger.current.opening:
+                self._require_files()
+            if jobs == []:
+                return
+            self._start_reporting()
+            self.stop_watching()
+            await growing.add(self.roster, self._scheduler, self._workspace(), declaration)
+            self._store.delete(RESULT)
+            ledger.archived = False
+            self.save()
+            await Stage._work(self, self._declare)
+            self.keep_watching()
+
+    async def ended_since(self, count: int) -> list[JobStatus] | None:
+        """Waits for final verdicts beyond the first ``count``. None when the stage has ended with no more."""
+        async with self._holding():
+            self._start_reporting()
+        if len(self.roster.reports) <= count:
+            await self.run(until=lambda: len(self.roster.reports) > count)
+        return [each.status for each in self.roster.reports[count:]] or None
+
+    async def read_ended(self) -> None:
+        """So that ``statuses`` knows what the ended jobs left. An outage only puts that off."""
+        async with self._holding():
+            if not self.ledger.current.opening and self.ledger.current.stalled_since is None:
+                with contextlib.suppress(ClusterUnreachable):
+                    await self._read_ended()
+                if self._watching and self.tracker.needs_worker():
+                    self.stop_watching()
+
+    def _start_reporting(self) -> None:
+        if self.ledger.growth is None:
+            self.stop_watching()
+            self.ledger.growth = Growth()
+            if self.ledger.archived and (stored := self._store.read(RESULT)):
+                # These verdicts have been given, and the files may be gone.
+                statuses = zip(self.jobs, StageExecutionResult.model_validate_json(stored).job_statuses, strict=False)
+                known = {"stage_id": self.ledger.stage_id}
+                pinned = self.ledger.pinned
+                self.roster.report(
+                    [Report(slot=s, status=e.model_copy(update=known), pinned=pinned) for s, e in statuses]
+                )
+
+    def _require_files(self) -> None:
+        ledger = self.ledger
+        whole = progress_of(ledger).completed == len(ledger.slots - (ledger.growth.dropped if ledger.growth else set()))
+        if ledger.revision is None or (ledger.rules.cleanup == "on_success" and whole and not ledger.pinned):
+            raise InvalidStage(f"Stage {ledger.stage_id} has been cleaned up and takes no more jobs. Submit a new one.")
 
     async def check(self, *, afresh: bool = False) -> StageExecutionResult | None:
         """Do what is due. It waits for a look only if the last is out of date, or with ``afresh``."""
@@ -80,11 +138,12 @@ class SharedStage(Stage):
         async with self._holding():
             self.stop_watching()
             progress = progress_of(self.ledger)
-            unfinished = progress.due | progress.live
+            unfinished = progress.unfinished
+            self.ledger.current.closed |= slots is None and self.ledger.growth is not None
             if not (unfinished if slots is None else slots & unfinished) or not await self.tracker.cancel(slots):
                 return False
             return slots is None or bool(
-                slots & (progress.due | progress_of(self.ledger).ended.get("cancelled", set()))
+                slots & (progress.due | progress.waiting | progress_of(self.ledger).ended.get("cancelled", set()))
             )
 
     def keep_watching(self) -> None:
@@ -104,7 +163,9 @@ class SharedStage(Stage):
         return self._watching
 
     async def _watch(self) -> None:
-        if not self.is_held:
+        if self._declare is None and awaits_proposal(self.ledger, progress_of(self.ledger)):
+            await asyncio.sleep(self._scheduler.site.min_poll_interval)
+        elif not self.is_held:
             await asyncio.wait([self._watching or self._start_watching()])
 
     async def _work(self, declare: Declare | None) -> StageExecutionResult | None:
@@ -121,10 +182,10 @@ class SharedStage(Stage):
         self.stop_watching()
         if ledger.current.opening and not ledger.submissions:
             ledger.current.opening = False
-            self.archive(report.stage_result(ledger, [], _NEVER_SENT))
+            self.archive(report.stage_result(self.roster, [], _NEVER_SENT))
             with contextlib.suppress(HpcError):
                 await self._scheduler.staging.remove(ledger)
-        result = await super()._work(None) if time.time() >= ledger.current.not_before else None
+        result = await super()._work(self._declare) if time.time() >= ledger.current.not_before else None
         if result and not ledger.archived:
             self.archive(result)
             await self.clean_up(result)
@@ -137,7 +198,7 @@ class SharedStage(Stage):
                 # Another process has had a turn, and what it wrote outranks what has been seen here.
                 self.stop_watching()
                 self.tracker.ledger, self._stored = Ledger.load(json.loads(str(stored))), stored
-                self._jobs, self._watched_since = None, math.inf
+                self._watched_since = math.inf
             try:
                 yield
             finally:
@@ -156,8 +217,11 @@ class SharedStages:
     def is_empty(self) -> bool:
         return not self._known
 
-    async def submit(self, stage_id: str, name: str, declaration: Declaration, storage: Storage) -> None:
+    async def submit(
+        self, stage_id: str, name: str, declaration: Declaration, storage: Storage, working_dir: str | None
+    ) -> None:
         ledger = Ledger(stage_id=stage_id, stage_name=name, scheduler=self._scheduler, conn_id=self._conn_id)
+        ledger.working_dir = working_dir
         await self._hold(ledger, storage).submit(declaration)
 
     async def abandon(self, stage_id: str) -> None:
@@ -179,6 +243,27 @@ class SharedStages:
                 f"Stage {stage_id} needs a hook for the {ledger.scheduler} connection {ledger.conn_id!r}."
             )
         return self._hold(ledger, storage)
+
+    def on_disk(self, storage: Storage) -> list[StageStatus]:
+        """Oldest first, as they were last stored. Asks the cluster nothing."""
+        found = []
+        for file in self._state_dir.glob(f"*/{LEDGER}.json"):
+            store = FolderStore(file.parent)
+            with contextlib.suppress(UnknownFormat):
+                if (ledger := load_ledger(store)) and (ledger.scheduler, ledger.conn_id) == (
+                    self._scheduler,
+                    self._conn_id,
+                ):
+                    stored = store.read(RESULT) if ledger.archived else None
+                    status, stage = (
+                        stage_status(ledger),
+                        Stage(Tracker(self.watcher, ledger, self._log), store, storage),
+                    )
+                    status.job_statuses = (
+                        StageExecutionResult.model_validate_json(stored).job_statuses if stored else stage.statuses()
+                    )
+                    found.append((min((each.submitted_at for each in ledger.submissions), default=0), status))
+        return [status for _, status in sorted(found, key=lambda pair: pair[0])]
 
     def watch_all(self) -> None:
         """So that the poll which one check waits for serves the checks of the others."""

@@ -4,23 +4,30 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
-from airflow_hpc_provider._core.engine import report, try_setup
-from airflow_hpc_provider._core.engine.planning import cancel_overdue
-from airflow_hpc_provider._core.engine.progress import cancelling, live_slots, mark_cancelling, progress_of, stranded
+from airflow_hpc_provider._core.engine import growing, report, results
+from airflow_hpc_provider._core.engine.manifest_setup import open_try
+from airflow_hpc_provider._core.engine.progress import (
+    awaits_proposal,
+    mark_cancelling,
+    progress_of,
+    stranded,
+    unreported,
+)
+from airflow_hpc_provider._core.engine.roster import Roster
 from airflow_hpc_provider._core.engine.sending import Sender, postpone
-from airflow_hpc_provider._core.engine.store import RESULT, Store, manifest_key, save_ledger
+from airflow_hpc_provider._core.engine.store import RESULT, Store, save_ledger
 from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
 from airflow_hpc_provider._core.model.ledger import Ledger
-from airflow_hpc_provider._core.model.manifest import FrozenJob, dump_manifest, load_manifest
-from airflow_hpc_provider._core.model.observations import JobFiles
-from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.storage import Storage
-from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 
 _LONGEST_BACKOFF = 300
@@ -36,23 +43,23 @@ class Stage:
         self._scheduler = tracker.watcher.scheduler
         self._store = store
         self._storage = storage
-        self._jobs: dict[int, FrozenJob] | None = None
-        self._pinned = False
+        self._roster: Roster | None = None
+        #: What has been read of ended attempts before the stage's end, by token and slot.
+        self._files: dict[tuple[str, int], JobFiles] = {}
 
     @property
     def ledger(self) -> Ledger:
         return self.tracker.ledger
 
     @property
+    def roster(self) -> Roster:
+        if self._roster is None or self._roster.ledger is not self.ledger:
+            self._roster = Roster(self._store, self.ledger)
+        return self._roster
+
+    @property
     def jobs(self) -> dict[int, FrozenJob]:
-        """The manifest by slot, in the order of definition."""
-        if self._jobs is None:
-            revision = self.ledger.revision
-            text = "[]" if revision is None else self._store.read(manifest_key(revision))
-            if text is None:
-                raise HpcError("The stage's manifest has been deleted from its store. Clear the task to start afresh.")
-            self._jobs = {job.slot: job for job in load_manifest(text)}
-        return self._jobs
+        return self.roster.jobs
 
     def save(self, *sending: SubmissionRef) -> None:
         tokens, now = {each.token for each in sending}, time.time()
@@ -72,11 +79,21 @@ class Stage:
             await self._watch()
         return result
 
-    def statuses(self, files: Mapping[int, JobFiles] | None = None) -> list[JobStatus]:
-        return report.job_statuses(self.ledger, self.jobs, files or {}, self._scheduler)
+    def statuses(self, *, whole: bool = False) -> list[JobStatus]:
+        """With all that has been read so far. For ``whole`` ones, a job counts as running until it has been read."""
+        known = {each.slot: each.status for each in self.roster.reports}
+        rest = {slot: job for slot, job in self.jobs.items() if slot not in known}
+        known |= report.job_statuses(self.ledger, self.jobs, rest, self._read(rest), self._scheduler)
+        for each in self._unread() if whole else ():
+            known[each.job.slot] = known[each.job.slot].model_copy(
+                update={"status": "running", "reason": None, "message": None}
+            )
+        return [known[slot] for slot in self.jobs]
 
     def archive(self, result: StageExecutionResult) -> None:
-        self._store.write(RESULT, result.model_dump_json())
+        """The reports, where every job has one, are the result."""
+        if self.ledger.growth is None or not self.ledger.slots <= self.ledger.settled:
+            self._store.write(RESULT, result.model_dump_json())
         self.ledger.archived = True
         self.save()
 
@@ -84,7 +101,7 @@ class Stage:
         """Remove the stage's files if its policy says so. The result is stored first, for a try that follows."""
         if self.ledger.rules.cleanup != "on_success" or not result.success:
             return
-        if self._pinned:
+        if self.ledger.pinned:
             self.tracker.log.warning("The stage folder is kept: XCom points to outputs in it. Give them a download_to.")
             return
         self.archive(result)
@@ -103,20 +120,23 @@ class Stage:
         if confirmed and patience is None:
             with contextlib.suppress(HpcError, TimeoutError):
                 files = await asyncio.wait_for(self._collect(), _LAST_COLLECT)
-        return report.stage_result(self.ledger, self.statuses(files), cause)
+        return self._result(files, cause)
 
     async def _watch(self) -> None:
         await self.tracker.until_worker_is_needed()
 
     async def _work(self, declare: Declare | None) -> StageExecutionResult | None:
         """All that can be done without waiting. An outage only postpones it, up to the site's limit."""
+        # The observer has been shown the last turn's endings by now.
+        if not self.ledger.current.opening:
+            growing.compact(self.roster, shares_files=self._scheduler.staging.shares_files)
         while await self._advance(declare):
             if self.ledger.archived and (stored := self._store.read(RESULT)):
                 return StageExecutionResult.model_validate_json(stored)
             with self._working():
                 files = await self._collect()
                 if progress_of(self.ledger).over:
-                    return report.stage_result(self.ledger, self.statuses(files))
+                    return self._result(files)
             if self.ledger.current.stalled_since is not None:
                 break
         return None
@@ -124,16 +144,63 @@ class Stage:
     async def _advance(self, declare: Declare | None) -> bool:
         """Submit what is due. True if the stage is over."""
         with self._working():
-            if self.ledger.current.opening and not (declare and await self._open(declare())):
-                return False
-            self._require_cancel_in_time()
-            if held := stranded(self.ledger):
-                self.tracker.log.info("%s Jobs will be sent as others end instead.", self.ledger.throttle_refusal)
-                mark_cancelling(self.ledger, held, time.time())
-            if progress_of(self.ledger).due or self.ledger.unconfirmed():
-                await Sender(self.tracker, self._workspace(), self.jobs).send_due()
-            return progress_of(self.ledger).over
+            if self.ledger.current.opening:
+                opened = declare and await open_try(self.tracker, self._store, self._storage, self.save, declare())
+                if not opened:
+                    return False
+                self._roster = opened
+            ledger = self.ledger
+            self.tracker.require_cancel_in_time()
+            if held := stranded(ledger):
+                self.tracker.log.info("%s Jobs will be sent as others end instead.", ledger.throttle_refusal)
+                mark_cancelling(ledger, held, time.time())
+            while True:
+                self.tracker.draw_conclusions()
+                await self._settle()
+                if declare and awaits_proposal(ledger, progress_of(ledger)):
+                    await self._consult(declare())
+                progress = progress_of(ledger)
+                if progress.due and ledger.after and not self._scheduler.staging.shares_files:
+                    # A parent's files may not have come back, which only reading them shows.
+                    await self._read_ended()
+                if progress.due or progress.waiting or ledger.unconfirmed():
+                    await Sender(self.tracker, self._workspace(), self.jobs).send_due()
+                    progress = progress_of(ledger)
+                unanswered = awaits_proposal(ledger, progress)
+                if not unreported(ledger, progress) and not (declare and unanswered):
+                    return progress.over and not unanswered
+                if unanswered and progress.ended.get("rejected", set()) - ledger.settled:
+                    # No poll lies between a refusal and the next proposal, which may be refused too.
+                    await asyncio.sleep(self._scheduler.site.min_poll_interval)
         return False
+
+    async def _settle(self) -> None:
+        """In a stage that grows, make the verdicts on the ended jobs final."""
+        ledger = self.ledger
+        if unreported(ledger, progress_of(ledger)):
+            await self._read_ended()
+            jobs = {slot: self.jobs[slot] for slot in sorted(unreported(ledger, progress_of(ledger)))}
+            files = self._read(jobs)
+            statuses = report.job_statuses(ledger, self.jobs, jobs, files, self._scheduler)
+            self.roster.report([results.report_of(slot, each, files.get(slot)) for slot, each in statuses.items()])
+            self._files = {key: left for key, left in self._files.items() if key[1] not in jobs}
+
+    async def _consult(self, declaration: Declaration) -> None:
+        """What ``propose`` returned, and how far it has read, go into one write of the ledger."""
+        growth = self.ledger.growth
+        assert growth
+        growth.proposing = declaration.propose is not None
+        reported = growth.reported
+        # A verdict that has been given is final, whatever happens next.
+        self.save()
+        jobs = await growing.ask(self.roster, declaration.propose) if declaration.propose else []
+        if jobs is None:
+            self.tracker.log.info("propose has stopped the stage.")
+            growing.stop(self.ledger)
+        elif jobs:
+            await growing.add(self.roster, self._scheduler, self._workspace(), replace(declaration, jobs=jobs))
+        growth.answered = reported
+        self.save()
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -161,74 +228,41 @@ class Stage:
     def _workspace(self) -> Workspace:
         return Workspace(self.ledger, self._storage, self.save)
 
-    def _require_cancel_in_time(self) -> None:
-        if cancel_overdue(self.ledger, self._scheduler.site, time.time()):
-            raise OutcomeUnknown(
-                f"The cancelling of {self.tracker.describe(cancelling(self.ledger))} has not been confirmed. "
-                "End those jobs there, then clear the task."
-            )
+    async def _read_ended(self) -> None:
+        """Read what the jobs that have ended since the last time left, in one batch."""
+        attempts = self._unread()
+        files = await results.collect(self.roster, self._scheduler, self._workspace(), attempts)
+        self._files |= {
+            (each.submission.token, each.job.slot): files.get(each.job.slot, JobFiles()) for each in attempts
+        }
+        self.tracker.draw_conclusions()
 
-    async def _open(self, declaration: Declaration) -> bool:
-        """Can be repeated: until its last lines, the earlier manifest stays the stage's."""
-        ledger, log = self.ledger, self.tracker.log
-        cleared, outdated = ledger.current.cleared, ledger.revision
-        ledger.rules, ledger.single = declaration.rules(), declaration.single
-        jobs = await declaration.frozen(self._scheduler, self._storage)
+    def _unread(self) -> list[Attempt]:
+        ended = set().union(*progress_of(self.ledger).ended.values()) - self.ledger.settled
+        attempts = report.latest_attempts(self.ledger, {slot: self.jobs[slot] for slot in ended})
+        return [e for e in attempts if e.submission.native_id and (e.submission.token, e.job.slot) not in self._files]
 
-        earlier = {}
-        if not cleared or declaration.reuse_completed:
-            earlier = {job.digest: slot for slot, job in self.jobs.items()}
-        if ledger.archived and earlier and [job.digest for job in jobs] == list(earlier):
-            ledger.current.opening = ledger.current.cleared = False
-            return True
-        if ledger.archived or not await try_setup.take_stock(self.tracker):
-            earlier = {}
-        keep = {earlier[job.digest] for job in jobs if job.digest in earlier}
-        self._require_cancel_in_time()
-        if not await try_setup.retire(self.tracker, set() if cleared else keep):
-            return False
-        if not earlier and (ledger.submissions or outdated):
-            ledger = self.tracker.ledger = try_setup.afresh(ledger)
-            self._jobs = None
-        try_setup.assign_slots(ledger, jobs, earlier)
-
-        slots = {job.slot for job in jobs}
-        done = slots & set().union(*(sub.ended.get(COMPLETED, ()) for sub in ledger.submissions))
-        live, revision = live_slots(ledger), try_setup.new_revision()
-        if done or live:
-            log.info("Keeping %d completed job(s) and attaching to %d live one(s).", len(done), len(live))
-        if jobs:
-            self.save()
-            ledger.batch_limit = await self._scheduler.prepare(self._workspace(), revision, jobs)
-        self._store.write(
-            manifest_key(revision), dump_manifest(jobs, payloads=not self._scheduler.staging.keeps_payloads)
-        )
-        self._jobs = {job.slot: job for job in jobs}
-        ledger.revision, ledger.slots = revision, slots
-        ledger.next_slot = max(ledger.next_slot, max(slots, default=-1) + 1)
-        ledger.current.adopted = live
-        ledger.current.opening = ledger.current.cleared = False
-        self.save()
-        if outdated:
-            self._store.delete(manifest_key(outdated))
-        return True
+    def _read(self, jobs: Mapping[int, FrozenJob]) -> dict[int, JobFiles]:
+        attempts = report.latest_attempts(self.ledger, jobs) if self._files else ()
+        return {e.job.slot: left for e in attempts if (left := self._files.get((e.submission.token, e.job.slot)))}
 
     async def _collect(self) -> Mapping[int, JobFiles]:
-        """A completed job whose results cannot be used has failed after all, and may then be retried."""
-        attempts = [
-            each for each in report.latest_attempts(self.ledger, self.jobs).values() if each.submission.native_id
-        ]
-        attempts.sort(key=lambda each: each.job.index)
-        files = await self._scheduler.staging.collect(self._workspace(), attempts) if attempts else {}
-        # The result does not wait for mere figures.
-        with contextlib.suppress(ClusterUnreachable):
-            await self._scheduler.add_usage(self.ledger, attempts, files)
-        submissions = {submission.token: submission for submission in self.ledger.submissions}
-        for each in attempts:
-            left, submission = files.get(each.job.slot), submissions[each.submission.token]
-            if left and left.fault and each.outcome == COMPLETED:
-                submission.end({each.job.slot}, left.fault, left.message)
-            elif left and each.outcome and any(output.download_to for output in each.job.outputs):
-                submission.downloaded.add(each.job.slot)
-        self._pinned = any(left.pinned for left in files.values())
+        """All jobs without a report together, so that they share the limits of a stage fairly."""
+        jobs = {slot: self.jobs[slot] for slot in self.ledger.slots - self.ledger.settled}
+        attempts = report.latest_attempts(self.ledger, jobs)
+        files = await results.collect(self.roster, self._scheduler, self._workspace(), attempts)
+        self.tracker.draw_conclusions()
         return files
+
+    def _result(self, files: Mapping[int, JobFiles], cause: str | None = None) -> StageExecutionResult:
+        ledger, roster = self.ledger, self.roster
+        reports = {each.slot: each for each in roster.reports if each.slot in ledger.slots}
+        rest = {slot: job for slot, job in self.jobs.items() if slot not in reports}
+        own = report.job_statuses(ledger, self.jobs, rest, files, self._scheduler)
+        statuses, pinned = list(own.values()), any(left.pinned for left in files.values())
+        if reports:
+            reports |= {slot: results.report_of(slot, each, files.get(slot)) for slot, each in own.items()}
+            fitted = results.within_limits([reports[slot] for slot in self.jobs])
+            statuses, pinned = [each.status for each in fitted], any(each.pinned for each in fitted)
+        ledger.pinned = pinned and ledger.rules.cleanup != "never"
+        return report.stage_result(roster, statuses, cause)

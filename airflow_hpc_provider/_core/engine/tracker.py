@@ -6,14 +6,15 @@ import time
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from airflow_hpc_provider._core.engine.planning import needs_worker
+from airflow_hpc_provider._core.engine.dependencies import withdraw_descendants
+from airflow_hpc_provider._core.engine.planning import cancel_overdue, needs_worker
 from airflow_hpc_provider._core.engine.progress import accept, cancelling, live_ids, live_slots, progress_of, withdraw
 from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.answers import Accepted, Unknown
 from airflow_hpc_provider._core.model.faults import AccessDenied, StageGone, UnknownFormat, UnreadableReply
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import Observation
-from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
 
 _GRACES_FOR_GARBAGE = 10
 
@@ -60,11 +61,14 @@ class Tracker:
         if self._outage_since is not None:
             self.log.info("%s answers again.", self.watcher.scheduler.title)
             self._outage_since = None
-        self.stop_if_hopeless()
+        self.draw_conclusions()
         await self.observer.seen(ledger, observations, self.watcher)
 
-    def stop_if_hopeless(self) -> None:
+    def draw_conclusions(self) -> None:
+        """Mark the jobs that others' failures have made pointless."""
         ledger = self.ledger
+        if not ledger.current.opening:
+            withdraw_descendants(ledger, time.time())
         if ledger.rules.fail_fast and not ledger.current.opening and ledger.current.withdrawn != ledger.slots:
             progress = progress_of(ledger)
             if progress.hopeless and not progress.over:
@@ -126,6 +130,7 @@ class Tracker:
     async def cancel(self, slots: set[int] | None = None, *, patience: float | None = None) -> bool:
         """Cancel some jobs, or all, and say whether that was confirmed in time. Never raises ``HpcError``."""
         ledger, site = self.ledger, self.watcher.scheduler.site
+        ledger.current.closed |= slots is None and ledger.growth is not None
         slots = ledger.slots | live_slots(ledger) if slots is None else slots
         withdraw(ledger, slots, time.time())
         if not cancelling(ledger):
@@ -144,6 +149,13 @@ class Tracker:
             self.log.info("Cancelled %d job(s) on %s, confirmed.", count, self.watcher.scheduler.title)
             return True
         return False
+
+    def require_cancel_in_time(self) -> None:
+        if cancel_overdue(self.ledger, self.watcher.scheduler.site, time.time()):
+            raise OutcomeUnknown(
+                f"The cancelling of {self.describe(cancelling(self.ledger))} has not been confirmed. "
+                "End those jobs there, then clear the task."
+            )
 
     def describe(self, slots: set[int]) -> str:
         return f"{live_ids(self.ledger, slots)} on {self.watcher.scheduler.title}"

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from airflow_hpc_provider._core.engine.progress import cancelling, live_slots, mark_cancelling
@@ -16,9 +16,11 @@ from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.specs import PolicySpec
 from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider._core.schedulers.base import Scheduler
+from airflow_hpc_provider._core.sources import dependencies
 from airflow_hpc_provider._core.sources.freeze import freeze
 from airflow_hpc_provider._core.staging.storage import Storage
-from airflow_hpc_provider.exceptions import OutcomeUnknown
+from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown
+from airflow_hpc_provider.models.results import Progress
 
 # Old jobs usually go within seconds. For those that do not, the task defers.
 _WAIT_FOR_OLD_JOBS = 15
@@ -33,19 +35,59 @@ class Declaration:
     policy: object = None
     single: bool = False
     reuse_completed: bool = False
+    propose: Callable[[Progress], object] | None = None
 
     def rules(self) -> Rules:
         policy = validated(PolicySpec, {} if self.policy is None else self.policy, "The policy")
+        if self.propose is not None and not callable(self.propose):
+            raise InvalidStage("propose must be a function, which takes a Progress and returns a list of jobs.")
+        if self.propose and policy.fail_fast:
+            raise InvalidStage("fail_fast cannot be used with propose. Raise StopStage in propose instead.")
         return Rules(**dict(policy))
 
-    async def frozen(self, scheduler: Scheduler, storage: Storage) -> list[FrozenJob]:
+    async def frozen(
+        self, scheduler: Scheduler, storage: Storage, rules: Rules, known: Mapping[str, FrozenJob]
+    ) -> list[FrozenJob]:
+        """``known`` are the jobs that the stage already has."""
+        staging = scheduler.staging
+
+        def admit(job: FrozenJob) -> None:
+            scheduler.admit(job)
+            _require_sliceable(job, rules, staging.shares_files)
+
+        def make() -> list[FrozenJob]:
+            jobs = freeze(specs, storage, scripts, admit, single=self.single, remote_inputs=inputs, known=known)
+            dependencies.check_and_digest(jobs, known)
+            if not staging.shares_files:
+                dependencies.bring_home(jobs, known, scheduler.admit)
+            for job in jobs if self.propose else ():
+                job.params = job.definition.params
+            return jobs
+
         with without_collecting():
-            specs = list(
-                map(scheduler.staging.complete, job_specs(self.jobs, scheduler.site.job_defaults, self.job_defaults))
-            )
+            declared = job_specs(self.jobs, scheduler.site.job_defaults, self.job_defaults, first=len(known))
+            specs = list(map(staging.complete, declared))
             patterns = sorted({spec.remote_script for spec in specs if spec.remote_script})
-            remote = await scheduler.staging.read_scripts(patterns) if patterns else {}
-            return await asyncio.to_thread(freeze, specs, storage, remote, scheduler.admit, single=self.single)
+            scripts = await staging.read_scripts(patterns) if patterns else {}
+            paths = sorted({each.remote for spec in specs for each in spec.inputs if each.remote})
+            inputs = await staging.find_inputs(paths) if paths else {}
+            return await asyncio.to_thread(make)
+
+
+def _require_sliceable(job: FrozenJob, rules: Rules, shares_files: bool) -> None:
+    if rules.warn_before and (job.request.walltime or 0) <= rules.warn_before:
+        raise InvalidStage(f"warn_before is {rules.warn_before} s, so give it a longer time in resources.walltime.")
+    if rules.continue_on and not shares_files and not job.outputs:
+        raise InvalidStage(
+            "continue_on needs its checkpoint listed in outputs: this scheduler gives each slice a new folder, and "
+            "only outputs are taken along."
+        )
+
+
+def keeps_payloads_in_manifest(scheduler: Scheduler, rules: Rules, jobs: Sequence[FrozenJob]) -> bool:
+    """They are needed for each submission, or else to pack a job again with the files that are carried to it."""
+    carried = not scheduler.staging.shares_files and (rules.continue_on or any(job.definition.links for job in jobs))
+    return bool(carried) or not scheduler.staging.keeps_payloads
 
 
 def new_revision() -> str:
@@ -65,7 +107,7 @@ def begin_try(ledger: Ledger, current: Try) -> None:
 def afresh(ledger: Ledger) -> Ledger:
     """A new stage for the same task and try."""
     current = ledger.current.model_copy(update={"cleared": False, "cancelled_at": None})
-    kept = ("stage_name", "scheduler", "conn_id", "origin", "rules", "single")
+    kept = ("stage_name", "scheduler", "conn_id", "origin", "rules", "single", "working_dir")
     return Ledger(current=current, **{field: getattr(ledger, field) for field in kept})
 
 

@@ -11,24 +11,24 @@ from airflow_hpc_provider.exceptions import InvalidStage
 
 MAX_JOBS = 50_000
 
-_LIST_FIELDS = ("setup", "inputs", "outputs")
+_LIST_FIELDS = ("setup", "inputs", "outputs", "after")
 
 
-def job_specs(jobs: object, *defaults: object) -> list[JobSpec]:
-    """Validate ``jobs`` on top of ``defaults``, of which the later outrank the earlier."""
+def job_specs(jobs: object, *defaults: object, first: int = 0) -> list[JobSpec]:
+    """Validate ``jobs`` on top of ``defaults``, of which the later outrank the earlier. ``first`` is an index."""
     if isinstance(jobs, str | bytes) or not isinstance(jobs, Sequence):
         raise InvalidStage(
             f"jobs must be a list of jobs, not {type(jobs).__name__}. Use job= for one job, and pass an "
             "upstream task's output itself, as a Jinja template would turn it into text."
         )
-    require_stage_size(len(jobs))
+    require_stage_size(first + len(jobs))
     base: dict[str, Any] = {}
     for layer in defaults:
         base = _layered(base, _mapping({} if layer is None else layer, "job_defaults"))
     shared = validated(ResourcesSpec, base.get("resources") or {}, "resources in job_defaults")
     specs = []
     with without_collecting():
-        for index, job in enumerate(jobs):
+        for index, job in enumerate(jobs, first):
             fields = _layered(base, _mapping(job, f"Job {index}"))
             if "resources" not in job:
                 fields["resources"] = shared

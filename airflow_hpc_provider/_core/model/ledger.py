@@ -3,21 +3,24 @@
 It is stored before each submission and handed to the trigger, so it holds no secret and no script, and
 it grows with submissions, not with jobs. Times are seconds since the epoch.
 
-A field at its default is not stored, so changing a default changes the format.
+A field at its default is not stored, so changing a default changes the format. Format 2 only adds fields, and a
+stage that needs none of them is still stored as format 1, which triggerers that await their upgrade can read.
 """
 
+import functools
 import secrets
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
 from airflow_hpc_provider._core.model.faults import UnknownFormat, require_format
+from airflow_hpc_provider._core.model.graph import Graph
 from airflow_hpc_provider._core.model.outcomes import RECALLED, RETRIED_BY_DEFAULT
 from airflow_hpc_provider._core.model.slots import Slots
 
-FORMAT = 1
+FORMAT = 2
 _MOST_NOTES = 200
 
 
@@ -26,7 +29,7 @@ class Rules(BaseModel):
 
     max_concurrent: int | None = None
     retry_max: int = 0
-    retry_on: tuple[str, ...] = RETRIED_BY_DEFAULT
+    retry_on: tuple[str | int, ...] = RETRIED_BY_DEFAULT
     max_memory: int | None = None
     max_walltime: int | None = None
     timeout_sec: float | None = None
@@ -34,6 +37,14 @@ class Rules(BaseModel):
     min_success_ratio: float = 1.0
     fail_fast: bool = False
     cleanup: str = "never"
+    continue_on: tuple[str | int, ...] = ()
+    max_slices: int = 100
+    warn_before: int | None = None
+
+    @property
+    def codes(self) -> set[int]:
+        """The exit codes that decide something."""
+        return {each for each in (*self.retry_on, *self.continue_on) if isinstance(each, int)}
 
 
 class _Noted(BaseModel):
@@ -58,10 +69,19 @@ class Submission(_Noted):
     throttle: int | None = None
     #: How often it has been sent.
     sends: int = 1
+    #: Where its jobs' definitions are, if they came later than the stage's own.
+    revision: str | None = None
+    #: By token, the elements that its jobs wait for. With none, each waits for the element of its own number.
+    after: dict[str, Slots] = Field(default_factory=dict)
+    slice: int = 1
+    #: The seconds after which its jobs are warned of their walltime.
+    warn_after: int | None = None
 
     running: Slots = Field(default_factory=set)
     #: Jobs by outcome. An ending is final.
     ended: dict[str, Slots] = Field(default_factory=dict)
+    #: Jobs by exit code, for the codes that the rules name.
+    codes: dict[int, Slots] = Field(default_factory=dict)
     #: What the scheduler said of an outcome, where nothing else will remember it.
     notes: dict[str, str] = Field(default_factory=dict)
     #: The jobs of which it said something else than of the first with their outcome.
@@ -94,6 +114,14 @@ class Submission(_Noted):
         """Each slot's position in the submission, from 1."""
         return {slot: element for element, slot in enumerate(sorted(self.slots), 1)}
 
+    def outcomes(self) -> dict[int, str]:
+        return {slot: outcome for outcome, slots in self.ended.items() for slot in slots}
+
+    def ended_by(self, causes: Iterable[str | int]) -> set[int]:
+        """The jobs that ended for one of these reasons, or with one of these exit codes."""
+        found = (self.codes.get(each) if isinstance(each, int) else self.ended.get(each) for each in causes)
+        return set().union(*filter(None, found))
+
     def end(self, slots: set[int], outcome: str, note: str | None = None) -> None:
         self.revive(slots)
         if note and not self.ended.get(outcome):
@@ -104,7 +132,7 @@ class Submission(_Noted):
         self.running -= slots
 
     def revive(self, slots: set[int]) -> None:
-        for earlier in (*self.ended.values(), *self.own_notes.values()):
+        for earlier in (*self.ended.values(), *self.own_notes.values(), *self.codes.values()):
             earlier -= slots
 
     def note_on(self, slot: int, outcome: str) -> str | None:
@@ -129,6 +157,8 @@ class Try(BaseModel):
     #: Jobs that are not to be submitted, or retried, any more.
     withdrawn: Slots = Field(default_factory=set)
     cancelled_at: float | None = None
+    #: The whole stage was cancelled, so ``propose`` is not asked for more.
+    closed: bool = False
     #: Set while the site caps our submissions: how many live jobs it has room for.
     room: int | None = None
     #: When to try whether that room has grown.
@@ -140,6 +170,24 @@ class Try(BaseModel):
     unreadable_since: float | None = None
     worked_at: float = 0
     trigger_crashes: int = 0
+
+
+class Growth(BaseModel):
+    """For a stage that takes more jobs, or gives verdicts out before its end. Its lists are journals in the store."""
+
+    #: Names the journals.
+    id: str = Field(default_factory=lambda: secrets.token_hex(4))
+    #: How many entries of each count: jobs, and reports.
+    added: int = 0
+    reported: int = 0
+    #: The jobs that have a report, by outcome. That verdict is final, and their submissions may be forgotten.
+    settled: dict[str, Slots] = Field(default_factory=dict)
+    proposing: bool = False
+    #: How many reports ``propose`` has answered; None before its first answer.
+    answered: int | None = None
+    stopped: bool = False
+    #: The jobs that had not ended when it was stopped.
+    dropped: Slots = Field(default_factory=set)
 
 
 class Ledger(_Noted):
@@ -159,6 +207,11 @@ class Ledger(_Noted):
     #: The slots of that manifest.
     slots: Slots = Field(default_factory=set)
     next_slot: int = 0
+    #: The jobs that come after another, by how many slots before theirs that one is. Like chains share an entry.
+    after: dict[int, Slots] = Field(default_factory=dict)
+    growth: Growth | None = None
+    #: For added jobs that name none.
+    working_dir: str | None = None
     #: The most jobs that the scheduler takes in one submission.
     batch_limit: int = 1
     #: Why the scheduler will not change a throttle, so that the engine must keep jobs back instead.
@@ -168,6 +221,8 @@ class Ledger(_Noted):
     gone_since: float | None = None
     #: The result has been stored, and what the cluster held may have been removed.
     archived: bool = False
+    #: Its files were to be removed, but the result points to some of them.
+    pinned: bool = False
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -183,6 +238,26 @@ class Ledger(_Noted):
         """Nothing more will be submitted from the present manifest."""
         return self.current.opening or self.current.withdrawn >= self.slots
 
+    @property
+    def is_eager(self) -> bool:
+        """Something is to be done as soon as any one job has ended."""
+        return self.growth is not None or bool(self.rules.continue_on)
+
+    @property
+    def settled(self) -> set[int]:
+        return set().union(*self.growth.settled.values()) if self.growth else set()
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return Graph(self.after)
+
+    def link(self, parent: int, child: int) -> None:
+        self.graph.add(parent, child)
+        self.after.setdefault(child - parent, set()).add(child)
+
+    def unlink_all(self) -> None:
+        self.after, self.graph = {}, Graph({})
+
     def watched(self) -> Iterator[Submission]:
         """The submissions that the scheduler is known to have, and that have not wholly ended."""
         return (sub for sub in self.submissions if sub.native_id is not None and sub.is_live)
@@ -192,7 +267,9 @@ class Ledger(_Noted):
         return [sub for sub in self.submissions if sub.native_id is None and sub.is_live]
 
     def dump(self) -> dict[str, Any]:
-        return {"version": FORMAT, **self.model_dump(mode="json", exclude_defaults=True)}
+        rules = self.rules
+        newer = self.after or self.is_eager or rules.codes or rules.warn_before
+        return {"version": FORMAT if newer else 1, **self.model_dump(mode="json", exclude_defaults=True)}
 
     @classmethod
     def load(cls, stored: object) -> Self:

@@ -53,6 +53,17 @@ class Bundle:
 
 
 @dataclass(frozen=True, slots=True)
+class Link:
+    """An input that is on the cluster: in the working folder of a ``job``, or else at an absolute path."""
+
+    source: str
+    path: str
+    job: str | None = None
+    #: That job's, once it has one.
+    slot: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Payload:
     """What runs. ``text`` is shell text, a script, or a function's source (empty when it is imported)."""
 
@@ -66,6 +77,7 @@ class Payload:
     inputs: tuple[Bundle, ...] = ()
     source_dir: Bundle | None = None
     args: tuple[str, ...] = ()
+    links: tuple[Link, ...] = ()
 
 
 @dataclass(slots=True)
@@ -89,6 +101,12 @@ class FrozenJob:
     payload: Payload | None = None
     #: The user's own. Like the resources, it is no part of the digest.
     job_id: str | None = None
+    #: The names of its parents.
+    after: tuple[str, ...] = ()
+    #: For a job that was added to its stage, the revision that it came with.
+    revision: str | None = None
+    #: As JSON, where ``propose`` will want them back.
+    params: str | None = None
 
     @property
     def definition(self) -> Payload:

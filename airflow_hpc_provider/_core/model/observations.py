@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from airflow_hpc_provider._core.model.manifest import FrozenJob
-from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.outcomes import status_of
 from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider.exceptions import HpcError
 
@@ -28,6 +28,8 @@ class Observation:
     ended_at: float | None = None
     #: What ``Scheduler.cancel`` needs to reach the job, where its submission does not tell.
     address: str | None = None
+    #: The exit code in its record.
+    code: int | None = None
 
     @property
     def is_live(self) -> bool:
@@ -55,7 +57,7 @@ class Attempt:
 
     @property
     def has_failed(self) -> bool:
-        return self.outcome not in (None, COMPLETED, "cancelled")
+        return self.outcome is not None and status_of(self.outcome) == "failed"
 
 
 @dataclass(slots=True)
@@ -79,6 +81,10 @@ class JobFiles:
     peak_memory_bytes: int | None = None
     #: How many it was given, where the scheduler says.
     cores: int | None = None
+    #: Where the values in ``outputs``, and under None the objectives, were read: ``location`` and ``size``.
+    origins: dict[str | None, dict[str, Any]] = field(default_factory=dict)
+    #: What its earlier attempts left, by token.
+    earlier: dict[str, "JobFiles"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

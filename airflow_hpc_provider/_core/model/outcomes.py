@@ -3,6 +3,7 @@
 COMPLETED = "completed"
 #: Taken out of the queue before it could start, to be sent again. It is no attempt, and users never see it.
 RECALLED = "recalled"
+UPSTREAM_FAILED = "upstream_failed"
 
 # Every reason for which an attempt can fail, in words.
 REASONS = {
@@ -16,11 +17,14 @@ REASONS = {
     "bad_output": "wrote a result that cannot be used",
     "cancelled": "was cancelled",
     "lost": "left no evidence of how it ended",
+    UPSTREAM_FAILED: "depends on a job that did not complete",
 }
 
 # A lost job may have run, a rejected one would be rejected again, and somebody wanted a cancelled one gone.
-RETRIED_BY_DEFAULT = tuple(reason for reason in REASONS if reason not in ("lost", "rejected", "cancelled"))
+RETRIED_BY_DEFAULT = tuple(each for each in REASONS if each not in ("lost", "rejected", "cancelled", UPSTREAM_FAILED))
 
 
 def status_of(outcome: str) -> str:
-    return outcome if outcome in (COMPLETED, "cancelled") else "failed"
+    if outcome in ("cancelled", UPSTREAM_FAILED, RECALLED):
+        return "cancelled"
+    return outcome if outcome == COMPLETED else "failed"

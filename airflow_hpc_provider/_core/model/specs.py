@@ -7,9 +7,9 @@ from datetime import timedelta
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainValidator, PositiveInt, model_validator
 
-from airflow_hpc_provider._core.model.outcomes import REASONS, RETRIED_BY_DEFAULT
+from airflow_hpc_provider._core.model.outcomes import REASONS, RETRIED_BY_DEFAULT, UPSTREAM_FAILED
 from airflow_hpc_provider._core.model.units import parse_duration, parse_memory
 from airflow_hpc_provider._core.model.validation import Strict
 
@@ -78,9 +78,15 @@ def _options(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return {_line(key): value for key, value in options.items() if value is not None}
 
 
-def _reason(value: str) -> str:
-    if value not in REASONS:
-        raise ValueError(f"{value!r} is not a reason; choose from: {', '.join(REASONS)}")
+def _cause(value: object) -> str | int:
+    """A reason, or an exit code, which a template gives as text."""
+    if value == UPSTREAM_FAILED:
+        raise ValueError(f"{value!r} is never retried; name the reasons for which the earlier job fails")
+    if str(value).isdecimal() and 0 < int(str(value)) < 256:
+        return int(str(value))
+    if not isinstance(value, str) or value not in REASONS:
+        reasons = ", ".join(each for each in REASONS if each != UPSTREAM_FAILED)
+        raise ValueError(f"{value!r} is not a reason; choose from: {reasons}, or an exit code from 1 to 255")
     return value
 
 
@@ -127,6 +133,10 @@ Memory = Annotated[int, BeforeValidator(parse_memory)]
 Walltime = Annotated[int, BeforeValidator(parse_duration)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
 Lines = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
+_Causes = Annotated[
+    tuple[Annotated[str | int, PlainValidator(_cause)], ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, int) else as_list(value)),
+]
 
 
 class ResourcesSpec(Strict):
@@ -146,11 +156,23 @@ class InputSpec(Strict):
     source: Location | None = None
     text: str | None = None
     path: InnerPath | None = None
+    job: Line | None = None
+    remote: Location | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_an_output(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping) or "location" not in value:
+            return value
+        rest = {key: item for key, item in value.items() if key not in ("location", "size")}
+        return {"source" if "://" in str(value["location"]) else "remote": value["location"], **rest}
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if (self.source is None) == (self.text is None):
-            raise ValueError("give either source or text")
+        if [self.source, self.text, self.remote].count(None) != 2:
+            raise ValueError("give either source or text, or remote for a file that is on the cluster")
+        if self.job is not None and _inside(self.source or ".") == ".":
+            raise ValueError("an input from a job needs a source: the name of a file or folder in its working folder")
         if self.text is not None and self.path in (None, "."):
             raise ValueError("inline text needs a path to be written to")
         return self
@@ -187,6 +209,7 @@ class JobSpec(Strict):
     python: Location = "python3"
     source_dir: Location | None = None
     resources: ResourcesSpec = ResourcesSpec()
+    after: Annotated[tuple[Line, ...], BeforeValidator(as_list)] = ()
 
     @model_validator(mode="after")
     def _one_payload(self) -> Self:
@@ -204,9 +227,7 @@ class JobSpec(Strict):
 class PolicySpec(Strict):
     max_concurrent: PositiveInt | None = None
     retry_max: Annotated[int, Field(ge=0)] = 0
-    retry_on: Annotated[tuple[Annotated[str, AfterValidator(_reason)], ...], BeforeValidator(as_list)] = (
-        RETRIED_BY_DEFAULT
-    )
+    retry_on: _Causes = RETRIED_BY_DEFAULT
     max_memory: Memory | None = None
     max_walltime: Walltime | None = None
     timeout_sec: Seconds | None = None
@@ -214,3 +235,6 @@ class PolicySpec(Strict):
     min_success_ratio: Annotated[float, Field(ge=0, le=1)] = 1.0
     fail_fast: bool = False
     cleanup: Literal["never", "on_success"] = "never"
+    continue_on: _Causes = ()
+    max_slices: PositiveInt = 100
+    warn_before: Walltime | None = None

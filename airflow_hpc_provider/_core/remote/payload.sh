@@ -5,6 +5,7 @@
 hpc_revision=$1 hpc_job=$2
 hpc_name='' hpc_index='' hpc_kind=command hpc_text='' hpc_params='{}' hpc_function='' hpc_python=python3
 hpc_source='' hpc_image='' hpc_gpus='' hpc_sized='' hpc_args=() hpc_env=() hpc_setup=() hpc_inputs=()
+hpc_links=() hpc_binds=()
 IFS= read -r hpc_spec <&9 || exit 1
 exec 9<&-
 eval "$hpc_spec"
@@ -42,6 +43,29 @@ if [ ! -e "$hpc_job/staged" ] && [ -n "${hpc_inputs[*]}$hpc_source" ]; then
     [ -z "$hpc_source" ] || hpc_place "$hpc_source" "$hpc_job/source" || exit 1
     : >"$hpc_job/staged"
 fi
+
+# hpc_link SLOT SOURCE PATH places a file of another job's or, with - for a slot, any that is on the cluster. A job's
+# small file is copied, so that it may be changed, and copied again only if that job has run again.
+hpc_link() {
+    local hpc_from=$2 hpc_draft=.hpc-$HOSTNAME-$$ hpc_path=./$3
+    if [ "$1" != - ]; then
+        hpc_from=${hpc_job%/*}/$1/folder/$2
+        [ -L "${hpc_job%/*}/$1/folder" ] || hpc_from=${hpc_job%/*}/$1/work/$2
+    fi
+    [ -e "$hpc_from" ] || { echo "airflow-hpc: the input $hpc_from is not there" >&2; return 1; }
+    hpc_from=$(readlink -f "$hpc_from")
+    hpc_binds+=(--bind "$hpc_from")
+    [ ! "$hpc_from" -ef "$hpc_path" ] || return 0
+    [ ! -e "$hpc_job/linked" ] || [ ! -e "$hpc_path" ] || [ "$hpc_from" -nt "$hpc_job/linked" ] || return 0
+    mkdir -p "${hpc_path%/*}" || return
+    if [ "$1" != - ] && [ -n "$(find "$hpc_from" -prune -type f -size -32768)" ]; then
+        cp "$hpc_from" "$hpc_draft"
+    else
+        ln -s "$hpc_from" "$hpc_draft"
+    fi && mv -fT "$hpc_draft" "$hpc_path"
+}
+for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 3)); do hpc_link "${hpc_links[@]:hpc_at:3}" || exit 1; done
+[ "${#hpc_links[@]}" = 0 ] || : >"$hpc_job/linked"
 
 # Where a site exports nothing to a job, srun would export nothing of env and setup to its steps.
 if [ -n "${SLURM_EXPORT_ENV:-}" ] && { [ "$hpc_kind" != script ] || [ -n "${hpc_env[*]}${hpc_setup[*]}" ]; }; then
@@ -144,6 +168,6 @@ if [ -n "$hpc_image" ]; then
         exit 127
     }
     hpc_argv=("$hpc_runtime" exec ${hpc_gpus:+--nv} --bind "${hpc_job%/*/*}" --bind "$PWD" --pwd "$PWD"
-        "$hpc_image" "${hpc_argv[@]}")
+        "${hpc_binds[@]}" "$hpc_image" "${hpc_argv[@]}")
 fi
 exec "${hpc_argv[@]}" "${hpc_args[@]}"

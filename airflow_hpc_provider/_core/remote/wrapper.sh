@@ -25,6 +25,8 @@ fi
 {
     read -r hpc_attempt hpc_timeout hpc_patience hpc_as_script hpc_per_file
     read -r -a hpc_slots
+    read -r hpc_slice hpc_warning hpc_grace
+    read -r -a hpc_parents
 } <"$hpc_token/plan" || exit 1
 hpc_slot=${hpc_slots[hpc_element - 1]}
 hpc_spec=$(sed -n "$((hpc_slot % hpc_per_file + 1)){p;q;}" "$hpc_revision/specs/$((hpc_slot / hpc_per_file))")
@@ -58,6 +60,53 @@ hpc_descendants() {
         echo "$hpc_pid"
         hpc_descendants "$hpc_pid"
     done
+}
+
+# Whether an attempt's records show success. A script's own array has one for each part, and lacks an output only
+# if they all say so. Returns 2 while some are not there.
+hpc_succeeded() {
+    local hpc_file hpc_line hpc_seen=0 hpc_whole=''
+    if [ -e "$1" ]; then set -- "$1"; else set -- "$1"-*; fi
+    for hpc_file; do
+        read -r hpc_line 2>/dev/null <"$hpc_file" || return 2
+        [[ $hpc_line = '1 code=0 term=0 timeout=0 '* ]] || return 1
+        [[ $hpc_line = *' missing=1 '* ]] || hpc_whole=1
+        hpc_seen=$((hpc_seen + 1))
+    done
+    [[ $hpc_line = *" parts=$hpc_seen "* ]] || return 2
+    [ -n "$hpc_whole" ]
+}
+
+# The scheduler's view of a parent misses its outputs, and a record written on another node can be slow to show.
+hpc_may_start() {
+    local hpc_parent
+    for hpc_parent in "${hpc_parents[@]}"; do
+        until hpc_succeeded "$hpc_root/tokens/${hpc_parent/=/$hpc_element}"; do
+            (($? == 2 && hpc_grace-- > 0)) || return 1
+            sleep 1
+        done
+    done
+}
+
+# Prints the outermost processes of a tree that have a handler for USR1, which is signal 10.
+hpc_listeners() {
+    local hpc_pid hpc_mask
+    hpc_mask=$(sed -n 's/^SigCgt:[[:space:]]*//p' "/proc/$1/status")
+    if ((16#0${hpc_mask: -4} & 512)); then
+        echo "$1"
+    else
+        for hpc_pid in $(cat /proc/"$1"/task/*/children || pgrep -P "$1"); do hpc_listeners "$hpc_pid"; done
+    fi
+}
+
+# The warning is for whoever is ready for it, and would kill the shells and pipes around them.
+hpc_warn_in_time() {
+    local hpc_tree
+    trap '' HUP USR1 USR2 ALRM XCPU
+    sleep "$hpc_warning" || return
+    hpc_tree=$(hpc_listeners "$hpc_payload")
+    # shellcheck disable=SC2086
+    kill -USR1 ${hpc_tree:-$hpc_payload $(hpc_descendants "$hpc_payload")}
 }
 
 # The payload stays in our process group, where the scheduler can find it, so it is stopped as a tree.
@@ -153,14 +202,17 @@ hpc_write_record() {
     [ ! -e "$hpc_prefix.timeout" ] || hpc_late=1
     {
         echo "1 code=$hpc_code term=$hpc_term timeout=$hpc_late missing=$hpc_missing restarts=$hpc_restarts" \
-            "parts=$hpc_parts run=$hpc_run objectives=$hpc_size start=$hpc_start end=$hpc_end" &&
+            "parts=$hpc_parts run=$hpc_run objectives=$hpc_size start=$hpc_start end=$hpc_end$hpc_early" &&
             times &&
             hpc_working_folder &&
             { hpc_list_outputs; printf 'end\0'; }
     } >"$hpc_draft" && mv -f "$hpc_draft" "$hpc_record"
 }
 
-if [ "$hpc_as_script" = 1 ]; then
+hpc_early=''
+if ! hpc_may_start; then
+    hpc_code=1 hpc_early=' early'
+elif [ "$hpc_as_script" = 1 ]; then
     # The scheduler has already chosen the folder and the output files, as it would without us.
     exec 8>&1 9>&2
     hpc_link_logs
@@ -171,10 +223,12 @@ else
     { cd ~ 2>/dev/null; [ -d "$hpc_dir" ] || mkdir -p -- "$hpc_dir"; CDPATH='' cd -- "$hpc_dir"; } 2>&9 || hpc_code=1
 fi
 
-hpc_term=0
+hpc_term=0 hpc_warner=''
 hpc_start=${EPOCHREALTIME:-$(date +%s)}
 if [ -z "$hpc_code" ]; then
     [ ! -e "$hpc_prefix.timeout" ] || rm -f "$hpc_prefix.timeout"
+    # For the jobs that take files from this one.
+    [ "$PWD" -ef "$hpc_job/work" ] || ln -sfn "$PWD" "$hpc_job/folder" 2>/dev/null
     hpc_post_bystander
     for hpc_signal in TERM HUP INT QUIT USR1 USR2 ALRM XCPU; do
         # shellcheck disable=SC2064
@@ -183,7 +237,8 @@ if [ -z "$hpc_code" ]; then
     trap 'hpc_woken=1; kill -URG "$hpc_payload" 2>/dev/null' URG
     (
         trap - INT QUIT
-        export HPC_ATTEMPT=$hpc_attempt HPC_OBJECTIVES=$hpc_objectives HPC_PARAMS=$hpc_prefix.params.json
+        export HPC_ATTEMPT=$hpc_attempt HPC_SLICE=$hpc_slice
+        export HPC_OBJECTIVES=$hpc_objectives HPC_PARAMS=$hpc_prefix.params.json
         # The definition travels on a pipe, because its variables may be secrets.
         # shellcheck disable=SC2016
         exec "$BASH" -c '. "$1/payload.sh"' "$hpc_prefix.payload" "$hpc_revision" "$hpc_job" \
@@ -193,6 +248,10 @@ if [ -z "$hpc_code" ]; then
     if [ "$hpc_timeout" != 0 ]; then
         hpc_watch_the_time </dev/null >/dev/null 2>&1 8>&- 9>&- &
         hpc_watchdog=$!
+    fi
+    if [ "$hpc_warning" != 0 ]; then
+        hpc_warn_in_time </dev/null >/dev/null 2>&1 8>&- 9>&- &
+        hpc_warner=$!
     fi
 
     # A trapped signal interrupts wait, and the next wait gives the payload's own status.
@@ -211,8 +270,10 @@ if [ -z "$hpc_code" ]; then
             kill -KILL "$hpc_watchdog" $(hpc_descendants "$hpc_watchdog")
             wait "$hpc_watchdog"
         fi
+        # shellcheck disable=SC2046
+        [ -z "$hpc_warner" ] || kill -KILL "$hpc_warner" $(hpc_descendants "$hpc_warner")
         kill -KILL "$hpc_bystander"
-        wait "$hpc_bystander"
+        wait "$hpc_bystander" $hpc_warner
     } 2>/dev/null
 fi
 hpc_end=${EPOCHREALTIME:-$(date +%s)}

@@ -1,7 +1,7 @@
 """What the engine asks of a scheduler."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,6 +48,8 @@ class Scheduler(ABC):
     staging: Staging
     #: It obeys ``SubmissionRef.throttle``. Otherwise the engine keeps jobs back until there is room.
     throttles = False
+    #: What ``SubmissionRef.after`` may hold, as ``Dialect.dependencies``. The engine keeps other jobs back.
+    dependencies: Collection[str] = ()
     #: A command might not reach the cluster, so only a function can test it.
     tested_by_function = False
 
@@ -93,6 +95,10 @@ class Scheduler(ABC):
         """Let go of connections."""
 
     # The rest is optional.
+
+    async def extend(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
+        """As ``prepare``, for more jobs of a stage that has been prepared. The earlier revisions stay in use."""
+        return await self.prepare(workspace, revision, jobs)
 
     async def throttle(self, changes: Sequence[tuple[StageRef, SubmissionRef, int | None]]) -> Sequence[str | None]:
         """Give each its new throttle, and answer in order with None or why the site forbids that. May stop there."""

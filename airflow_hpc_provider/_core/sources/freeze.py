@@ -7,12 +7,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from airflow_hpc_provider._core.model.defaults import require_stage_size
-from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Payload, Request
-from airflow_hpc_provider._core.model.specs import JobSpec
+from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Link, Payload, Request
+from airflow_hpc_provider._core.model.specs import InputSpec, JobSpec
 from airflow_hpc_provider._core.sources import functions
 from airflow_hpc_provider._core.sources.inputs import INDEX, Inputs, digest_of
 from airflow_hpc_provider._core.sources.scripts import mended
-from airflow_hpc_provider._core.staging.reading import MAX_SCRIPT
+from airflow_hpc_provider._core.staging.reading import MAX_SCRIPT, RemoteInput
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage
 
@@ -24,12 +24,14 @@ def freeze(
     admit: Callable[[FrozenJob], None],
     *,
     single: bool,
+    remote_inputs: Mapping[str, RemoteInput] | None = None,
+    known: Mapping[str, FrozenJob] | None = None,
 ) -> list[FrozenJob]:
-    """Reads files, so it blocks. Each job's slot is its index."""
-    freezer = _Freezer(storage, remote_scripts)
+    """Reads files, so it blocks. Each job's slot is its index. ``known`` are the jobs that the stage already has."""
+    freezer, known = _Freezer(storage, remote_scripts, remote_inputs or {}), known or {}
     jobs: list[FrozenJob] = []
     for spec in specs:
-        first = len(jobs)
+        first = len(known) + len(jobs)
         try:
             for job in freezer.jobs(spec, first):
                 job.job_id = spec.job_id
@@ -37,15 +39,21 @@ def freeze(
                 jobs.append(job)
         except InvalidStage as error:
             raise InvalidStage(f"Job {spec.name or f'job_{first}'!r} is invalid: {error}") from None
-        require_stage_size(len(jobs))
+        require_stage_size(len(known) + len(jobs))
     if single and len(jobs) > 1:
         raise InvalidStage(f"The script's glob matches {len(jobs)} files, but job= is one job. Use jobs=[...].")
-    _require_distinct(jobs)
+    require_distinct(jobs, known)
     return jobs
 
 
 class _Freezer:
-    def __init__(self, storage: Storage, remote_scripts: Mapping[str, Mapping[str, bytes]]) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        remote_scripts: Mapping[str, Mapping[str, bytes]],
+        remote_inputs: Mapping[str, RemoteInput],
+    ) -> None:
+        self._remote_inputs = remote_inputs
         self._storage = storage
         self._remote_scripts = remote_scripts
         self._inputs = Inputs(storage)
@@ -106,9 +114,10 @@ class _Freezer:
         return self._functions[key]
 
     def _payload(self, spec: JobSpec, kind: Any, text: bytes, function: str = "") -> Payload:
-        inputs = tuple(map(self._inputs.bundle, spec.inputs))
-        if len(inputs) > 1:
-            _require_no_overlap(inputs)
+        inputs = tuple(self._inputs.bundle(each) for each in spec.inputs if not (each.job or each.remote))
+        links = tuple(self._link(each) for each in spec.inputs if each.job or each.remote)
+        if len(spec.inputs) > 1:
+            _require_no_overlap(inputs, links)
         return Payload(
             kind=kind,
             text=text,
@@ -120,7 +129,12 @@ class _Freezer:
             inputs=inputs,
             source_dir=self._inputs.source_dir(spec.source_dir) if spec.source_dir and function else None,
             args=spec.args,
+            links=links,
         )
+
+    def _link(self, spec: InputSpec) -> Link:
+        source = self._remote_inputs[spec.remote].path if spec.remote else posixpath.normpath(str(spec.source))
+        return Link(source, posixpath.basename(source) if spec.path in (None, ".") else str(spec.path), spec.job)
 
     def _knows_its_index(self, payload: Payload) -> bool:
         words = " ".join([*payload.setup, *payload.args, *(value for _, value in payload.env)])
@@ -156,10 +170,15 @@ class _Freezer:
             folder,
             # A changed digest cancels live jobs, so a newer field counts only when it is set.
             *([payload.args] if payload.args else []),
+            *((link.source, link.path, link.job) for link in payload.links),
+            *(self._remote_inputs[each.remote].stamp for each in spec.inputs if each.remote),
         )
+        after = tuple(sorted({*spec.after, *(link.job for link in payload.links if link.job)}))
         request = self._requests[id(spec.resources)]
         script_name = script_name if payload.kind == "script" or b"\n#" in b"\n" + payload.text else None
-        return FrozenJob(name, index, index, digest, request, spec.outputs, folder, script_name, None, payload)
+        return FrozenJob(
+            name, index, index, digest, request, spec.outputs, folder, script_name, None, payload, after=after
+        )
 
 
 def _labels(paths: list[str]) -> list[str]:
@@ -171,23 +190,27 @@ def _labels(paths: list[str]) -> list[str]:
     return [path[len(shared) :].strip("/").replace("/", "_") for path in paths]
 
 
-def _require_no_overlap(inputs: Sequence[Bundle]) -> None:
-    digests: dict[str, str] = {}
-    for file in (file for bundle in inputs for file in bundle.files):
-        if digests.setdefault(file.path, file.digest) != file.digest:
-            raise InvalidStage(f"two different inputs would both be {file.path!r}. Give one of them another path.")
+def _require_no_overlap(inputs: Sequence[Bundle], links: Sequence[Link]) -> None:
+    origins: dict[str, object] = {}
+    files = ((file.path, file.digest) for bundle in inputs for file in bundle.files)
+    for path, origin in (*files, *((link.path, link) for link in links)):
+        if origins.setdefault(path, origin) != origin:
+            raise InvalidStage(f"two different inputs would both be {path!r}. Give one of them another path.")
 
 
-def _require_distinct(jobs: Sequence[FrozenJob]) -> None:
+def require_distinct(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> None:
     names = Counter(job.name for job in jobs)
-    if len(names) < len(jobs):
+    names.update([name for name in names if name in known])
+    if names.total() > len(names):
         name, count = names.most_common(1)[0]
         raise InvalidStage(f"The job name {name!r} is used {count} times. Results go by name, so give each its own.")
-    for job_id, count in Counter(job.job_id for job in jobs if job.job_id).most_common(1):
+    ids = Counter(job.job_id for job in jobs if job.job_id)
+    ids.update(job.job_id for job in (known.values() if ids else ()) if job.job_id)
+    for job_id, count in ids.most_common(1):
         if count > 1:
             raise InvalidStage(f"The job_id {job_id!r} is used {count} times. Give each job its own, or none.")
     producers = {job.name for job in jobs if job.outputs}
     for name in producers:
         for at, character in enumerate(name):
-            if character == "/" and name[:at] in producers:
+            if character == "/" and (name[:at] in producers or (name[:at] in known and known[name[:at]].outputs)):
                 raise InvalidStage(f"The artifacts of jobs {name[:at]!r} and {name!r} could collide. Rename one.")

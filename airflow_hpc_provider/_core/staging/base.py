@@ -8,6 +8,8 @@ from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, Log
 from airflow_hpc_provider._core.model.references import StageRef
 from airflow_hpc_provider._core.model.specs import JobSpec
 from airflow_hpc_provider._core.staging.listing import StageFolder
+from airflow_hpc_provider._core.staging.reading import RemoteInput
+from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage
 
@@ -27,6 +29,8 @@ class Staging(ABC):
 
     #: The cluster has the payloads once a stage is prepared, so Airflow's copy of the manifest can do without them.
     keeps_payloads = False
+    #: Jobs see each other's folders. Otherwise their files travel through the worker.
+    shares_files = False
 
     def complete(self, spec: JobSpec) -> JobSpec:
         """A job's declaration, with the files that the scheduler's own options imply."""
@@ -35,6 +39,20 @@ class Staging(ABC):
     async def read_scripts(self, patterns: Sequence[str]) -> Mapping[str, Mapping[str, bytes]]:
         """For each ``remote_script`` path or glob, the matching files by absolute path."""
         raise InvalidStage("This scheduler has no files of its own to run. Use script instead of remote_script.")
+
+    async def find_inputs(self, paths: Sequence[str]) -> Mapping[str, RemoteInput]:
+        raise InvalidStage(
+            f"The remote input {paths[0]!r} cannot be used: this scheduler's jobs share no folder with us. Give it as "
+            "a source, on the worker or in an object store."
+        )
+
+    async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
+        """As ``collect``, for jobs without outputs and a caller that may store nothing. Empty if that cannot be."""
+        return {}
+
+    async def read_records(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[tuple[str, int], Record]:
+        """By token and element, for attempts that later ones have replaced. Those that are cheap to get."""
+        return {}
 
     async def read_logs(self, requests: Sequence[tuple[StageRef, LogRequest]]) -> Sequence[LogPiece | None]:
         """What running jobs have printed since the last time; None where there is nothing new to be had."""

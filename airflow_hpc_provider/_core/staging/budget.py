@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from airflow_hpc_provider._core.model.observations import Attempt
-from airflow_hpc_provider._core.model.outcomes import COMPLETED
 
 MIB = 1024**2
 OBJECTIVES_EACH, OBJECTIVES_IN_ALL = MIB, 32 * MIB
@@ -17,13 +16,18 @@ _Item = TypeVar("_Item")
 
 def tail_limits(attempts: Sequence[Attempt]) -> dict[int, int]:
     """Bytes of each stream, by slot. Failures choose first, and a job that gets none is left out."""
-    failed = [each for each in attempts if each.outcome not in (COMPLETED, "cancelled")]
-    others = [each for each in attempts if each.outcome in (COMPLETED, "cancelled")]
+    return shared_tails(
+        [each.job.slot for each in attempts if each.outcome is None or each.has_failed],
+        [each.job.slot for each in attempts if each.outcome and not each.has_failed],
+    )
+
+
+def shared_tails(failed: Sequence[int], others: Sequence[int]) -> dict[int, int]:
     limits: dict[int, int] = {}
     for group, share in ((failed, 0.75 if others else 1), (others, 1)):
         room = int((TAILS_IN_ALL // 2 - sum(limits.values())) * share)
         limit = max(min(TAIL_EACH, room // max(len(group), 1)), _SHORTEST_TAIL)
-        limits.update((each.job.slot, limit) for each in group[: room // limit])
+        limits.update(dict.fromkeys(group[: room // limit], limit))
     return limits
 
 

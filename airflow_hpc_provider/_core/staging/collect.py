@@ -123,7 +123,7 @@ class _Collector:
                 left.fault, left.message = "bad_output", "has too many output files; pack them in an archive"
             return
         matched = {file.spec for file in record.outputs}
-        if attempt.outcome == "missing_output":
+        if attempt.outcome == "missing_output" and job.outputs:
             missing = [spec.path for at, spec in enumerate(job.outputs) if spec.required and at not in matched]
             left.message = f"did not write the required output {', '.join(map(repr, missing))}"
         for file in record.outputs:
@@ -180,6 +180,7 @@ class _Collector:
                 each.fail("bad_output", "changed after the job had ended; do other jobs write the same file?")
 
     def _take(self, each: _Wanted, data: bytes) -> None:
+        each.left.origins[each.key if each.spec else None] = self._origin(each)
         try:
             if each.spec is None:
                 _take_objectives(each, data)
@@ -194,11 +195,11 @@ class _Collector:
                 each.fail("bad_output", str(problem))
 
     def _leave(self, each: _Wanted) -> None:
-        each.left.outputs[str(each.key)] = {
-            "location": _shown(self._files.locate(each.path)),
-            "size": each.size,
-        }
+        each.left.outputs[str(each.key)] = self._origin(each)
         each.left.pinned |= not each.path.startswith("/")
+
+    def _origin(self, each: _Wanted) -> dict[str, Any]:
+        return {"location": _shown(self._files.locate(each.path)), "size": each.size}
 
     def _target(self, each: _Wanted) -> Any:
         return self._storage.path(str(each.destination)) / _folder_name(each.attempt.job.name) / each.key

@@ -79,12 +79,14 @@ class CompletionHints:
 
 
 def _signs(stage: StageRef) -> Iterator[_Sign]:
-    """A submission has ended, or has room to spare that one behind it is waiting for."""
+    """A submission has ended, or has room to spare for one behind it. For an eager stage, any one job has ended."""
     watched = list(stage.watched())
     for submission in watched:
         if submission.throttle == 0:
             continue
         count = len(submission.slots)
-        if submission.throttle and submission is not watched[-1]:
+        if stage.is_eager:
+            count -= len(submission.live) - 1
+        elif submission.throttle and submission is not watched[-1]:
             count -= min(submission.throttle, len(submission.live)) - 1
         yield _Sign(submission, f"{root_of(stage)}/{layout.ends_dir(submission.token)}", count)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from importlib import resources
 
 from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, InputFile
+from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.staging import layout
-from airflow_hpc_provider._core.transports.shell import quote, quote_path
+from airflow_hpc_provider._core.transports.shell import join, quote, quote_path
 
 # From this size on, an input is sent by itself, resumably, and is linked into jobs' folders, not copied.
 LARGE = 16 * 1024**2
@@ -70,12 +71,21 @@ def revision_entries(
 
 
 def plan(
-    slots: Iterable[int], attempt: int, timeout: float | None, grace: float = 0, *, as_script: bool = False
+    slots: Iterable[int], submission: SubmissionRef, timeout: float | None, grace: float = 0, *, as_script: bool = False
 ) -> bytes:
     """Tells the wrapper which jobs a token's elements are. The folder ``ends`` must exist beside it."""
     patience = math.ceil(min(grace, _LONGEST_WAIT_FOR_OUTPUTS))
-    head = f"{attempt} {timeout or 0} {patience} {as_script:d} {_SPECS_PER_FILE}"
-    return f"{head}\n{' '.join(map(str, sorted(slots)))}\n".encode()
+    parents = (
+        f"{token}/ends/{element}" for token, elements in submission.after.items() for element in sorted(elements) or "="
+    )
+    # The wrappers in older stage folders read only two lines.
+    lines: list[Iterable[object]] = [
+        [submission.attempt, timeout or 0, patience, int(as_script), _SPECS_PER_FILE],
+        sorted(slots),
+        [submission.slice, submission.warn_after or 0, math.ceil(grace)],
+        parents,
+    ]
+    return "".join(" ".join(map(str, words)) + "\n" for words in lines).encode()
 
 
 def _bundles(jobs: Sequence[FrozenJob]) -> list[Bundle]:
@@ -100,6 +110,11 @@ def _spec(job: FrozenJob, containers: bool) -> str:
         words.append(f"hpc_setup=({' '.join(map(quote, payload.setup))})")
     if payload.inputs:
         words.append(f"hpc_inputs=({' '.join(bundle.digest for bundle in payload.inputs)})")
+    if payload.links:
+        links = (
+            f"{'-' if each.slot is None else each.slot} {join([each.source, each.path])}" for each in payload.links
+        )
+        words.append(f"hpc_links=({' '.join(links)})")
     if payload.source_dir:
         words.append(f"hpc_source={payload.source_dir.digest}")
     if job.outputs:

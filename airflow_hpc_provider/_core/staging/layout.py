@@ -7,7 +7,7 @@
     revisions/<revision>/           one try's wrapper, job definitions and small inputs
     blobs/<digest>                  large inputs, shared by all tries
     tokens/<token>/                 one submission: plan, launch.sh, owner, cancelled, <element>.log, ends/<element>
-    jobs/<slot>/                    one job: work/, and <attempt>.out, .err, .payload, .objectives...
+    jobs/<slot>/                    one job: work/ or the link folder, and <attempt>.out, .err, .objectives...
 """
 
 import re

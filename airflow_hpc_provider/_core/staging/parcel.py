@@ -16,7 +16,7 @@ from typing import IO
 
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Attempt
-from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef, revision_of
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.staging import contents, layout, records
 from airflow_hpc_provider._core.staging.contents import Entry
@@ -37,7 +37,7 @@ def entries(
     stage: StageRef, submission: SubmissionRef, job: FrozenJob, timeout: float | None, header: str = ""
 ) -> list[Entry]:
     """For a submission of this one job. ``header`` is shell text to run first. Images are the service's business."""
-    revision = str(stage.revision)
+    revision = revision_of(stage, submission)
     script = f"{layout.revision_dir(revision)}/sealed.sh"
     files = list(contents.revision_entries(revision, [job], containers=False))
     executables = [entry.path for entry in files if entry.mode & 0o100]
@@ -52,7 +52,7 @@ def entries(
     return [
         Entry(LAUNCHER, "".join(f"{line}\n" for line in launcher).encode()),
         Entry(script, contents.remote_file("sealed.sh")),
-        Entry(layout.plan(submission.token), contents.plan([job.slot], submission.attempt, timeout)),
+        Entry(layout.plan(submission.token), contents.plan([job.slot], submission, timeout)),
         *files,
     ]
 

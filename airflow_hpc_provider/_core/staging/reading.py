@@ -1,13 +1,14 @@
 """Reads users' scripts, and running jobs' logs, on a cluster."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.files import Read, RemoteFiles
 from airflow_hpc_provider._core.transports.base import Transport
 from airflow_hpc_provider._core.transports.shell import join, quote, quote_path
-from airflow_hpc_provider.exceptions import InvalidStage
+from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 
 MAX_SCRIPT = 4 * 1024**2
 
@@ -33,6 +34,34 @@ async def read_scripts(transport: Transport, patterns: Sequence[str]) -> dict[st
     if unreadable := paths - found.keys():
         raise InvalidStage(f"The remote_script {min(unreadable)} on {transport.where} cannot be read. Check its mode.")
     return {pattern: {path: found[path] for path in group} for pattern, group in zip(patterns, matches, strict=False)}
+
+
+class RemoteInput(NamedTuple):
+    #: Absolute.
+    path: str
+    #: Changes with the size or time of any file in it.
+    stamp: str
+
+
+async def find_inputs(transport: Transport, paths: Sequence[str]) -> dict[str, RemoteInput]:
+    """Relative ones start from the home folder."""
+    reply = await transport.run(
+        f"cd ~; for path in {' '.join(map(quote_path, paths))}; do\n"
+        "    [[ $path = /* ]] || path=$PWD/$path\n"
+        '    [ ! -r "$path" ] || find -L "$path" -type f -printf \'%P %s %T@\\n\' | LC_ALL=C sort | cksum\n'
+        "    printf '\\0%s\\0' \"$path\"\n"
+        "done"
+    )
+    fields = reply.out.decode(errors="surrogateescape").split("\0")
+    if len(fields) != 2 * len(paths) + 1:
+        raise ClusterUnreachable(f"{transport.where} could not be asked for the remote inputs: {reply.complaint}")
+    found = [RemoteInput(path.rstrip("/"), stamp) for stamp, path in zip(fields[::2], fields[1::2], strict=False)]
+    if absent := [each.path for each in found if not each.stamp]:
+        raise InvalidStage(
+            f"The remote input {absent[0]} is not on {transport.where}, or cannot be read. Check the path; for a file "
+            "that a job of this stage writes, give job and source instead."
+        )
+    return dict(zip(paths, found, strict=True))
 
 
 async def read_logs(transport: Transport, requests: Sequence[tuple[str, LogRequest]]) -> list[LogPiece | None]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED
 from airflow_hpc_provider._core.staging.files import Read
 
 # Enough for the first line, which decides the verdict; and for a listing of some 20,000 outputs.
@@ -20,7 +20,7 @@ WHOLE = 1024**2
 
 _FIRST_LINE = re.compile(
     rb"1 code=(\d+) term=([01]) timeout=([01]) missing=([01]) restarts=(\d+) parts=(\d+) run=(\d+) "
-    rb"objectives=(-?\d+) start=(\d+(?:[.,]\d+)?) end=(\d+(?:[.,]\d+)?)\n"
+    rb"objectives=(-?\d+) start=(\d+(?:[.,]\d+)?) end=(\d+(?:[.,]\d+)?)( early)?\n"
 )
 _TIMES = re.compile(rb"(\d+)m(\d+(?:[.,]\d+)?)s")
 
@@ -49,6 +49,8 @@ class Record:
     started_at: float
     ended_at: float
     cpu_seconds: float
+    #: It was started before its parents had all succeeded, and so did not run.
+    early: bool = False
     work_dir: str | None = None
     #: None when the listing was not read to its end.
     outputs: tuple[OutputFile, ...] | None = None
@@ -56,6 +58,8 @@ class Record:
     @property
     def outcome(self) -> str:
         """As far as the job itself can tell. The scheduler's word on a failure outranks it."""
+        if self.early:
+            return RECALLED
         if self.timed_out:
             return "timeout"
         if self.terminated:
@@ -103,6 +107,7 @@ def _parse(data: bytes, part: str | None) -> Record | None:
         started_at=_number(match[9]),
         ended_at=_number(match[10]),
         cpu_seconds=sum(int(m) * 60 + _number(s) for m, s in _TIMES.findall(b" ".join(times))),
+        early=bool(match[11]),
         work_dir=fields[0] if len(fields) > 1 else None,
         outputs=tuple(_outputs(fields[1:-2])) if fields[-2:] == ["end", ""] else None,
     )
@@ -123,6 +128,7 @@ def _joined(parts: list[Record]) -> Record:
         max(parts, key=lambda part: part.ended_at),
         code=next((part.code for part in parts if part.code), 0),
         terminated=any(part.terminated for part in parts),
+        early=all(part.early for part in parts),
         timed_out=any(part.timed_out for part in parts),
         missing_output=all(part.missing_output for part in parts),
         restarts=max(part.restarts for part in parts),

@@ -7,7 +7,7 @@ from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat, re
 from airflow_hpc_provider._core.model.manifest import InputFile
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest
 from airflow_hpc_provider._core.model.references import StageRef
-from airflow_hpc_provider._core.staging import layout, reading
+from airflow_hpc_provider._core.staging import layout, reading, records
 from airflow_hpc_provider._core.staging.base import Staging, Workspace
 from airflow_hpc_provider._core.staging.collect import collect
 from airflow_hpc_provider._core.staging.completion_hints import CompletionHints
@@ -15,6 +15,9 @@ from airflow_hpc_provider._core.staging.contents import Entry
 from airflow_hpc_provider._core.staging.files import RemoteFiles
 from airflow_hpc_provider._core.staging.layout import FolderNotes, folder_name, root_of
 from airflow_hpc_provider._core.staging.listing import StageFolder, list_folders
+from airflow_hpc_provider._core.staging.reading import RemoteInput
+from airflow_hpc_provider._core.staging.records import Record
+from airflow_hpc_provider._core.staging.storage import NO_STORAGE
 from airflow_hpc_provider._core.staging.upload import archive, require_written, resuming, send_large
 from airflow_hpc_provider._core.transports.base import Reply, Transport
 from airflow_hpc_provider._core.transports.shell import join, quote, quote_path
@@ -40,7 +43,7 @@ echo
 
 
 class SharedFolder(Staging):
-    keeps_payloads = True
+    keeps_payloads = shares_files = True
 
     def __init__(self, transport: Transport, work_dir: str, grace: float) -> None:
         self.transport, self.work_dir, self.grace = transport, work_dir, grace
@@ -127,6 +130,21 @@ class SharedFolder(Staging):
 
     async def read_scripts(self, patterns: Sequence[str]) -> Mapping[str, Mapping[str, bytes]]:
         return await reading.read_scripts(self.transport, patterns)
+
+    async def find_inputs(self, paths: Sequence[str]) -> Mapping[str, RemoteInput]:
+        return await reading.find_inputs(self.transport, paths)
+
+    async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
+        return await collect(RemoteFiles(self.transport, root_of(stage)), attempts, NO_STORAGE, 0)
+
+    async def read_records(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[tuple[str, int], Record]:
+        reads = (
+            records.request(
+                layout.token_dir(each.submission.token), each.element, len(each.submission.slots), records.HEAD
+            )
+            for each in attempts
+        )
+        return records.parse_all(await RemoteFiles(self.transport, root_of(stage)).read(reads))
 
     async def read_logs(self, requests: Sequence[tuple[StageRef, LogRequest]]) -> Sequence[LogPiece | None]:
         return await reading.read_logs(self.transport, [(root_of(stage), request) for stage, request in requests])

@@ -84,3 +84,7 @@ class Storage:
             with contextlib.suppress(Exception):
                 draft.unlink()
             raise
+
+
+#: For collecting jobs that have nothing to download.
+NO_STORAGE = Storage(Path(), Path)

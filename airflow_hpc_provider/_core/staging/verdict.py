@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from airflow_hpc_provider._core.model.observations import Observation
-from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED
 from airflow_hpc_provider._core.staging.records import Record
 
 _NO_RECORD = "left no exit record; its node may have died, or the disk may be full"
@@ -44,7 +44,9 @@ def _weighed(evidence: Evidence) -> Observation:
     if record and record.restarts < evidence.restarts:
         record = None
     if record:
-        said = replace(said, started_at=record.started_at, ended_at=record.ended_at)
+        said = replace(said, started_at=record.started_at, ended_at=record.ended_at, code=record.code)
+        if record.early:
+            return Observation(RECALLED)
     if said.state == "unknown":
         return replace(said, state="lost", provisional=True)
 

@@ -13,6 +13,7 @@ const OUTCOMES = {
   bad_output: "wrote a result that cannot be used",
   cancelled: "was cancelled",
   lost: "left no evidence of how it ended",
+  upstream_failed: "depends on a job that did not complete",
 };
 
 export const inWords = (state) => (Object.hasOwn(OUTCOMES, state) ? OUTCOMES[state] : state);
@@ -21,7 +22,7 @@ export const inWords = (state) => (Object.hasOwn(OUTCOMES, state) ? OUTCOMES[sta
 export function jobsOf(stage, now) {
   const { roster, rows, outputs } = stage.board;
   const jobs = (roster.names ?? []).map((name, index) => ({
-    ...stage.details?.[index],
+    ...(stage.details?.[index] ?? stage.early?.[roster.slots[index]]),
     name,
     index,
     request: roster.requests[roster.asks[index]],
@@ -31,11 +32,16 @@ export function jobsOf(stage, now) {
   const printed = new Map(outputs.map((output) => [`${output.token} ${output.slot}`, output]));
   for (const row of rows) {
     numbersIn(row.slots).forEach((slot, at) => {
+      if (row.states[at] === "recalled") return;
       bySlot.get(slot)?.attempts.push(attemptOf(row, at, printed.get(`${row.token} ${slot}`)));
     });
   }
   const due = new Set(numbersIn(stage.due));
-  bySlot.forEach((job, slot) => describe(job, due.has(slot)));
+  const waiting = new Set(numbersIn(stage.waiting ?? ""));
+  // A job that was reported in an earlier try may have no row.
+  const settled = Object.entries(stage.settled ?? {});
+  const outcomes = new Map(settled.flatMap(([outcome, slots]) => numbersIn(slots).map((slot) => [slot, outcome])));
+  bySlot.forEach((job, slot) => describe(job, due.has(slot), waiting.has(slot), outcomes.get(slot)));
   advance(jobs, now);
   return jobs;
 }
@@ -55,13 +61,18 @@ export function advance(jobs, now) {
   }
 }
 
+function statusOf(state) {
+  if (state === "upstream_failed") return "cancelled";
+  return STATUSES.includes(state) ? state : "failed";
+}
+
 function attemptOf(row, at, output) {
   const state = row.states[at] ?? "queued";
   return {
     number: row.attempt,
     id: row.ids[at],
     state,
-    status: STATUSES.includes(state) ? state : "failed",
+    status: statusOf(state),
     note: row.notes[at],
     submitted: row.submitted_at,
     start: state === "queued" ? null : row.starts[at],
@@ -72,12 +83,13 @@ function attemptOf(row, at, output) {
 }
 
 /** `reason` is shared by many jobs, and `why` is this job's own. */
-function describe(job, due) {
+function describe(job, due, waiting, outcome) {
   const last = job.attempts.at(-1);
   job.id = last?.id ?? "";
-  job.status ??= due ? "queued" : (last?.status ?? "cancelled");
+  job.status ??= due ? "queued" : statusOf(outcome ?? last?.state ?? "cancelled");
   if (!STATUSES.includes(job.status)) job.status = "unknown";
-  if (job.status === "failed") job.reason = inWords(last?.state ?? "failed");
+  if (job.status === "failed") job.reason = inWords(outcome ?? last?.state ?? "failed");
+  else if (job.status === "queued" && waiting) job.reason = "waits for an earlier job";
   else if (job.status === "queued" && due) job.reason = last ? "about to be retried" : "not submitted yet";
   else if (job.status === "queued") job.reason = last?.note;
   job.expected = job.status === "queued" ? last?.expected : null;

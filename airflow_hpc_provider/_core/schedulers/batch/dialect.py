@@ -34,8 +34,9 @@ class Dialect(ABC):
     #: Files of ``remote`` that its commands need, beside the wrapper.
     tools: ClassVar[tuple[str, ...]] = ()
     #: What a submission can wait for: a ``job`` that is no array, one ``element`` of an array, and ``each`` element's
-    #: own in other arrays. It may wait for their success or only for their end, since the wrapper checks.
-    dependencies: ClassVar[tuple[Literal["job", "element", "each"], ...]] = ()
+    #: own in other arrays, and a whole ``array`` by its id. It may wait for their success or only for their end, since
+    #: the wrapper checks.
+    dependencies: ClassVar[tuple[Literal["job", "element", "each", "array"], ...]] = ()
     #: Only the host that took a job can see it.
     bound_to_host: ClassVar[bool] = False
     #: After so many unclear errors with no job to show for them, a submission counts as refused.
@@ -76,6 +77,10 @@ class Dialect(ABC):
     def cancel(self, targets: Sequence[Target]) -> str: ...
 
     # The rest is optional.
+
+    def may_wait(self, job: FrozenJob) -> bool:
+        """False if the job has dependencies of its own, which ours would replace. It is then kept back."""
+        return True
 
     def arrays(self) -> Query[int]:
         """The most elements in one array. Asked once a try."""

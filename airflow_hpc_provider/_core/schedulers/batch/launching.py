@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 
-from airflow_hpc_provider._core.model.references import StageRef
+from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef, revision_of
 from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
 from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Launch, Ticket
@@ -39,22 +39,42 @@ def send(dialect: Dialect, stage: StageRef, batch: Batch, grace: float) -> str:
     root, submission, first = root_of(stage), batch.submission, batch.jobs[0]
     ticket = Ticket.of(stage, submission)
     script = first if first.header is not None else None
-    submit = dialect.submit(
-        Launch(ticket, batch.request, first.request, safe_name(stage.stage_name) or "stage", script)
-    )
+    stem = safe_name(stage.stage_name) or "stage"
+    submit = dialect.submit(Launch(ticket, batch.request, first.request, stem, script, *_waits(dialect, stage, batch)))
     with BatchNotes.editing(submission) as notes:
         notes.name, notes.walltime = submit.name, submit.walltime
     identity = dialect.array_identity if ticket.is_array else dialect.lone_identity
-    call = f"exec bash {quote(f'{root}/{layout.wrapper(str(stage.revision))}')} {submission.token} {identity}"
+    call = (
+        f"exec bash {quote(f'{root}/{layout.wrapper(revision_of(stage, submission))}')} {submission.token} {identity}"
+    )
     words = [
         quote(ticket.folder),
-        quote(contents.plan(submission.slots, submission.attempt, stage.timeout, grace, as_script=bool(script))),
+        quote(contents.plan(submission.slots, submission, stage.timeout, grace, as_script=bool(script))),
         # The script's own path is in a variable, which the wrapper of an older stage folder ignores.
         quote("\n".join([*submit.head, f"hpc_spooled=$0 {call}" if script else call, ""])),
         quote_path((script.working_dir or f"{root}/{layout.work_dir(script.slot)}") if script else root),
         quote(_make_folders(submit.logs) + submit.command),
     ]
     return f"hpc_send {' '.join(words)}"
+
+
+def parents_of(stage: StageRef, batch: Batch) -> list[SubmissionRef]:
+    after = batch.submission.after
+    return [each for each in stage.submissions if each.token in after] if after else []
+
+
+def _waits(dialect: Dialect, stage: StageRef, batch: Batch) -> tuple[list[str], list[str]]:
+    """``Launch.after`` and ``Launch.after_each``."""
+    after, after_each = [], []
+    for parent in parents_of(stage, batch):
+        native_id, elements = str(parent.native_id), batch.submission.after[parent.token]
+        if not elements:
+            after_each.append(native_id)
+        elif len(elements) == len(parent.slots) and (len(elements) == 1 or "array" in dialect.dependencies):
+            after.append(native_id)
+        else:
+            after += (dialect.element_id.format(id=native_id, element=element) for element in sorted(elements))
+    return after, after_each
 
 
 def _make_folders(logs: Sequence[str]) -> str:

@@ -37,6 +37,7 @@ class BatchScheduler(Scheduler):
         self._poller = Poller(self._node)
         self.title, self.staging = self._node.title, self._node.folder
         self.throttles = self.dialect_class.throttle is not Dialect.throttle
+        self.dependencies = self._dialect.dependencies
 
     def admit(self, job: FrozenJob) -> None:
         self._dialect.admit(job)
@@ -53,6 +54,13 @@ class BatchScheduler(Scheduler):
         with BatchNotes.editing(workspace.stage) as notes:
             notes.clusters = re.findall(r"[^,]+", "".join(re.findall(r"(?m)^clusters=(.+)", said)))
         return arrays.read(Reply(0, said.encode(), ""))
+
+    async def extend(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
+        if len(jobs) > 1 and workspace.stage.batch_limit == 1:
+            return await self.prepare(workspace, revision, jobs)
+        entries = list(contents.revision_entries(revision, jobs, tools=self._dialect.tools))
+        await self._node.folder.fill(workspace, revision, entries, bind=self._dialect.bound_to_host)
+        return workspace.stage.batch_limit
 
     async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> Mapping[str, Answer]:
         return await self._submitter.submit(workspace, batches)

@@ -9,7 +9,7 @@ from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full, Not
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.site import Site
 from airflow_hpc_provider._core.schedulers.base import Batch
-from airflow_hpc_provider._core.schedulers.batch.launching import SEND, UNWRITABLE, send
+from airflow_hpc_provider._core.schedulers.batch.launching import SEND, UNWRITABLE, parents_of, send
 from airflow_hpc_provider._core.schedulers.batch.login_node import LoginNode, by_cluster, by_token
 from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Ticket
 from airflow_hpc_provider._core.schedulers.refusals import Refusal, meaning_of
@@ -33,6 +33,8 @@ class Submitter:
         for batch in batches:
             with BatchNotes.editing(batch.submission) as notes:
                 notes.clusters = notes.clusters or self._dialect.site.clusters(batch.jobs[0], from_login)
+        if kept := [batch for batch in batches if batch.submission.sends == 1 and not self._may_wait(stage, batch)]:
+            return {batch.submission.token: Rejected("It cannot wait in the queue.") for batch in kept}
         workspace.save()
         # One that has been sent before may exist, and so must not be called refused.
         if (limit := self._site.max_submitted) and all(batch.submission.sends == 1 for batch in batches):
@@ -52,6 +54,13 @@ class Submitter:
             twin = next((row.id for row in rows if row.observation.is_live), VOID if abandon else None)
             owner = await self._node.folder.claim(stage, submission.token, twin)
         return Accepted(owner) if owner and owner != VOID else None
+
+    def _may_wait(self, stage: StageRef, batch: Batch) -> bool:
+        """An id means nothing on another cluster."""
+        if not batch.submission.after:
+            return True
+        places = {tuple(BatchNotes.of(each).clusters) for each in (batch.submission, *parents_of(stage, batch))}
+        return len(places) == 1 and len(places.pop()) <= 1 and self._dialect.may_wait(batch.jobs[0])
 
     async def _send(self, stage: StageRef, batches: Sequence[Batch], *, again: bool = False) -> dict[str, Answer]:
         """All in one round trip, up to the first that is not accepted."""

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.observations import Observation
-from airflow_hpc_provider._core.model.references import Notes, StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.references import Notes, StageRef, SubmissionRef, revision_of
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.layout import root_of
 from airflow_hpc_provider._core.transports.base import Reply
@@ -46,7 +46,7 @@ class Ticket:
 
     @classmethod
     def of(cls, stage: StageRef, submission: SubmissionRef) -> Self:
-        root, tools = root_of(stage), layout.revision_dir(str(stage.revision))
+        root, tools = root_of(stage), layout.revision_dir(revision_of(stage, submission))
         return cls(submission, f"{root}/{layout.token_dir(submission.token)}", f"{root}/{tools}")
 
     @property

@@ -37,11 +37,17 @@ class BohriumScheduler(Scheduler):
         order_of(job, job.request, self._settings)
 
     async def prepare(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
-        stage, groups = workspace.stage, {}
         await self._api.user()
+        return await self._add_groups(workspace.stage, jobs, {})
+
+    async def extend(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
+        return await self._add_groups(workspace.stage, jobs, GroupNotes.of(workspace.stage).groups or {})
+
+    async def _add_groups(self, stage: StageRef, jobs: Sequence[FrozenJob], groups: dict[str, int]) -> int:
         if self._settings.grouped:
             name = f"{tidy(stage.stage_name)}-{stage.stage_id[:12]}"
-            for project in {order_of(job, job.request, self._settings).project for job in jobs}:
+            projects = {order_of(job, job.request, self._settings).project for job in jobs}
+            for project in [each for each in projects if str(each) not in groups]:
                 try:
                     groups[str(project)] = await self._api.add_group(project, name)
                 except Refused as refusal:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
-from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef, revision_of
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.staging import budget, contents, layout, parcel
@@ -55,12 +55,12 @@ def record_in(answer: Mapping[str, Any]) -> Record | None:
 def plan(stage: StageRef, batch: Batch, grace: float) -> bytes:
     """Each node is an element of its own, with the same job. The first one speaks for the job."""
     slots = [batch.jobs[0].slot] * (batch.request.nodes or 1)
-    return contents.plan(slots, batch.submission.attempt, time_limit(stage, batch.request), grace)
+    return contents.plan(slots, batch.submission, time_limit(stage, batch.request), grace)
 
 
 def shared_command(stage: StageRef, batch: Batch, rank_variable: str | None) -> str:
     submission = batch.submission
-    wrapper = quote(f"{root_of(stage)}/{layout.wrapper(str(stage.revision))}")
+    wrapper = quote(f"{root_of(stage)}/{layout.wrapper(revision_of(stage, submission))}")
     unseen = quote(f"airflow-hpc: this job cannot see {root_of(stage)}; the connection's work_dir must be mounted here")
     return (
         f"{_rank(batch, rank_variable)}\n"

@@ -23,6 +23,9 @@ from airflow_hpc_provider._core.staging.files import Read, RemoteFiles
 from airflow_hpc_provider._core.staging.layout import root_of
 from airflow_hpc_provider._core.staging.listing import StageFolder
 from airflow_hpc_provider._core.staging.parcel import ReturnedFiles
+from airflow_hpc_provider._core.staging.reading import RemoteInput
+from airflow_hpc_provider._core.staging.records import Record
+from airflow_hpc_provider._core.staging.storage import NO_STORAGE
 
 _LOGS_IN_ONE_CALL = 100
 _MOST_ANCHORS = 1000
@@ -34,12 +37,23 @@ class ClusterxStaging(Staging):
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge, self._folder = bridge, bridge.folder
-        self.keeps_payloads = bridge.settings.work_dir is not None
+        self.keeps_payloads = self.shares_files = bridge.settings.work_dir is not None
         #: By job and offset, how the log ended there.
         self._anchors: dict[tuple[str, int], str] = {}
 
     async def read_scripts(self, patterns: Sequence[str]) -> Mapping[str, Mapping[str, bytes]]:
         return await self._folder.read_scripts(patterns)
+
+    async def find_inputs(self, paths: Sequence[str]) -> Mapping[str, RemoteInput]:
+        return await (self._folder.find_inputs if self.shares_files else super().find_inputs)(paths)
+
+    async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
+        return await self.collect(Workspace(stage, NO_STORAGE, lambda: None), attempts)
+
+    async def read_records(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[tuple[str, int], Record]:
+        return await self._folder.read_records(
+            stage, [each for each in attempts if JobNotes.of(each.submission).shared]
+        )
 
     async def read_logs(self, requests: Sequence[tuple[StageRef, LogRequest]]) -> Sequence[LogPiece | None]:
         """The platform's log holds both streams, and is given as standard output."""

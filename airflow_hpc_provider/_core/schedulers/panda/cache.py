@@ -4,6 +4,7 @@ import contextlib
 import time
 
 from airflow_hpc_provider._core.model.references import StageRef
+from airflow_hpc_provider._core.schedulers.panda import sandbox
 from airflow_hpc_provider._core.schedulers.panda.notes import GridNotes, WorkNotes
 from airflow_hpc_provider._core.schedulers.panda.server import Server
 from airflow_hpc_provider.exceptions import ClusterUnreachable
@@ -23,7 +24,7 @@ class Cache:
         notes, now = GridNotes.of(stage), time.time()
         self._renewed = {name: at for name, at in self._renewed.items() if now < at + _RENEW_EVERY}
         since = {WorkNotes.of(sub).sandbox: sub.submitted_at for sub in reversed(list(stage.watched()))}
-        for name, at in (since | {notes.sandbox: notes.uploaded_at}).items():
+        for name, at in (since | {_first(stage): notes.uploaded_at}).items():
             if name and name not in self._renewed and now > at + _RENEW_EVERY:
                 self._renewed[name] = now
                 # There are many more chances before the week is over.
@@ -31,8 +32,12 @@ class Cache:
                     await self._server.touch_sandbox(name)
 
     async def has_dropped(self, stage: StageRef) -> bool:
-        """Whether the sandbox for new jobs is known to be gone, as when nothing has watched the stage for a week."""
+        """Whether the sandbox of the declared jobs is known to be gone, as after a week unwatched."""
         notes = GridNotes.of(stage)
         with contextlib.suppress(ClusterUnreachable):
-            return time.time() > notes.uploaded_at + _KEPT_FOR and not await self._server.touch_sandbox(notes.sandbox)
+            return time.time() > notes.uploaded_at + _KEPT_FOR and not await self._server.touch_sandbox(_first(stage))
         return False
+
+
+def _first(stage: StageRef) -> str:
+    return sandbox.name(stage.stage_id, stage.revision) if stage.revision else ""

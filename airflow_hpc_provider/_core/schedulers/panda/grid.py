@@ -26,6 +26,7 @@ from airflow_hpc_provider._core.schedulers.panda.server import Server
 from airflow_hpc_provider._core.schedulers.panda.settings import Connection
 from airflow_hpc_provider._core.schedulers.panda.submitting import Submitter
 from airflow_hpc_provider._core.staging.base import Staging, Workspace
+from airflow_hpc_provider._core.staging.storage import NO_STORAGE
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 
 # Works are sent one by one, and the ledger is stored between submissions.
@@ -51,6 +52,9 @@ class GridStaging(Staging):
         if options.source_dir_parent_level is not None and not spec.source_dir:
             spec = sandbox.with_implied_source(spec, options.source_dir_parent_level)
         return with_pickled_params(spec) if options.pickle_params and spec.params else spec
+
+    async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
+        return await results.read_results(self._server, Workspace(stage, NO_STORAGE, lambda: None), attempts)
 
     async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
         files = await results.read_results(self._server, workspace, attempts)
@@ -83,20 +87,26 @@ class GridScheduler(Scheduler):
         job.request = replace(job.request, queue=job.request.queue or self.connection.extras.queue, options=rest)
 
     async def prepare(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
+        await self.extend(workspace, revision, jobs)
+        await _close_workflows(self._server, workspace.stage)
+        with GridNotes.editing(workspace.stage) as notes:
+            notes.workflow, notes.result_limit = None, results.result_limit(len(jobs))
+            notes.uploaded_at = int(time.time())
+        return BATCH_LIMIT
+
+    async def extend(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
         require_libraries()
         stage = workspace.stage
         with tempfile.TemporaryDirectory(prefix="airflow-hpc-") as folder:
-            # All users' sandboxes share one namespace.
-            path = Path(folder, f"airflow-hpc-{stage.stage_id}-{revision}.tar.gz")
+            path = Path(folder, sandbox.name(stage.stage_id, revision))
             await asyncio.to_thread(path.write_bytes, await sandbox.pack(revision, jobs, workspace.storage))
             # The client's errors do not tell bad credentials from an outage.
             await self._server.ping()
             async with open_client(self._server) as client:
                 await client.upload(path)
-        await _close_workflows(self._server, stage)
         with GridNotes.editing(stage) as notes:
-            notes.workflow, notes.sandbox, notes.result_limit = None, path.name, results.result_limit(len(jobs))
-            notes.uploaded_at = int(time.time())
+            limit = results.result_limit(1 + max(job.index for job in jobs))
+            notes.result_limit = min(notes.result_limit or limit, limit)
         return BATCH_LIMIT
 
     async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> Mapping[str, Answer]:

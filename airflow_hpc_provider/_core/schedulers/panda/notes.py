@@ -11,7 +11,6 @@ class Workflow(BaseModel):
 
 
 class GridNotes(Notes):
-    sandbox: str = ""
     uploaded_at: int = 0
     result_limit: int | None = None
     #: The try's. Its name is stored before it is sent.

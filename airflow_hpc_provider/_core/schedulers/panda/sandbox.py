@@ -76,6 +76,11 @@ def with_init_env(payload: Payload, init_env: str) -> Payload:
     return replace(payload, setup=(lines, *payload.setup))
 
 
+def name(stage_id: str, revision: str) -> str:
+    """All users' sandboxes share one namespace."""
+    return f"airflow-hpc-{stage_id}-{revision}.tar.gz"
+
+
 async def pack(revision: str, jobs: Sequence[FrozenJob], storage: Storage) -> bytes:
     here = layout.revision_dir(revision)
     scripts = {job.request.options.get("post_script") for job in jobs}

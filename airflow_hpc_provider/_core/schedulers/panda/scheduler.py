@@ -60,6 +60,13 @@ class _EitherStaging(Staging):
         pieces = dict(zip(local, await self._sides[_LOCAL].read_logs(list(local.values())), strict=True))
         return [pieces.get(at) for at in range(len(requests))]
 
+    async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
+        files: dict[int, JobFiles] = {}
+        for name, side in self._sides.items():
+            if own := [each for each in attempts if _side_of(each.submission) == name]:
+                files |= await side.preview(_Part(stage, name), own)
+        return files
+
     async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
         files: dict[int, JobFiles] = {}
         for name, side in self._sides.items():
@@ -95,6 +102,12 @@ class PandaScheduler(Scheduler):
         for name, side in reversed(self._sides.items()):
             if own := [job for job in jobs if _side_for(job.request) == name]:
                 await side.prepare(_workspace(workspace, name), revision, own)
+        return BATCH_LIMIT
+
+    async def extend(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
+        for name, side in reversed(self._sides.items()):
+            if own := [job for job in jobs if _side_for(job.request) == name]:
+                await side.extend(_workspace(workspace, name), revision, own)
         return BATCH_LIMIT
 
     async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> Mapping[str, Answer]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from airflow_hpc_provider._core.model.answers import Accepted, Answer, Rejected, Unknown
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
-from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef, revision_of
 from airflow_hpc_provider._core.model.site import Site
 from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.schedulers.panda import sandbox
@@ -44,9 +44,10 @@ class Submitter:
     async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> dict[str, Answer]:
         answers: dict[str, Answer] = {}
         identities: dict[int, dict[str, Any]] = {}
-        if await Cache(self._server).has_dropped(workspace.stage):
+        declared = [each.submission for each in batches if each.submission.revision is None]
+        if declared and await Cache(self._server).has_dropped(workspace.stage):
             # One of which a part may have been sent must still be followed.
-            answers = {each.submission.token: _DROPPED for each in batches if not WorkNotes.of(each.submission).request}
+            answers = {each.token: _DROPPED for each in declared if not WorkNotes.of(each).request}
             if not (batches := [each for each in batches if each.submission.token not in answers]):
                 return answers
         batch = batches[0]
@@ -54,7 +55,7 @@ class Submitter:
             async with open_client(self._server) as client:
                 for batch in batches:
                     submission = batch.submission
-                    request = WorkNotes.of(submission).request or await self._request(client, workspace, batch.request)
+                    request = WorkNotes.of(submission).request or await self._request(client, workspace, batch)
                     if isinstance(request, Rejected):
                         answers[submission.token] = request
                         continue
@@ -95,7 +96,7 @@ class Submitter:
             slot for slot, at in submission.elements().items() if slot in live and (submission.token, at) not in owners
         )
 
-    async def _request(self, client: Client, workspace: Workspace, first: Request) -> int | Rejected:
+    async def _request(self, client: Client, workspace: Workspace, first: Batch) -> int | Rejected:
         """The try's workflow, which is made for its first job."""
         stage, notes = workspace.stage, GridNotes.of(workspace.stage)
         made: int | Rejected | None = None
@@ -103,11 +104,11 @@ class Submitter:
             # A late twin of a workflow does no harm: it gets no works.
             made = notes.workflow.request or await self._server.request_named(notes.workflow.name)
         else:
-            notes.workflow = Workflow(name=f"{self._stem(stage, first)}.{secrets.token_hex(8)}")
+            notes.workflow = Workflow(name=f"{self._stem(stage, first.request)}.{secrets.token_hex(8)}")
             notes.put(stage)
             workspace.save()
         if made is None:
-            fields = self._workflow(stage, first) | _limits(first) | {"max_walltime": _OPEN_FOR}
+            fields = self._workflow(stage, first) | _limits(first.request) | {"max_walltime": _OPEN_FOR}
             made = await client.submit("workflow", workflow=fields)
         if isinstance(made, int) and notes.workflow.request is None:
             notes.workflow.request, notes.open = made, [*notes.open, made]
@@ -118,9 +119,10 @@ class Submitter:
         stage, submission, request = workspace.stage, batch.submission, identity["request_id"]
         due = await self._missing(submission, request) if WorkNotes.of(submission).request else submission.live
         walltime = batch.request.walltime if _time_limit(stage, batch.request) != stage.timeout else None
-        WorkNotes(request=request, sandbox=GridNotes.of(stage).sandbox, walltime=walltime).put(submission)
+        file = sandbox.name(stage.stage_id, revision_of(stage, submission))
+        WorkNotes(request=request, sandbox=file, walltime=walltime).put(submission)
         workspace.save()
-        workflow = self._workflow(stage, batch.request) | identity
+        workflow = self._workflow(stage, batch) | identity
         refusals: dict[int, Rejected] = {}
         for element, job in enumerate(batch.jobs, 1):
             if job.slot in due:
@@ -137,18 +139,19 @@ class Submitter:
     def _stem(self, stage: StageRef, request: Request) -> str:
         return f"{self._server.connection.prefix(Options(**request.options))}.{plain(stage.stage_name, 24)}"
 
-    def _workflow(self, stage: StageRef, request: Request) -> dict[str, Any]:
+    def _workflow(self, stage: StageRef, batch: Batch) -> dict[str, Any]:
         """Each work carries a copy of its workflow's settings, so jobs can differ in them."""
-        extras = self._server.connection.extras
+        extras, request = self._server.connection.extras, batch.request
+        file = sandbox.name(stage.stage_id, revision_of(stage, batch.submission))
         return Options(**request.options).model_dump(include=_ON_THE_WORKFLOW) | {
             "name": _workflow_name(stage),
-            "sandbox": f"{self._server.connection.cache_url}/cache/{GridNotes.of(stage).sandbox}",
+            "sandbox": f"{self._server.connection.cache_url}/cache/{file}",
             "queue": request.queue,
             "vo": extras.task_vo,
         }
 
     def _work(self, stage: StageRef, batch: Batch, job: FrozenJob, element: int) -> dict[str, Any]:
-        submission, request, revision = batch.submission, batch.request, str(stage.revision)
+        submission, request, revision = batch.submission, batch.request, revision_of(stage, batch.submission)
         options = Options(**request.options)
         name = f"{self._stem(stage, request)}.{plain(job.name, 24)}_{job.index}.{mark(submission.token, element)}"
         return {
@@ -161,7 +164,7 @@ class Submitter:
                 "token": submission.token,
                 "slot": job.slot,
                 "attempt": submission.attempt,
-                "plan": contents.plan([job.slot], submission.attempt, _time_limit(stage, request)).decode(),
+                "plan": contents.plan([job.slot], submission, _time_limit(stage, request)).decode(),
                 "limit": GridNotes.of(stage).result_limit,
                 "post_script": sandbox.post_script_name(options.post_script),
             },

@@ -44,6 +44,7 @@ class SlurmDialect(Dialect):
         replies.OUT_OF_REACH: Refusal.UNCLEAR,
         r".": Refusal.FINAL,
     }
+    dependencies = ("job", "element", "each", "array")
     logged: ClassVar = {
         r"error: .*(?:xceeded (?:job |step )?memory limit|oom[-_]kill event)": "out_of_memory",
         f"{_STOPPED} TIME LIMIT": "timeout",
@@ -64,6 +65,9 @@ class SlurmDialect(Dialect):
         if job.header or job.request.options:
             job.header, job.request = options.admit(job.header, job.request)
 
+    def may_wait(self, job: FrozenJob) -> bool:
+        return options.settings(job.header, job.request).keys().isdisjoint({"dependency", "kill-on-invalid-dep"})
+
     def version(self) -> str:
         return f"{self.program('sbatch')} --version && {self.program('squeue')} --me --noheader >/dev/null"
 
@@ -82,6 +86,11 @@ class SlurmDialect(Dialect):
             words.append(f"--array=1-{launch.count}{f'%{throttle}' if throttle else ''}")
         if throttle == 0:
             words.append("--hold")
+        if waits := [
+            *(f"afterok:{each}" for each in launch.after),
+            *(f"aftercorr:{each}" for each in launch.after_each),
+        ]:
+            words += [f"--dependency={','.join(waits)}", "--kill-on-invalid-dep=yes"]
         gpus = "" if launch.request.gpus is None else "unset SBATCH_GRES SBATCH_GPUS SBATCH_GPUS_PER_NODE; "
         clusters = ",".join(BatchNotes.of(ticket.submission).clusters)
         words = [word for word in words if not word.startswith("--clusters=")]

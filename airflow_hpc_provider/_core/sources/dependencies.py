@@ -1,0 +1,79 @@
+"""Ties a stage's jobs to those that they come after."""
+
+import graphlib
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.specs import OutputSpec
+from airflow_hpc_provider._core.sources.inputs import digest_of
+from airflow_hpc_provider.exceptions import InvalidStage
+
+MAX_DEPENDENCIES = 500_000
+
+
+def check_and_digest(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> None:
+    """A job's digest takes in its parents', so that it runs again when one of them does."""
+    children = {job.name: job for job in jobs if job.after}
+    if not children:
+        return
+    if (count := sum(len(job.after) for job in children.values())) > MAX_DEPENDENCIES:
+        raise InvalidStage(
+            f"A stage holds at most {MAX_DEPENDENCIES:,} dependencies, and this one has {count:,}. Between many "
+            "jobs that all come after many others, put one job that does nothing."
+        )
+    named = _named(jobs, known)
+    for job in children.values():
+        if unknown := [name for name in job.after if name not in named]:
+            raise InvalidStage(
+                f"Job {job.name!r} comes after {unknown[0]!r}, but the stage has no job of that name. Correct the "
+                "name; for a job of another task, order the tasks instead."
+            )
+    try:
+        order = list(graphlib.TopologicalSorter({name: job.after for name, job in children.items()}).static_order())
+    except graphlib.CycleError as error:
+        cycle = [repr(name) for name in reversed(error.args[1])]
+        shown = cycle if len(cycle) <= 10 else [*cycle[:8], "...", cycle[-1]]
+        raise InvalidStage(f"These jobs wait for each other: {' after '.join(shown)}. Remove one link.") from None
+    for job in filter(None, map(children.get, order)):
+        job.digest = digest_of(job.digest, [named[name].digest for name in job.after])
+
+
+def bring_home(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob], admit: Callable[[FrozenJob], None]) -> None:
+    """With no shared folder only a job's outputs outlast it, so the files that others take from it become outputs."""
+    named = _named(jobs, known)
+    for job in jobs:
+        for link in job.definition.links:
+            parent, path = named[str(link.job)], PurePosixPath(link.source)
+            if any(path.is_relative_to(output.path) or path.match(output.path) for output in parent.outputs):
+                continue
+            lead = f"Job {job.name!r} takes {link.source!r} from job {parent.name!r}"
+            if parent.name in known:
+                raise InvalidStage(f"{lead}, and this scheduler keeps only a job's outputs. List it in those.")
+            parent.outputs += (OutputSpec(path=link.source),)
+            parent.digest = digest_of(parent.digest, link.source)
+            try:
+                admit(parent)
+            except InvalidStage as error:
+                raise InvalidStage(f"{lead}, but {error}") from None
+
+
+def bind(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> None:
+    """Once the jobs have their slots, tell each where its parents' files will be."""
+    named = _named(jobs, known)
+    for job in jobs:
+        if job.after and (payload := job.definition).links:
+            links = (replace(each, slot=named[each.job].slot) if each.job else each for each in payload.links)
+            job.payload = replace(payload, links=tuple(links))
+
+
+def edges(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> Iterator[tuple[int, int]]:
+    """The slots of each parent and its child."""
+    named = _named(jobs, known)
+    return ((named[name].slot, job.slot) for job in jobs for name in job.after)
+
+
+def _named(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> Mapping[str, FrozenJob]:
+    return ChainMap({job.name: job for job in jobs}, known)  # type: ignore[arg-type]

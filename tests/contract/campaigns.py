@@ -1,0 +1,63 @@
+"""The part of the contract that is about stages that grow, dependencies and slices."""
+
+import pytest
+
+from airflow_hpc_provider import Job, StopStage
+from airflow_hpc_provider.exceptions import InvalidStage
+from tests.rigs.waiting import wait_for
+
+FAST = {"poll_interval": 0.5}
+TELL = 'cp "$HPC_PARAMS" "$HPC_OBJECTIVES"'
+
+
+def by_name(result):
+    return {job.name: job.reason or job.status for job in result.job_statuses}
+
+
+class Campaigns:
+    def test_propose_sees_each_result_once_and_can_stop_the_stage(self, hook, site, trace):
+        told = []
+
+        def propose(progress):
+            told.extend((job.name, job.objectives) for job in progress.fresh)
+            if len(progress.ended) == 2:
+                assert progress.live == ["slow"]
+                raise StopStage
+            x = progress.params[progress.ended[-1].name]["x"] + 1 if progress.ended else 0
+            return [Job(name=f"x{x}", command=f"{trace.count}; {TELL}", params={"x": x})]
+
+        result = hook.run_stage("s", [Job(name="slow", command=trace.wait)], FAST, propose=propose)
+        assert told == [("x0", {"x": 0}), ("x1", {"x": 1})]
+        assert by_name(result) == {"slow": "cancelled", "x0": "completed", "x1": "completed"}
+        assert (result.success, trace.runs()) == (True, ["x0", "x1"])
+        wait_for(lambda: not site.live_jobs())
+
+    def test_files_pass_down_a_chain_and_a_failure_stops_its_own(self, hook, site, trace):
+        # The scheduler thinks that "bad" has succeeded.
+        jobs = [
+            Job(name="good", command="mkdir d; echo made > 'd/a b'"),
+            Job(name="bad", command="true", outputs=["never"]),
+            Job(name="next", command=f"{trace.count}; cat in", inputs={"job": "good", "source": "d/a b", "path": "in"}),
+            Job(name="orphan", command=trace.count, after=["bad"]),
+            Job(name="last", command=trace.count, after=["orphan", "next"]),
+        ]
+        result = hook.run_stage("s", jobs, FAST)
+        assert list(by_name(result).values()) == ["completed", "missing_output", "completed", *["upstream_failed"] * 2]
+        assert (result.job_statuses[2].stdout, trace.runs()) == ("made\n", ["next"])
+        assert result.job_statuses[3].message == "comes after 'bad', which did not complete"
+        wait_for(lambda: not site.live_jobs())
+
+    def test_slices_go_on_from_their_checkpoint_and_spend_no_retry(self, hook):
+        command = 'echo "$HPC_SLICE" >> state; [ "$HPC_SLICE" = 2 ] || exit 85'
+        (job,) = hook.run_stage("s", [Job(command=command, outputs="state")], {**FAST, "continue_on": 85}).job_statuses
+        assert (job.status, job.outputs) == ("completed", {"state": "1\n2\n"})
+        assert [(each["status"], each["reason"]) for each in job.history] == [("failed", "exit_code")]
+
+    def test_remote_input_is_used_in_place_or_refused(self, hook, tmp_path):
+        (tmp_path / "data").write_text("here")
+        jobs = [Job(command="cat data", inputs={"remote": str(tmp_path / "data")})]
+        if hook._watcher.scheduler.staging.shares_files:
+            assert hook.run_stage("s", jobs, FAST).job_statuses[0].stdout == "here"
+        else:
+            with pytest.raises(InvalidStage, match="share no folder"):
+                hook.run_stage("s", jobs, FAST)

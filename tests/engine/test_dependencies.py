@@ -1,0 +1,200 @@
+"""Jobs that come after others, and jobs in slices, on a scheduler in memory."""
+
+import asyncio
+import contextlib
+import random
+
+import pytest
+
+from airflow_hpc_provider._core.engine.report import stage_error
+from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown, OutOfMemory
+from tests.engine.memory import Crash, MemoryScheduler, job, now
+from tests.engine.test_decisions import outcomes
+
+KINDS = [(), ("job",), ("job", "each"), ("job", "element", "each", "array")]
+
+
+class Chaining(MemoryScheduler):
+    """Starts a job when those that it waits for have succeeded, and otherwise leaves it in the queue for ever."""
+
+    def __init__(self, kinds, **site):
+        super().__init__(**site)
+        self.dependencies = kinds
+
+    async def submit(self, workspace, batches):
+        answers = await super().submit(workspace, batches)
+        for batch in batches:
+            for at, run in enumerate(self._runs_of(batch.submission.token), 1):
+                waits = batch.submission.after.items()
+                parents = [self._runs_of(token)[each - 1] for token, elements in waits for each in elements or [at]]
+                start = max([now(), *(each.until if each.ending.state == "completed" else 1e9 for each in parents)])
+                run.began, run.until = start, start + run.until - run.began
+        return answers
+
+    def _runs_of(self, token):
+        return [run for run in self.runs if run.id == token]
+
+    def _observe(self, run):
+        return Observation("queued") if now() < min(run.began, run.until) else super()._observe(run)
+
+    def live(self, at=None):
+        return [run for run in self.runs if (now() if at is None else at) < run.until]
+
+    def started(self):
+        return [run for run in self.runs if run.began < run.until <= now()]
+
+
+def chains(count, first=lambda n: ()):
+    return [
+        each
+        for n in range(count)
+        for each in (
+            job(*first(n), name=f"a{n}"),
+            job(name=f"b{n}", after=f"a{n}"),
+            job(name=f"c{n}", after=f"b{n}"),
+        )
+    ]
+
+
+def test_like_chains_go_out_at_once_as_arrays_and_a_last_job_waits_for_all(in_skipping_time):
+    cluster = Chaining(KINDS[-1])
+    jobs = [*chains(300), job(after=[f"c{n}" for n in range(300)])]
+    assert in_skipping_time(cluster.run_try(jobs)).success
+    assert (cluster.calls["submit"], max(run.until for run in cluster.runs)) == (4, pytest.approx(40, abs=1))
+
+
+@pytest.mark.parametrize("kinds", KINDS)
+def test_a_retried_parents_descendants_spend_no_attempt_and_a_failed_ones_leave(in_skipping_time, kinds):
+    cluster = Chaining(kinds)
+    jobs = chains(3, lambda n: ["out_of_memory"] * n)
+    result = in_skipping_time(cluster.run_try(jobs, retry_max=1))
+    done, spared = ("completed", 1), ("upstream_failed", 0)
+    assert outcomes(result) == [done, done, done, ("completed", 2), done, done, ("out_of_memory", 2), spared, spared]
+    assert isinstance(stage_error(result), OutOfMemory)
+
+
+@pytest.mark.parametrize(("retry_max", "last"), [(0, ("upstream_failed", 1)), (1, ("completed", 2))])
+def test_a_parents_bad_output_voids_what_came_after_it(in_skipping_time, retry_max, last):
+    jobs = [job(name="a", unusable=1), job(after="a")]
+    result = in_skipping_time(Chaining(KINDS[-1]).run_try(jobs, retry_max=retry_max))
+    assert outcomes(result)[1] == last
+
+
+def test_a_changed_parent_runs_its_descendants_again_and_no_others(in_skipping_time):
+    cluster, jobs = MemoryScheduler(), chains(2)
+
+    async def run():
+        await cluster.run_try(jobs)
+        jobs[1] = job(name="b0", after="a0", seconds=11)
+        return await cluster.run_try(jobs, clear=True, reuse=True)
+
+    assert in_skipping_time(run()).success
+    assert len(cluster.runs) == 8
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graphs_keep_the_promises(in_skipping_time, seed):
+    dice = random.Random(seed)
+    cluster = Chaining(dice.choice(KINDS), cap=dice.choice([None, None, 3, 8]))
+    parents = [dice.sample(range(n), min(n, dice.choice([0, 1, 1, 2]))) for n in range(16)]
+    failures = [dice.choice([0, 0, 0, 0, 1, 2]) for _ in parents]
+    jobs = [
+        job(*["exit_code"] * failures[n], name=f"j{n}", seconds=dice.randint(1, 90), after=[f"j{p}" for p in own])
+        for n, own in enumerate(parents)
+    ]
+
+    async def run():
+        result = await cluster.run_try(jobs, retry_max=1, max_concurrent=dice.choice([None, None, 2]))
+        return result, cluster.live(), cluster.started()
+
+    result, left, started = in_skipping_time(run())
+    expected = []
+    for n, own in enumerate(parents):
+        if any(expected[each][0] != "completed" for each in own):
+            expected.append(("upstream_failed", 0))
+        else:
+            expected.append(("exit_code", 2) if failures[n] == 2 else ("completed", failures[n] + 1))
+    assert (outcomes(result), left) == (expected, [])
+    assert len(started) == sum(attempts for _, attempts in expected)
+    done = {run.slot: run.until for run in started if run.ending.state == "completed"}
+    assert all(done[parent] <= run.began for run in started for parent in parents[run.slot])
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_crashes_and_lost_replies_run_no_job_twice_or_early_and_leave_none_waiting(in_skipping_time, seed):
+    dice = random.Random(seed)
+    cluster = Chaining(dice.choice(KINDS), cap=dice.choice([None, None, 4]))
+    parents = [dice.sample(range(n), min(n, dice.choice([0, 1, 1, 2]))) for n in range(12)]
+    jobs = [
+        job(
+            *["exit_code"] * dice.choice([0, 0, 1]),
+            name=f"j{n}",
+            seconds=dice.randint(1, 90),
+            after=[f"j{p}" for p in own],
+        )
+        for n, own in enumerate(parents)
+    ]
+    declared = dice.choice([12, 6])
+    write, submit = cluster.write, cluster.submit
+
+    def propose(progress):
+        return jobs[len(progress.params) :][:2]
+
+    def failing_write(key, text):
+        if dice.random() < 0.95:
+            write(key, text)
+            if dice.random() < 0.95:
+                return
+        raise Crash
+
+    async def failing_submit(workspace, batches):
+        answers = await submit(workspace, batches) if dice.random() < 0.85 else {}
+        if not answers or dice.random() < 0.15:
+            raise OutcomeUnknown("The reply was lost")
+        return answers
+
+    cluster.write, cluster.submit = failing_write, failing_submit
+
+    async def run():
+        while True:
+            with contextlib.suppress(Crash):
+                result = await cluster.run_try(jobs[:declared], propose=propose if declared < 12 else None, retry_max=1)
+                return result, cluster.live(), cluster.started()
+            await asyncio.sleep(dice.choice([0, 60]))
+
+    result, left, started = in_skipping_time(run())
+    assert (result.success, len(result.job_statuses), left) == (True, 12, [])
+    done = [run for run in started if run.ending.state == "completed"]
+    assert sorted(run.slot for run in done) == list(range(12))
+    ends = {run.slot: run.until for run in done}
+    assert all(ends[parent] <= run.began for run in started for parent in parents[run.slot])
+
+
+@pytest.mark.parametrize(
+    ("jobs", "policy", "complaint"),
+    [
+        ([job(name="a", after="b"), job(name="b", after="a")], {}, "'a' after 'b' after 'a'"),
+        ([job(name="a", after="a")], {}, "wait for each other"),
+        ([job(inputs={"job": "b", "source": "x"})], {}, "no job of that name"),
+        ([job(name="a"), job(inputs={"job": "a", "source": "../x"})], {}, "outside the job's working folder"),
+        ([job()], {"retry_on": ["upstream_failed"]}, "never retried"),
+        ([job()], {"continue_on": [0]}, "exit code from 1 to 255"),
+        ([job()], {"warn_before": "5m"}, "resources.walltime"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_sent(in_skipping_time, jobs, policy, complaint):
+    cluster = MemoryScheduler()
+    with pytest.raises(InvalidStage, match=complaint):
+        in_skipping_time(cluster.run_try(jobs, **policy))
+    assert not cluster.runs
+
+
+def test_slices_and_retries_are_counted_apart_and_by_exit_code(in_skipping_time):
+    cluster = MemoryScheduler()
+    jobs = [job("85", "timeout", "75", "85"), job("85", "1"), job(*["85"] * 5)]
+    policy = {"continue_on": [85, "timeout"], "max_slices": 4, "retry_max": 1, "retry_on": ["75"], "poll_interval": 600}
+    result = in_skipping_time(cluster.run_try(jobs, **policy))
+    assert outcomes(result) == [("completed", 5), ("exit_code", 2), ("exit_code", 4)]
+    assert [each["reason"] for each in result.job_statuses[0].history] == ["exit_code", "timeout", *["exit_code"] * 2]
+    assert max(run.until for run in cluster.runs if run.slot == 2) < 80
