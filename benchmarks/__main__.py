@@ -10,11 +10,14 @@ import traceback
 from pathlib import Path
 
 from benchmarks import packages, rows
+from benchmarks.campaigns import adding, campaigns
 from benchmarks.mapped import mapped
 from tests.rigs.slurm import RELEASE
 
 _PAGE = packages.ROOT / "docs" / "performance.md"
-_USUAL = {row.__name__: row for row in (rows.submit, rows.complete, rows.notice, rows.watch, rows.growth)}
+_USUAL = {
+    row.__name__: row for row in (rows.submit, rows.complete, rows.notice, rows.watch, rows.growth, campaigns, adding)
+}
 _ROWS = {**_USUAL, "mapped": mapped}
 
 

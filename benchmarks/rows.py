@@ -6,6 +6,7 @@ import sys
 
 from airflow_hpc_provider._core.model.ledger import Ledger
 from benchmarks.arena import ToolFailed, arena
+from benchmarks.tables import judged, table
 from tests.rigs.waiting import wait_for
 from tests.scale import stages
 
@@ -39,7 +40,7 @@ def submit():
                         runs.append(call("submit", place.sites[link], sample).seconds * count / sample)
                         wait_for(lambda n=sample: len(place.cluster.live_jobs()) >= n, 60, f"{title}'s jobs")
                     times[title, (count, link)] = statistics.median(runs)
-    return _table(
+    return table(
         ["Seconds to submit", *(f"{count:,} jobs, {link}" for count, link in columns)],
         *([title, *(_seconds(times.get((title, at)), title in _SAMPLES) for at in columns)] for title in _TOOLS),
         ["**Ours ÷ floor**, at most 2", *(_ratio(times, at, US, FLOOR, most=2) for at in columns)],
@@ -63,7 +64,7 @@ def complete():
                             raise ToolFailed(f"The results are wrong: {numbers}")
                         runs.append(seconds)
                     times[title, (count, link)] = statistics.median(runs)
-    return _table(
+    return table(
         ["Seconds until 100 results are in hand", *place.sites],
         *([title, *(_seconds(times.get((title, at))) for at in columns)] for title in _TOOLS),
         ["**Ours ÷ floor**, at most 1.5", *(_ratio(times, at, US, FLOOR, most=1.5) for at in columns)],
@@ -82,11 +83,11 @@ def notice():
         cases = [(site, *case) for site in place.sites.values() for case in young + old]
         delays = iter(call("notice", cases).value)
         found = [([next(delays) for _ in young], [next(delays) for _ in old]) for _ in place.sites]
-    return _table(
+    return table(
         ["Seconds from the last job's end to the event", *place.sites],
-        ["**First five minutes, median**, under 2", *(_judged(statistics.median(new), most=2) for new, _ in found)],
+        ["**First five minutes, median**, under 2", *(judged(statistics.median(new), most=2) for new, _ in found)],
         ["First five minutes, longest", *(f"{max(new):.2f}" for new, _ in found)],
-        ["**After an hour, longest**, within 30", *(_judged(max(late), most=_POLL_INTERVAL) for _, late in found)],
+        ["**After an hour, longest**, within 30", *(judged(max(late), most=_POLL_INTERVAL) for _, late in found)],
     )
 
 
@@ -105,20 +106,20 @@ def watch():
                 figures[SSH_OPERATOR, link] = call("watch", site, _WATCHED_SAMPLE, 10).value
     links = list(place.sites)
     theirs = {link: figures[SSH_OPERATOR, link]["cpu"] * 1000 / _WATCHED_SAMPLE for link in links}
-    return _table(
+    return table(
         ["Watching 1,000 tasks", *links],
         [f"{SSH_OPERATOR}, share of a core", *(f"≈ {theirs[link]:.1%}" for link in links)],
         *([f"Ours, {label}", *(f"{figures[label, link]['cpu']:.1%}" for link in links)] for label in ages),
         *(
             [
                 f"**Ours ÷ theirs, {label}**, at most 0.1",
-                *(_judged(figures[label, link]["cpu"] / theirs[link], most=0.1, digits=3) for link in links),
+                *(judged(figures[label, link]["cpu"] / theirs[link], most=0.1, digits=3) for link in links),
             ]
             for label in ages
         ),
         [
             "**Longest stall of our loop in seconds**, under 0.2",
-            *(_judged(max(figures[label, link]["stall"] for label in ages), most=0.2) for link in links),
+            *(judged(max(figures[label, link]["stall"] for label in ages), most=0.2) for link in links),
         ],
     )
 
@@ -141,13 +142,13 @@ def growth():
             figures.append((sent.seconds, seen.seconds, collected.seconds, memory, seen.value))
     *measures, stalls = zip(*figures, strict=True)
     titles = ["Seconds to submit", "Seconds to see that all have ended", "Seconds to collect", "Megabytes added"]
-    return _table(
+    return table(
         ["On loopback", *(f"{count:,} jobs" for count in counts), "Cost a job at 50,000 ÷ at 10,000, at most 1.5"],
         *(
-            [title, *(f"{value:.2f}" for value in values), _judged(values[2] / values[1] / 5, most=1.5)]
+            [title, *(f"{value:.2f}" for value in values), judged(values[2] / values[1] / 5, most=1.5)]
             for title, values in zip(titles, measures, strict=True)
         ),
-        ["**Longest stall of the loop in seconds**, under 0.2", *(_judged(each, most=0.2) for each in stalls), ""],
+        ["**Longest stall of the loop in seconds**, under 0.2", *(judged(each, most=0.2) for each in stalls), ""],
     )
 
 
@@ -173,12 +174,4 @@ def _seconds(value, scaled=False):
 def _ratio(times, column, over, under, **target):
     if (over, column) not in times or (under, column) not in times:
         return "not measured"
-    return _judged(times[over, column] / times[under, column], **target)
-
-
-def _judged(value, least=0, most=float("inf"), digits=2):
-    return f"{value:.{digits}f}, {'met' if least <= value <= most else '**missed**'}"
-
-
-def _table(head, *rows):
-    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
+    return judged(times[over, column] / times[under, column], **target)
