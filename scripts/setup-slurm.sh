@@ -7,30 +7,9 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 declare -A suites=([20.11]=bullseye [24.11]=trixie [26.05]=forky)
 
-download() {
-    local suite=$1 state=$2 archive
-    mkdir -p "$state"/{lists,cache/archives}/partial "$state/empty"
-    touch "$state/status"
-    # shellcheck disable=SC2016
-    archive=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | sed -n '\|/debian/$|{p;q}')
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $archive $suite main" >"$state/sources.list"
-    cat >"$state/apt.conf" <<SETTINGS
-Dir { State::Lists "$state/lists"; State::status "$state/status"; Cache "$state/cache"; };
-Dir::Etc { SourceList "$state/sources.list"; SourceParts "$state/empty"; };
-APT { Install-Recommends false; Sandbox::User "$(id -un)"; };
-Debug::NoLocking true;
-SETTINGS
-    apt-get -qq -c "$state/apt.conf" update
-    apt-get -qq -c "$state/apt.conf" install --yes --download-only slurm-wlm slurmdbd >/dev/null
-}
-
-unpack() {
+relocate() {
     local prefix=$1 root=$1/root name file libraries
     mkdir -p "$prefix/bin"
-    for name in bin sbin lib lib64; do mkdir -p "$root/usr/$name" && ln -s "usr/$name" "$root/$name"; done
-    for file in "$prefix"/apt/cache/archives/*.deb; do
-        dpkg-deb --fsys-tarfile "$file" | tar -xC "$root" --keep-directory-symlink --no-same-owner
-    done
     libraries=$root/usr/lib/$(uname -m)-linux-gnu
     ln -s "$libraries/slurm-wlm" "$prefix/plugins"
     # A plugin's own search path would lead to this machine's Slurm.
@@ -49,9 +28,8 @@ for release; do
     suite=${suites[$release]:?is not known. Choose from: ${!suites[*]}}
     echo "Unpacking Slurm $release in .venv-slurm"
     rm -rf "$prefix"
-    download "$suite" "$prefix/apt"
-    unpack "$prefix"
-    rm -rf "$prefix/apt"
+    scripts/unpack-debian.sh "$suite" "$prefix/root" slurm-wlm slurmdbd
+    relocate "$prefix"
     found=$(SLURM_CONF=/dev/null "$prefix/bin/slurmd" -V)
     if [[ $found != *" $release."* ]]; then
         echo "Debian's $suite now has $found, not $release. Update the table in $0." >&2
