@@ -23,7 +23,18 @@ class TestHTCondor(RigContract, RandomFaults):
         return HTCondorSite(htcondor)
 
 
-@only("in_order", "one_failure", "cancel_stage", "lost_reply", "files_go_in", "source_dir", "missing_and_unusable")
+@only(
+    "in_order",
+    "one_failure",
+    "cancel_stage",
+    "lost_reply",
+    "files_go_in",
+    "source_dir",
+    "missing_and_unusable",
+    "files_pass",
+    "slices",
+    "remote_input",
+)
 class TestHTCondorWithParcels(RigContract, RandomFaults):
     @pytest.fixture
     def site(self, htcondor):

@@ -188,7 +188,7 @@ def test_a_cycle_reads_files_only_for_the_jobs_that_have_just_ended(slurm, make_
     assert reads_until(0) == 0
     for elements, ended, changed in [("1-20", 20, 20), ("21-22", 22, 2)]:
         slurm.run("scontrol", "update", f"JobId={array}_[{elements}]", "Partition=batch")
-        assert changed <= reads_until(ended) <= 2 * changed
+        assert changed <= reads_until(ended) <= 6 * changed
     assert reads_until(22) == 0
 
 

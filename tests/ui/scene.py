@@ -124,6 +124,6 @@ class Scene:
         return self.log.take()
 
     def end(self, remains=None):
-        statuses = report.job_statuses(self.ledger, self.jobs, remains or {}, self.cluster)
+        statuses = [*report.job_statuses(self.ledger, self.jobs, self.jobs, remains or {}, self.cluster).values()]
         TaskObserver(self.ledger, self.log).ended(self, report.stage_result(self.ledger, statuses))
         return self.log.take()

@@ -10,7 +10,6 @@ from typing import Any
 from airflow_hpc_provider import exceptions
 from airflow_hpc_provider._core.engine.planning import request_in
 from airflow_hpc_provider._core.engine.progress import progress_of
-from airflow_hpc_provider._core.engine.roster import Roster
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
@@ -108,10 +107,10 @@ def job_statuses(
     return dict(zip(chosen, statuses, strict=True))
 
 
-def stage_result(roster: Roster, statuses: list[JobStatus], cause: str | None = None) -> StageExecutionResult:
-    """``cause`` is what ended the stage early, if something did."""
-    ledger = roster.ledger
-    dropped = {roster.jobs[slot].name for slot in ledger.growth.dropped & ledger.slots} if ledger.growth else ()
+def stage_result(
+    ledger: Ledger, statuses: list[JobStatus], cause: str | None = None, dropped: Collection[str] = ()
+) -> StageExecutionResult:
+    """``cause`` is what ended the stage early, if something did. ``dropped`` names the jobs that do not count."""
     failed = [status for status in statuses if status.status != COMPLETED and status.name not in dropped]
     message = "\n".join(filter(None, [cause, *(_account(ledger, failed, len(statuses)) if failed else ())]))
     return StageExecutionResult(

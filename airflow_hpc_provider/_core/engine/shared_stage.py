@@ -182,7 +182,7 @@ class SharedStage(Stage):
         self.stop_watching()
         if ledger.current.opening and not ledger.submissions:
             ledger.current.opening = False
-            self.archive(report.stage_result(self.roster, [], _NEVER_SENT))
+            self.archive(report.stage_result(ledger, [], _NEVER_SENT))
             with contextlib.suppress(HpcError):
                 await self._scheduler.staging.remove(ledger)
         result = await super()._work(self._declare) if time.time() >= ledger.current.not_before else None

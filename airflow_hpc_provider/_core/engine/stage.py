@@ -265,4 +265,5 @@ class Stage:
             fitted = results.within_limits([reports[slot] for slot in self.jobs])
             statuses, pinned = [each.status for each in fitted], any(each.pinned for each in fitted)
         ledger.pinned = pinned and ledger.rules.cleanup != "never"
-        return report.stage_result(roster, statuses, cause)
+        dropped = {self.jobs[slot].name for slot in ledger.growth.dropped & ledger.slots} if ledger.growth else ()
+        return report.stage_result(ledger, statuses, cause, dropped)

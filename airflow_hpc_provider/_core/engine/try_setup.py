@@ -70,6 +70,11 @@ class Declaration:
             patterns = sorted({spec.remote_script for spec in specs if spec.remote_script})
             scripts = await staging.read_scripts(patterns) if patterns else {}
             paths = sorted({each.remote for spec in specs for each in spec.inputs if each.remote})
+            if paths and not staging.shares_files:
+                raise InvalidStage(
+                    f"The remote input {paths[0]!r} cannot be used: this scheduler's jobs share no folder with us. "
+                    "Give it as a source, on the worker or in an object store."
+                )
             inputs = await staging.find_inputs(paths) if paths else {}
             return await asyncio.to_thread(make)
 

@@ -5,7 +5,7 @@
 hpc_revision=$1 hpc_job=$2
 hpc_name='' hpc_index='' hpc_kind=command hpc_text='' hpc_params='{}' hpc_function='' hpc_python=python3
 hpc_source='' hpc_image='' hpc_gpus='' hpc_sized='' hpc_args=() hpc_env=() hpc_setup=() hpc_inputs=()
-hpc_links=() hpc_binds=()
+hpc_links=()
 IFS= read -r hpc_spec <&9 || exit 1
 exec 9<&-
 eval "$hpc_spec"
@@ -54,7 +54,7 @@ hpc_link() {
     fi
     [ -e "$hpc_from" ] || { echo "airflow-hpc: the input $hpc_from is not there" >&2; return 1; }
     hpc_from=$(readlink -f "$hpc_from")
-    hpc_binds+=(--bind "$hpc_from")
+    hpc_inputs+=(--bind "$hpc_from")
     [ ! "$hpc_from" -ef "$hpc_path" ] || return 0
     [ ! -e "$hpc_job/linked" ] || [ ! -e "$hpc_path" ] || [ "$hpc_from" -nt "$hpc_job/linked" ] || return 0
     mkdir -p "${hpc_path%/*}" || return
@@ -64,8 +64,11 @@ hpc_link() {
         ln -s "$hpc_from" "$hpc_draft"
     fi && mv -fT "$hpc_draft" "$hpc_path"
 }
+# From here on, these are the options that show a container the linked inputs.
+hpc_inputs=()
 for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 3)); do hpc_link "${hpc_links[@]:hpc_at:3}" || exit 1; done
 [ "${#hpc_links[@]}" = 0 ] || : >"$hpc_job/linked"
+unset hpc_links
 
 # Where a site exports nothing to a job, srun would export nothing of env and setup to its steps.
 if [ -n "${SLURM_EXPORT_ENV:-}" ] && { [ "$hpc_kind" != script ] || [ -n "${hpc_env[*]}${hpc_setup[*]}" ]; }; then
@@ -168,6 +171,6 @@ if [ -n "$hpc_image" ]; then
         exit 127
     }
     hpc_argv=("$hpc_runtime" exec ${hpc_gpus:+--nv} --bind "${hpc_job%/*/*}" --bind "$PWD" --pwd "$PWD"
-        "${hpc_binds[@]}" "$hpc_image" "${hpc_argv[@]}")
+        "${hpc_inputs[@]}" "$hpc_image" "${hpc_argv[@]}")
 fi
 exec "${hpc_argv[@]}" "${hpc_args[@]}"

@@ -41,10 +41,8 @@ class Staging(ABC):
         raise InvalidStage("This scheduler has no files of its own to run. Use script instead of remote_script.")
 
     async def find_inputs(self, paths: Sequence[str]) -> Mapping[str, RemoteInput]:
-        raise InvalidStage(
-            f"The remote input {paths[0]!r} cannot be used: this scheduler's jobs share no folder with us. Give it as "
-            "a source, on the worker or in an object store."
-        )
+        """Asked only if it ``shares_files``."""
+        raise NotImplementedError
 
     async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
         """As ``collect``, for jobs without outputs and a caller that may store nothing. Empty if that cannot be."""

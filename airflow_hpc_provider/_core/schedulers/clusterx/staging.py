@@ -45,7 +45,7 @@ class ClusterxStaging(Staging):
         return await self._folder.read_scripts(patterns)
 
     async def find_inputs(self, paths: Sequence[str]) -> Mapping[str, RemoteInput]:
-        return await (self._folder.find_inputs if self.shares_files else super().find_inputs)(paths)
+        return await self._folder.find_inputs(paths)
 
     async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
         return await self.collect(Workspace(stage, NO_STORAGE, lambda: None), attempts)

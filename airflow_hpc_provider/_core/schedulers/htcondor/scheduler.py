@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from airflow_hpc_provider._core.model.answers import Accepted, Answer
 from airflow_hpc_provider._core.model.observations import Look
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.schedulers.batch.scheduler import BatchScheduler
 from airflow_hpc_provider._core.schedulers.htcondor.dialect import HTCondorDialect
@@ -17,6 +18,10 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable
 class HTCondorScheduler(BatchScheduler):
     dialect_class = HTCondorDialect
     _dialect: HTCondorDialect
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self.staging.shares_files = self._dialect.settings.shared_folder
 
     async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> Mapping[str, Answer]:
         answers = await super().submit(workspace, batches)
