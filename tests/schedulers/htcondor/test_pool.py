@@ -86,6 +86,16 @@ def test_parcel_holds_only_its_own_inputs_and_runs_outside_the_stage_folder(parc
         parcels.run_stage("s", [Job(command="true", working_dir="here")])
 
 
+def test_parcels_take_along_checkpoints_and_their_parents_outputs(parcels):
+    command = 'echo "$HPC_SLICE" >> state; [ "$HPC_SLICE" = 2 ] || exit 85'
+    jobs = [
+        Job(name="a", command=command, inputs=[{"text": "0\n", "path": "state"}], outputs="state"),
+        Job(command="cat state", inputs={"job": "a", "source": "state"}, outputs="state"),
+    ]
+    result = parcels.run_stage("s", jobs, {**FAST, "continue_on": 85})
+    assert result.job_statuses[1].stdout == "0\n1\n2\n", result.error_message
+
+
 def test_parcel_that_was_submitted_twice_runs_once(parcels, htcondor, trace):
     late = htcondor.faults.late_twin("condor_submit", stderr="Failed to connect")
     htcondor.faults.fail("condor_release", "Failed to connect")

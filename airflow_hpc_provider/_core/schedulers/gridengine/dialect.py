@@ -63,7 +63,7 @@ class GridEngineDialect(Dialect):
     logged: ClassVar = {"airflow-hpc: the job was refused memory": "out_of_memory"}
     element_id = "{id}.{element}"
     tools = ("gridengine_job.sh",)
-    dependencies = ("job", "each")
+    dependencies = ("job", "each", "array")
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
