@@ -43,7 +43,8 @@ class TestOlderRelease(Contract):
         stage_id = hook.submit_stage("s", [Job(command="#SBATCH -p down -J mine\ntrue")], FAST)
         (job,) = rig.live_jobs()
         rig.run("scancel", job.id)
-        wait_for(lambda: "CANCELLED" in rig.run("sacct", "-nPoState", "-j", job.id))
+        # For some seconds, its name there is "allocation".
+        wait_for(lambda: "mine|CANCELLED" in rig.run("sacct", "-nPoJobName,State", "-j", job.id))
         rig.faults.rewrite("squeue", "2,$d", times=None)
         assert endings(finish(hook, stage_id)) == [("cancelled", "cancelled")]
 
