@@ -182,6 +182,9 @@ def note_look(ledger: Ledger, observations: Mapping[int, Observation], now: floa
             elif sent and slot in submission.cancelling and slot not in first_doubted and seen.state in _KILLED:
                 # What our own cancelling looks like where the scheduler has no word for it, or no memory.
                 endings["cancelled", None].add(slot)
+            elif seen.unmet and submission.after:
+                # Slurm judges an element by its parent's whole array once it has forgotten that parent.
+                endings[RECALLED, None].add(slot)
             elif seen.provisional and now < first_doubted.get(slot, _FOREVER) + grace:
                 doubted[first_doubted.get(slot, math.ceil(now))].add(slot)
             else:

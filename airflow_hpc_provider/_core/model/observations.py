@@ -30,6 +30,8 @@ class Observation:
     address: str | None = None
     #: The exit code in its record.
     code: int | None = None
+    #: The scheduler removed it for a dependency that it thought could never be met.
+    unmet: bool = False
 
     @property
     def is_live(self) -> bool:

@@ -1,5 +1,7 @@
 """Jobs that wait for each other in Slurm's own queue."""
 
+import itertools
+
 import pytest
 
 from airflow_hpc_provider import Job
@@ -56,6 +58,25 @@ def test_nothing_is_left_waiting_when_a_parent_fails_and_nobody_watches(hook, sl
     hook._close()
     wait_for(lambda: not slurm.live_jobs())
     assert [job.reason for job in finish(hook, stage_id).job_statuses] == ["exit_code", *["upstream_failed"] * 2] * 2
+
+
+def test_a_child_that_slurm_gives_up_wrongly_is_sent_again(hook, slurm, trace):
+    stage_id = hook.submit_stage("s", [Job(name="a", command=trace.wait), Job(command=trace.count, after="a")], FAST)
+    child = hook.check_status(stage_id, "job_1").native_id
+    other = slurm.run("sbatch", "--parsable", "--hold", "--wrap=true").strip()
+    slurm.run("scontrol", "update", f"JobId={child}", f"Dependency=afterok:{other}")
+    slurm.run("scancel", other)
+    wait_for(lambda: len(slurm.live_jobs()) == 1)
+    trace.go()
+    result = finish(hook, stage_id)
+    assert (result.success, result.job_statuses[1].attempts, trace.runs()) == (True, 1, ["job_1"])
+
+
+def test_max_concurrent_holds_across_the_steps(hook, trace):
+    command = f"echo + >> {trace.here}/load; sleep 0.3; echo - >> {trace.here}/load"
+    jobs = [{**job, "command": command} for job in chains(trace, 3)]
+    assert hook.run_stage("s", jobs, {**FAST, "max_concurrent": 2}).success
+    assert max(itertools.accumulate(1 if line == "+" else -1 for line in trace.lines("load"))) <= 2
 
 
 def test_scripts_keep_their_own_arrays_and_dependencies(hook, slurm, trace):

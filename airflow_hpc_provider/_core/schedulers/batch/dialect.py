@@ -31,6 +31,7 @@ class Dialect(ABC):
     #: By regular expression, the reasons that the scheduler writes at the end of a job's output.
     logged: ClassVar[Mapping[str, str]] = {}
     element_id: ClassVar[str] = "{id}_{element}"
+    array_limit: ClassVar[str] = "limit on arrays"
     #: Files of ``remote`` that its commands need, beside the wrapper.
     tools: ClassVar[tuple[str, ...]] = ()
     #: What a submission can wait for: a ``job`` that is no array, one ``element`` of an array, and ``each`` element's
@@ -78,8 +79,8 @@ class Dialect(ABC):
 
     # The rest is optional.
 
-    def may_wait(self, job: FrozenJob) -> bool:
-        """False if the job has dependencies of its own, which ours would replace. It is then kept back."""
+    def may_wait(self, job: FrozenJob, throttle: int | None) -> bool:
+        """False keeps a job back until its parents have completed, as when our dependencies would replace its own."""
         return True
 
     def arrays(self) -> Query[int]:

@@ -60,7 +60,11 @@ class Submitter:
         if not batch.submission.after:
             return True
         places = {tuple(BatchNotes.of(each).clusters) for each in (batch.submission, *parents_of(stage, batch))}
-        return len(places) == 1 and len(places.pop()) <= 1 and self._dialect.may_wait(batch.jobs[0])
+        return (
+            len(places) == 1
+            and len(places.pop()) <= 1
+            and self._dialect.may_wait(batch.jobs[0], batch.submission.throttle)
+        )
 
     async def _send(self, stage: StageRef, batches: Sequence[Batch], *, again: bool = False) -> dict[str, Answer]:
         """All in one round trip, up to the first that is not accepted."""
@@ -119,7 +123,7 @@ class Submitter:
             return "Put it on the PATH with the connection's login_setup, or give its path in commands."
         if meaning is Refusal.ARRAY_SIZE:
             limit = await self._node.ask(self._dialect.arrays())
-            return f"Keep the script's array within the site's limit on arrays (MaxArraySize): indexes up to {limit}."
+            return f"Keep the script's array within the site's {self._dialect.array_limit}: indexes up to {limit}."
         if len(batch.jobs) > 1 and "array" in said.lower():
             return "If the site forbids arrays, set arrays to false in the connection."
         return await self._node.queue_advice(batch.jobs[:1])

@@ -84,6 +84,10 @@ class GridEngineDialect(Dialect):
         if posixpath.basename(shell) not in ("sh", "bash") and not payload.text.startswith(b"#!"):
             raise InvalidStage(f"Grid Engine's -S does not reach the script. Begin it with the line #!{shell}.")
 
+    def may_wait(self, job: FrozenJob, throttle: int | None) -> bool:
+        # It overshoots -tc when an array's tasks become ready out of order.
+        return throttle is None
+
     def version(self) -> str:
         qstat = self.program("qstat")
         return f'{qstat} -u "$(id -un)" -s z >/dev/null && {qstat} -help | sed -n 1p'

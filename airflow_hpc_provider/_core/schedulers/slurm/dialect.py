@@ -44,6 +44,7 @@ class SlurmDialect(Dialect):
         replies.OUT_OF_REACH: Refusal.UNCLEAR,
         r".": Refusal.FINAL,
     }
+    array_limit = "limit on arrays (MaxArraySize)"
     dependencies = ("job", "element", "each", "array")
     logged: ClassVar = {
         r"error: .*(?:xceeded (?:job |step )?memory limit|oom[-_]kill event)": "out_of_memory",
@@ -65,7 +66,7 @@ class SlurmDialect(Dialect):
         if job.header or job.request.options:
             job.header, job.request = options.admit(job.header, job.request)
 
-    def may_wait(self, job: FrozenJob) -> bool:
+    def may_wait(self, job: FrozenJob, throttle: int | None) -> bool:
         return options.settings(job.header, job.request).keys().isdisjoint({"dependency", "kill-on-invalid-dep"})
 
     def version(self) -> str:

@@ -150,5 +150,7 @@ def _observation(word: str, reason: str, start: str, end: str) -> Observation:
     if state == "queued" and reason:
         plain = next((text for code, text in _WAITS.items() if reason.startswith(code)), None)
         note = reason if plain is None else plain if reason == "None" else f"{plain} ({reason})"
+    if state == "cancelled" and reason == "DependencyNeverSatisfied":
+        return Observation(state, note="was removed, as a job that it waits for has failed", unmet=True)
     ended = end.isdigit() and state not in ("queued", "running")
     return Observation(state, False, note, float(start) if start.isdigit() else None, float(end) if ended else None)
