@@ -13,7 +13,7 @@ from airflow_hpc_provider._core.engine import report
 from airflow_hpc_provider._core.engine.progress import note_look
 from airflow_hpc_provider._core.model.ledger import Ledger, Rules, Submission, Try
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
-from airflow_hpc_provider._core.model.observations import LogPiece
+from airflow_hpc_provider._core.model.observations import JobFiles, LogPiece
 from airflow_hpc_provider._core.model.site import Site
 
 TASK = {"dag_id": "dag", "run_id": "run", "task_id": "task", "map_index": -1}
@@ -59,13 +59,16 @@ class Cluster:
     title = "Slurm on login"
 
     def __init__(self, job_url):
-        self.scheduler = self
+        self.scheduler = self.staging = self
         self.site = Site(job_url=job_url)
         self.poll_seconds = 0.25
         self.printed = {}
 
     def native_id(self, submission, element):
         return submission.native_id if len(submission.slots) == 1 else f"{submission.native_id}_{element}"
+
+    async def preview(self, ledger, attempts):
+        return {each.job.slot: JobFiles(objectives=each.job.slot) for each in attempts}
 
     async def read_logs(self, ledger, requests):
         texts = [self.printed.get((each.slot, each.stream), b"") for each in requests]
@@ -94,6 +97,7 @@ class Scene:
         )
         self.cluster = Cluster(job_url)
         self.tracker = SimpleNamespace(watcher=self.cluster)
+        self.roster = SimpleNamespace(reports=[])
         self.log = Lines()
 
     def submit(self, slots=None, attempt=1, ago=60):

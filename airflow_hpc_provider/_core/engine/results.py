@@ -15,9 +15,12 @@ from airflow_hpc_provider.models.results import JobStatus
 
 
 async def collect(
-    roster: Roster, scheduler: Scheduler, workspace: Workspace, attempts: Sequence[Attempt]
+    roster: Roster, scheduler: Scheduler, workspace: Workspace, attempts: Sequence[Attempt], *, final: bool
 ) -> dict[int, JobFiles]:
-    """A completed job whose results cannot be used has failed after all, and may then be retried."""
+    """A completed job whose results cannot be used has failed after all, and may then be retried.
+
+    The scheduler is asked for its figures only by the ``final`` reading.
+    """
     ledger = roster.ledger
     attempts = sorted((each for each in attempts if each.submission.native_id), key=lambda each: each.job.index)
     if not attempts:
@@ -25,7 +28,8 @@ async def collect(
     files = dict(await scheduler.staging.collect(workspace, attempts))
     # The result does not wait for mere figures.
     with contextlib.suppress(ClusterUnreachable):
-        await scheduler.add_usage(ledger, attempts, files)
+        if final:
+            await scheduler.add_usage(ledger, attempts, files)
         repeated = {each.job.slot: each.job for each in attempts if each.submission.attempt > 1}
         earlier = [each for past in report.attempts_of(ledger, repeated).values() for each in past[:-1]]
         records = await scheduler.staging.read_records(ledger, earlier) if earlier else {}

@@ -96,7 +96,7 @@ class SharedStage(Stage):
     def _start_reporting(self) -> None:
         if self.ledger.growth is None:
             self.stop_watching()
-            self.ledger.growth = Growth()
+            self.ledger.growth, self._files = Growth(), {}
             if self.ledger.archived and (stored := self._store.read(RESULT)):
                 # These verdicts have been given, and the files may be gone.
                 statuses = zip(self.jobs, StageExecutionResult.model_validate_json(stored).job_statuses, strict=False)

@@ -231,7 +231,8 @@ class Stage:
     async def _read_ended(self) -> None:
         """Read what the jobs that have ended since the last time left, in one batch."""
         attempts = self._unread()
-        files = await results.collect(self.roster, self._scheduler, self._workspace(), attempts)
+        final = self.ledger.growth is not None
+        files = await results.collect(self.roster, self._scheduler, self._workspace(), attempts, final=final)
         self._files |= {
             (each.submission.token, each.job.slot): files.get(each.job.slot, JobFiles()) for each in attempts
         }
@@ -250,7 +251,7 @@ class Stage:
         """All jobs without a report together, so that they share the limits of a stage fairly."""
         jobs = {slot: self.jobs[slot] for slot in self.ledger.slots - self.ledger.settled}
         attempts = report.latest_attempts(self.ledger, jobs)
-        files = await results.collect(self.roster, self._scheduler, self._workspace(), attempts)
+        files = await results.collect(self.roster, self._scheduler, self._workspace(), attempts, final=True)
         self.tracker.draw_conclusions()
         return files
 

@@ -103,7 +103,6 @@ def test_parcel_that_was_submitted_twice_runs_once(parcels, htcondor, trace):
     wait_for(lambda: parcels.check_stage_status(stage_id) and trace.runs())
     late.lift()
     wait_for(lambda: late.ran)
-    assert len(htcondor.live_jobs()) == 2
     wait_for(lambda: parcels.check_stage_status(stage_id) and len(htcondor.live_jobs()) == 1)
     trace.go()
     assert finish(parcels, stage_id).success

@@ -2,10 +2,12 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
+from airflow_hpc_provider._core.model.references import StageRef
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.model.slots import format_ranges
 from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
@@ -125,13 +127,15 @@ class UniSchedulerDialect(Dialect):
         return Query(":", lambda _: given) if given else Query(f"{self.program('jjobs')} -V", _array_limit)
 
     def history(self, tickets: Sequence[Ticket]) -> Query[list[Row] | None] | None:
-        # It searches every event log and gives no figures, so it is asked only for an ending that is not known.
-        ids = _ids([ticket for ticket in tickets if ticket.submission.is_live])
+        ids = _ids(tickets)
         return Query(f"{self.program('jhist')} -a -l -n 0 {ids} </dev/null", replies.history_rows) if ids else None
 
 
 class UniSchedulerScheduler(BatchScheduler):
     dialect_class = UniSchedulerDialect
+
+    async def add_usage(self, stage: StageRef, attempts: Sequence[Attempt], files: Mapping[int, JobFiles]) -> None:
+        """``jhist`` searches every event log and gives no figures, so it is asked only for an unknown ending."""
 
 
 def _array_limit(reply: Reply) -> int:
