@@ -72,6 +72,12 @@ def test_another_hook_reopens_an_ended_stage_unless_it_was_cleaned_up(hook, tmp_
     assert [job.status for job in other.as_completed(cleaned)] == ["completed"]
 
 
+def test_a_stream_of_added_jobs_is_watched_too(hook):
+    stage_id = hook.submit_stage("s", [Job(command="true")], FAST)
+    wait_for(lambda: hook.add_jobs(stage_id, [Job(command="true")]) or hook.list_stages()[0].completed_jobs, interval=0)
+    assert finish(hook, stage_id).success
+
+
 def test_run_stage_cancels_at_its_timeout(hook, trace):
     with pytest.raises(StageTimeout, match="is cancelled"):
         hook.run_stage("s", [Job(command=trace.linger)], FAST, timeout=3)

@@ -127,7 +127,7 @@ def test_a_stage_whose_looks_fail_does_not_quicken_the_polls(slurm, hook):
 
 def test_an_ending_brings_the_look_forward_and_costs_few_queries(slurm, make_hook, monkeypatch):
     # Left to the timetable, the first look would come long after this test's time limit.
-    monkeypatch.setattr("airflow_hpc_provider._core.engine.timetable._FIRST_LOOK", 3600)
+    monkeypatch.setattr("airflow_hpc_provider._core.engine.timetable.FIRST_LOOK", 3600)
     hook = make_hook(SlurmHook, slurm.connection())
 
     assert hook.run_stage("short", [{"command": "sleep 4"}] * 2, {"poll_interval": 3600}).success

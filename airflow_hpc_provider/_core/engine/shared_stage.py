@@ -14,6 +14,7 @@ from airflow_hpc_provider._core.engine.progress import awaits_proposal, progress
 from airflow_hpc_provider._core.engine.roster import Report
 from airflow_hpc_provider._core.engine.stage import Declare, Stage
 from airflow_hpc_provider._core.engine.store import LEDGER, RESULT, FolderStore, ledger_text, load_ledger
+from airflow_hpc_provider._core.engine.timetable import FIRST_LOOK
 from airflow_hpc_provider._core.engine.tracker import Log, Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.engine.watcher import Watcher
@@ -69,6 +70,11 @@ class SharedStage(Stage):
                 return
             self._start_reporting()
             self.stop_watching()
+            # Each submission puts the next look off, so a stream of them would see no job end.
+            is_overdue = time.time() > ledger.looked_at + min(ledger.rules.poll_interval, FIRST_LOOK)
+            if is_overdue and any(ledger.watched()) and self.tracker.watcher.is_rested(ledger):
+                with contextlib.suppress(ClusterUnreachable):
+                    await self.tracker.look(by=time.time())
             await growing.add(self.roster, self._scheduler, self._workspace(), declaration)
             self._store.delete(RESULT)
             ledger.archived = False

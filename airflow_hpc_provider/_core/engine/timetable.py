@@ -9,7 +9,7 @@ from airflow_hpc_provider._core.model.site import Site
 
 # A stage is looked at every tenth of its age, and its files are watched for hints in between while it is young.
 _SLOWING = 10
-_FIRST_LOOK = 5
+FIRST_LOOK = 5
 _YOUTH = 300
 # Each look costs the triggerer CPU, so a crowd of young stages is looked at less often than one.
 _LOOKS_A_SECOND = 80
@@ -41,7 +41,7 @@ def appointment(
 
     # A job that ends just as one poll begins is reported when the next has finished.
     longest = max(ledger.rules.poll_interval - 2 * poll_seconds, ledger.rules.poll_interval / 2)
-    shortest = 0 if stopping else max(_FIRST_LOOK, crowd / _LOOKS_A_SECOND)
+    shortest = 0 if stopping else max(FIRST_LOOK, crowd / _LOOKS_A_SECOND)
     gap = min(max((now - born) / _SLOWING, shortest), longest)
     if any(submission.doubted for submission in ledger.submissions):
         gap = min(gap, site.grace_period / _SLOWING)
