@@ -2,6 +2,7 @@
 
 import pytest
 
+from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from tests.operators.scenes import MARKS, side_by_side
 
 pytestmark = MARKS
@@ -48,7 +49,7 @@ def test_a_try_that_ends_in_propose_keeps_the_finished_work(scene, trouble):
 @side_by_side
 def test_clear_in_the_middle_of_a_chain_reuses_what_is_done(scene):
     chain(scene, reuse_completed=True)
-    scene.clear()
+    scene.clear(**({"keep_task_state": True} if SINCE_3_4 else {}))
     scene.wait_for_runs(a=1, b=2)
     scene.succeeds(tries=2, a=1, b=2, c=1)
 
