@@ -4,6 +4,7 @@ import base64
 import time
 import zlib
 
+from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from tests.operators.scenes import MARKS, TASK
 
 pytestmark = MARKS
@@ -62,7 +63,7 @@ def test_triggerer_replaced_while_stalled_and_then_its_replacement_killed(busy_a
     replacement = busy_airflow.start_triggerer()
     scene.wait_until_watched(since=since)
     stalled.resume()
-    scene.wait_for_log("invoking on_kill")
+    scene.wait_for_log("without on_kill" if SINCE_3_4 else "invoking on_kill")
     scene.wait_for_log("trigger completed")
 
     # If the replacement missed a heartbeat, it was the one that gave way, and the trigger does not start again.
