@@ -183,7 +183,7 @@ def note_look(ledger: Ledger, observations: Mapping[int, Observation], now: floa
                 # What our own cancelling looks like where the scheduler has no word for it, or no memory.
                 endings["cancelled", None].add(slot)
             elif seen.unmet and submission.after:
-                # Slurm judges an element by its parent's whole array once it has forgotten that parent.
+                # A scheduler that has forgotten a parent may give its child up wrongly. The ledger knows better.
                 endings[RECALLED, None].add(slot)
             elif seen.provisional and now < first_doubted.get(slot, _FOREVER) + grace:
                 doubted[first_doubted.get(slot, math.ceil(now))].add(slot)

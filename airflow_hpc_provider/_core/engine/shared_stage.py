@@ -103,9 +103,9 @@ class SharedStage(Stage):
         if self.ledger.growth is None:
             self.stop_watching()
             self.ledger.growth, self._files = Growth(), {}
-            if self.ledger.archived and (stored := self._store.read(RESULT)):
+            if archived := self.archived_result():
                 # These verdicts have been given, and the files may be gone.
-                statuses = zip(self.jobs, StageExecutionResult.model_validate_json(stored).job_statuses, strict=False)
+                statuses = zip(self.jobs, archived.job_statuses, strict=False)
                 known = {"stage_id": self.ledger.stage_id}
                 pinned = self.ledger.pinned
                 self.roster.report(
@@ -256,18 +256,11 @@ class SharedStages:
         for file in self._state_dir.glob(f"*/{LEDGER}.json"):
             store = FolderStore(file.parent)
             with contextlib.suppress(UnknownFormat):
-                if (ledger := load_ledger(store)) and (ledger.scheduler, ledger.conn_id) == (
-                    self._scheduler,
-                    self._conn_id,
-                ):
-                    stored = store.read(RESULT) if ledger.archived else None
-                    status, stage = (
-                        stage_status(ledger),
-                        Stage(Tracker(self.watcher, ledger, self._log), store, storage),
-                    )
-                    status.job_statuses = (
-                        StageExecutionResult.model_validate_json(stored).job_statuses if stored else stage.statuses()
-                    )
+                ledger = load_ledger(store)
+                if ledger and (ledger.scheduler, ledger.conn_id) == (self._scheduler, self._conn_id):
+                    stage = Stage(Tracker(self.watcher, ledger, self._log), store, storage)
+                    status, archived = stage_status(ledger), stage.archived_result()
+                    status.job_statuses = archived.job_statuses if archived else stage.statuses()
                     found.append((min((each.submitted_at for each in ledger.submissions), default=0), status))
         return [status for _, status in sorted(found, key=lambda pair: pair[0])]
 

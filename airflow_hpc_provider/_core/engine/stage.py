@@ -97,6 +97,10 @@ class Stage:
         self.ledger.archived = True
         self.save()
 
+    def archived_result(self) -> StageExecutionResult | None:
+        stored = self._store.read(RESULT) if self.ledger.archived else None
+        return StageExecutionResult.model_validate_json(stored) if stored else None
+
     async def clean_up(self, result: StageExecutionResult) -> None:
         """Remove the stage's files if its policy says so. The result is stored first, for a try that follows."""
         if self.ledger.rules.cleanup != "on_success" or not result.success:
@@ -131,8 +135,8 @@ class Stage:
         if not self.ledger.current.opening:
             growing.compact(self.roster, shares_files=self._scheduler.staging.shares_files)
         while await self._advance(declare):
-            if self.ledger.archived and (stored := self._store.read(RESULT)):
-                return StageExecutionResult.model_validate_json(stored)
+            if archived := self.archived_result():
+                return archived
             with self._working():
                 files = await self._collect()
                 if progress_of(self.ledger).over:

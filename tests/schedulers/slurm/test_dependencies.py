@@ -7,20 +7,13 @@ import pytest
 from airflow_hpc_provider import Job
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
-from tests.contract.suite import FAST, Trace, finish
+from tests.contract.suite import FAST, finish
 from tests.rigs.waiting import wait_for
 
 
 @pytest.fixture
 def hook(make_hook, slurm):
     return make_hook(SlurmHook, slurm.connection(**QUICK))
-
-
-@pytest.fixture
-def trace(tmp_path):
-    trace = Trace(tmp_path / "trace")
-    yield trace
-    trace.go()
 
 
 def chains(trace, count, first="true"):
