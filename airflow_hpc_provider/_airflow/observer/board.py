@@ -4,7 +4,7 @@ It passes from worker to trigger and back through XCom. No verdict rests on it, 
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -167,7 +167,7 @@ class Board:
             row.ids = [scheduler.native_id(submission, element) for element in range(1, len(row.slots) + 1)]
 
 
-def _inherit(row: Row, submission: Submission, adopted: set[int]) -> None:
+def _inherit(row: Row, submission: Submission, adopted: Set[int]) -> None:
     """What started or ended in an earlier try was told and counted there."""
     outcomes = submission.outcomes()
     for at, slot in enumerate(row.slots):

@@ -10,12 +10,13 @@ from collections.abc import Collection, Iterator, Sequence
 from airflow_hpc_provider._core.engine.progress import SlotProgress, mark_cancelling
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED, UPSTREAM_FAILED
+from airflow_hpc_provider._core.model.slots import Slots
 
 # Beyond these, jobs are kept back until they can go out together: a scheduler checks every dependency again and again.
 _MOST_SUBMISSIONS_OF_A_KIND = 20
 _MOST_NAMED = 100
 
-After = dict[str, set[int]]
+After = dict[str, Slots]
 
 
 def withdraw_descendants(ledger: Ledger, now: float) -> None:
@@ -23,10 +24,10 @@ def withdraw_descendants(ledger: Ledger, now: float) -> None:
     if not ledger.after:
         return
     latest = list(_latest(ledger))
-    sound = set(ledger.growth.settled.get(COMPLETED, ())) if ledger.growth else set()
+    sound = Slots(ledger.growth.settled.get(COMPLETED, ())) if ledger.growth else Slots()
     sound.update(*(own & (sub.live | sub.ended_by([COMPLETED])) for sub, own in latest))
     below = ledger.graph.descendants(ledger.slots - sound) - ledger.settled
-    may_have_run = ledger.graph.descendants(set().union(*(own & sub.ended_by(["bad_output"]) for sub, own in latest)))
+    may_have_run = ledger.graph.descendants(Slots.joined(own & sub.ended_by(["bad_output"]) for sub, own in latest))
     mark_cancelling(ledger, below, now)
     for submission, own in latest:
         left_alone = submission.ended_by([RECALLED, UPSTREAM_FAILED])
@@ -45,14 +46,14 @@ class Lookahead:
         self._kinds = kinds
         self._places: dict[int, tuple[Submission, int]] = {}
         self._parents: dict[int, frozenset[int]] = {}
-        turns, free = {}, set(progress.waiting)
+        turns, free = {}, Slots(progress.waiting)
         for turn, (submission, own) in enumerate(_latest(ledger)):
             turns.update(dict.fromkeys(own, turn))
             free -= (own & submission.tried) - submission.ended_by([UPSTREAM_FAILED])
             if submission.native_id:
                 queued = (own & submission.live) - submission.cancelling
                 self._places.update((s, (submission, at)) for s, at in submission.elements().items() if s in queued)
-        completed = progress.ended.get(COMPLETED, set())
+        completed = progress.ended.get(COMPLETED, Slots())
         for slot in free:
             parents = frozenset(ledger.graph.parents.get(slot, set()) - completed)
             # One that came back from waiting for these very attempts would come back again.
@@ -61,8 +62,8 @@ class Lookahead:
                 self._parents[slot] = parents
 
     @property
-    def slots(self) -> set[int]:
-        return set(self._parents)
+    def slots(self) -> Slots:
+        return Slots(self._parents)
 
     def split(self, alike: Sequence[int]) -> Iterator[tuple[list[int], After]]:
         """Jobs that could share a submission, in groups that can wait together. The rest is left out."""
@@ -72,7 +73,7 @@ class Lookahead:
         by_parents = defaultdict(list)
         for tokens, slots in by_tokens.items():
             if "each" in self._kinds and self._are_aligned(slots):
-                yield slots, {token: set() for token in tokens}
+                yield slots, {token: Slots() for token in tokens}
             else:
                 for slot in slots:
                     by_parents[self._parents[slot]].append(slot)
@@ -85,7 +86,7 @@ class Lookahead:
         return len(slots) > 1 and all(at == element and len(sub.slots) == len(slots) for at, sub, element in places)
 
     def _naming(self, parents: Collection[int]) -> After | None:
-        after, sizes = defaultdict(set), {}
+        after, sizes = defaultdict[str, Slots](Slots), {}
         for submission, element in map(self._places.__getitem__, parents):
             after[submission.token].add(element)
             sizes[submission.token] = len(submission.slots)
@@ -98,9 +99,9 @@ class Lookahead:
         return dict(after) if named <= _MOST_NAMED else None
 
 
-def _latest(ledger: Ledger) -> Iterator[tuple[Submission, set[int]]]:
+def _latest(ledger: Ledger) -> Iterator[tuple[Submission, Slots]]:
     """Newest first, each with the jobs that it was the last to hold."""
-    unseen = set(ledger.slots)
+    unseen = Slots(ledger.slots)
     for submission in reversed(ledger.submissions):
         if own := unseen & submission.slots:
             unseen -= own

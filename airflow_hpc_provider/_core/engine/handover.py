@@ -19,13 +19,13 @@ _ERRORS: dict[str, type[HpcError]] = {
 
 
 class _Progress(BaseModel):
-    running: Slots = Field(default_factory=set)
+    running: Slots = Field(default_factory=Slots)
     ended: dict[str, Slots] = Field(default_factory=dict)
     codes: dict[int, Slots] = Field(default_factory=dict)
     notes: dict[str, str] = Field(default_factory=dict)
     own_notes: dict[str, Slots] = Field(default_factory=dict)
     doubted: dict[int, Slots] = Field(default_factory=dict)
-    cancelling: Slots = Field(default_factory=set)
+    cancelling: Slots = Field(default_factory=Slots)
     throttle: int | None = None
     handle: dict[str, Any] = Field(default_factory=dict)
 
@@ -34,7 +34,7 @@ class _Event(BaseModel):
     stage_id: str
     looked_at: float
     submissions: dict[str, _Progress] = Field(default_factory=dict)
-    withdrawn: Slots = Field(default_factory=set)
+    withdrawn: Slots = Field(default_factory=Slots)
     cancelled_at: float | None = None
     throttle_refusal: str | None = None
     error: tuple[str, str] | None = None

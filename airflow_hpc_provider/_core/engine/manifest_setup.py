@@ -11,6 +11,7 @@ from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.model.ledger import Growth, Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, dump_manifest
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.sources import dependencies
 from airflow_hpc_provider._core.sources.freeze import require_distinct
 from airflow_hpc_provider._core.staging.base import Workspace
@@ -40,17 +41,17 @@ async def open_try(
     spares = growing.spares_of(old) if grown and cleared and reusing else {}
     if grown and cleared:
         earlier = {digest: spare.slot for digest, spare in spares.items()}
-    keep = {earlier[job.digest] for job in jobs + added if job.digest in earlier}
+    keep = Slots(earlier[job.digest] for job in jobs + added if job.digest in earlier)
     tracker.require_cancel_in_time()
-    if not await try_setup.retire(tracker, set() if cleared else keep):
+    if not await try_setup.retire(tracker, Slots() if cleared else keep):
         return None
     if not earlier and (ledger.submissions or outdated):
         ledger = tracker.ledger = try_setup.afresh(ledger)
     try_setup.assign_slots(ledger, jobs, earlier)
     dependencies.bind(jobs, {})
 
-    slots, revision = {job.slot for job in jobs + added}, try_setup.new_revision()
-    completed, live = progress_of(ledger).ended.get(COMPLETED, set()), live_slots(ledger)
+    slots, revision = Slots(job.slot for job in jobs + added), try_setup.new_revision()
+    completed, live = progress_of(ledger).ended.get(COMPLETED, Slots()), live_slots(ledger)
     if slots & completed or live:
         tracker.log.info(
             "Keeping %d completed job(s) and attaching to %d live one(s).", len(slots & completed), len(live)
@@ -80,7 +81,7 @@ async def open_try(
     return roster
 
 
-def _link(ledger: Ledger, jobs: Sequence[FrozenJob], added: Sequence[FrozenJob], completed: set[int]) -> None:
+def _link(ledger: Ledger, jobs: Sequence[FrozenJob], added: Sequence[FrozenJob], completed: Slots) -> None:
     """An added job keeps its parents. If one has since left the stage unfinished, it is given up."""
     parents: Mapping[int, set[int]] = ledger.graph.parents
     ledger.unlink_all()

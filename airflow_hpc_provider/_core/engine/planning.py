@@ -11,6 +11,7 @@ from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.model.site import Site
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Batch
 
 # The ledger is stored before and after each round of submissions.
@@ -44,7 +45,7 @@ def _submissions(
     split: Callable[[list[int]], Iterable[tuple[list[int], After]]],
 ) -> list[Submission]:
     """Jobs go together when they ask for the same and have the same past."""
-    rules, wanted = ledger.rules, set(due)
+    rules, wanted = ledger.rules, Slots(due)
     past = [sub for sub in ledger.submissions if not wanted.isdisjoint(sub.slots)]
     attempts = Counter(chain.from_iterable(sub.tried & wanted for sub in past))
     slices, *shortages = (
@@ -63,7 +64,7 @@ def _submissions(
     def submission(slots: list[int], after: After) -> Submission:
         job = jobs[slots[0]]
         made = Submission(
-            slots=set(slots), attempt=attempts[job.slot] + 1, try_number=ledger.current.number, submitted_at=now
+            slots=Slots(slots), attempt=attempts[job.slot] + 1, try_number=ledger.current.number, submitted_at=now
         )
         made.revision, made.after, made.slice = job.revision, after, slices[job.slot] + 1
         if rules.warn_before and (walltime := request_in(ledger, made, job).walltime):

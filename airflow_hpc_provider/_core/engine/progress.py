@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
 from airflow_hpc_provider._core.model.answers import Accepted
@@ -10,6 +10,7 @@ from airflow_hpc_provider._core.model.graph import Graph
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import LIVE_STATES, Observation
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED, UPSTREAM_FAILED, status_of
+from airflow_hpc_provider._core.model.slots import Slots, Tally
 from airflow_hpc_provider.models.results import StageStatus
 
 _FOREVER = 2**62
@@ -21,20 +22,20 @@ class SlotProgress:
     """The manifest's slots, each in exactly one of ``due``, ``waiting``, ``live`` and ``ended``."""
 
     #: To be submitted, for the first time or again.
-    due: set[int]
-    live: set[int]
-    running: set[int]
+    due: Slots
+    live: Slots
+    running: Slots
     #: Those that will not run again in this try, by outcome.
-    ended: dict[str, set[int]]
+    ended: dict[str, Slots]
     total: int
     needed: int = 0
     #: Those of ``due`` that go on with another slice.
-    continuing: set[int] = field(default_factory=set)
+    continuing: Slots = field(default_factory=Slots)
     #: Not in the queue, and what becomes of them is up to other jobs.
-    waiting: set[int] = field(default_factory=set)
+    waiting: Slots = field(default_factory=Slots)
 
     @property
-    def unfinished(self) -> set[int]:
+    def unfinished(self) -> Slots:
         return self.due | self.waiting | self.live
 
     @property
@@ -52,19 +53,20 @@ class SlotProgress:
 
 def progress_of(ledger: Ledger) -> SlotProgress:
     growth, settled = ledger.growth, ledger.settled
-    dropped = growth.dropped if growth else set()
+    dropped = growth.dropped if growth else Slots()
     unseen, withdrawn = ledger.slots - settled, ledger.current.withdrawn | dropped
-    ended: dict[str, set[int]] = defaultdict(set)
-    progress = SlotProgress(set(), set(), set(), ended, len(ledger.slots))
+    ended: dict[str, Slots] = defaultdict(Slots)
+    progress = SlotProgress(Slots(), Slots(), Slots(), ended, len(ledger.slots))
     for submission in reversed(ledger.submissions):
-        latest = unseen & submission.tried
+        if not (latest := unseen & submission.tried):
+            continue
         unseen -= latest
         progress.live |= latest & submission.live
         progress.running |= latest & submission.running
         for outcome, slots in submission.ended.items():
             ended[outcome] |= latest & slots
 
-    failed = set().union(*(slots for outcome, slots in ended.items() if outcome != COMPLETED))
+    failed = Slots.joined(slots for outcome, slots in ended.items() if outcome != COMPLETED)
     again, progress.continuing = _to_run_again(ledger, failed - withdrawn)
     _take_out(ended, again)
     progress.due = (unseen - withdrawn) | again
@@ -80,12 +82,12 @@ def progress_of(ledger: Ledger) -> SlotProgress:
     return progress
 
 
-def _to_run_again(ledger: Ledger, failed: set[int]) -> tuple[set[int], set[int]]:
+def _to_run_again(ledger: Ledger, failed: Slots) -> tuple[Slots, Slots]:
     """Those of the failed jobs that this try owes a run, and those of them for which it is another slice."""
     current, rules = ledger.current, ledger.rules
-    again, retried, continued = set[int](), set[int](), set[int]()
-    spent, slices = Counter[int](), Counter[int]()
-    unseen, adopted = set(failed), set(current.adopted)
+    again, retried, continued = Slots(), Slots(), Slots()
+    spent, slices = Tally(), Tally()
+    unseen, adopted = Slots(failed), Slots(current.adopted)
     for submission in reversed(ledger.submissions) if failed else ():
         if own := failed & submission.tried:
             latest, cut = own & unseen, own & submission.ended_by(rules.continue_on)
@@ -97,19 +99,19 @@ def _to_run_again(ledger: Ledger, failed: set[int]) -> tuple[set[int], set[int]]
             if submission.try_number != current.number:
                 own &= adopted
                 adopted -= own
-            slices.update(own & cut)
-            spent.update(own - cut - void)
-    again |= {slot for slot in failed - continued if spent[slot] <= (rules.retry_max if slot in retried else 0)}
-    continued = {slot for slot in continued if slices[slot] < rules.max_slices}
+            slices.add(own & cut)
+            spent.add(own - cut - void)
+    again |= ((failed - spent.above(0)) | (retried - spent.above(rules.retry_max))) - continued
+    continued -= slices.above(rules.max_slices - 1)
     return again | continued, continued
 
 
-def _heed_parents(progress: SlotProgress, graph: Graph, withdrawn: set[int], settled: set[int]) -> None:
+def _heed_parents(progress: SlotProgress, graph: Graph, withdrawn: Slots, settled: Slots) -> None:
     ended = progress.ended
     # An ending means nothing while a parent's is open: the scheduler may only have given up waiting.
     progress.waiting = graph.descendants(progress.due | progress.live) - progress.live - settled - withdrawn
     _take_out(ended, progress.waiting)
-    failed = set().union(*(slots for outcome, slots in ended.items() if status_of(outcome) == "failed"))
+    failed = Slots.joined(slots for outcome, slots in ended.items() if status_of(outcome) == "failed")
     cancelled = ended["cancelled"] | ended[UPSTREAM_FAILED]
     doomed = (graph.descendants(failed) | (graph.descendants(cancelled) - withdrawn)) - progress.live - settled
     _take_out(ended, doomed)
@@ -120,7 +122,7 @@ def _heed_parents(progress: SlotProgress, graph: Graph, withdrawn: set[int], set
     progress.continuing &= progress.due
 
 
-def _take_out(ended: Mapping[str, set[int]], slots: set[int]) -> None:
+def _take_out(ended: Mapping[str, Slots], slots: Slots) -> None:
     for each in ended.values():
         each -= slots
 
@@ -132,9 +134,9 @@ def awaits_proposal(ledger: Ledger, progress: SlotProgress) -> bool:
     return growth.answered != growth.reported or bool(unreported(ledger, progress))
 
 
-def unreported(ledger: Ledger, progress: SlotProgress) -> set[int]:
+def unreported(ledger: Ledger, progress: SlotProgress) -> Slots:
     """The jobs of a growing stage whose verdict has yet to be made final."""
-    return set().union(*progress.ended.values()) - ledger.settled if ledger.growth else set()
+    return Slots.joined(progress.ended.values()) - ledger.settled if ledger.growth else Slots()
 
 
 def stage_status(ledger: Ledger) -> StageStatus:
@@ -166,8 +168,8 @@ def note_look(ledger: Ledger, observations: Mapping[int, Observation], now: floa
     codes = ledger.rules.codes
     for submission in list(ledger.watched()):
         first_doubted = {slot: since for since, slots in submission.doubted.items() for slot in slots}
-        doubted: dict[int, set[int]] = defaultdict(set)
-        endings: dict[tuple[str, str | None], set[int]] = defaultdict(set)
+        doubted: dict[int, Slots] = defaultdict(Slots)
+        endings: dict[tuple[str, str | None], Slots] = defaultdict(Slots)
         for slot in submission.live:
             seen = observations.get(slot)
             if seen is None:
@@ -195,7 +197,7 @@ def note_look(ledger: Ledger, observations: Mapping[int, Observation], now: floa
             submission.end(slots, RECALLED if recalled and slots <= submission.cancelling else outcome, note)
             for slot in slots if codes and status_of(outcome) == "failed" else ():
                 if (code := observations[slot].code) is not None and code in codes:
-                    submission.codes.setdefault(code, set()).add(slot)
+                    submission.codes.setdefault(code, Slots()).add(slot)
     ledger.looked_at = now
 
 
@@ -203,39 +205,39 @@ def accept(submission: Submission, answer: Accepted) -> None:
     submission.native_id = answer.native_id
     submission.notes.pop("unanswered", None)
     if answer.refused:
-        submission.end(set(answer.refused), "rejected", answer.reason)
+        submission.end(answer.refused, "rejected", answer.reason)
 
 
-def withdraw(ledger: Ledger, slots: set[int], now: float) -> None:
+def withdraw(ledger: Ledger, slots: Set[int], now: float) -> None:
     """Run no more of these jobs in this try, and mark the live ones for cancelling."""
-    ledger.current.withdrawn |= slots & ledger.slots
+    ledger.current.withdrawn |= ledger.slots & slots
     mark_cancelling(ledger, slots, now)
 
 
-def mark_cancelling(ledger: Ledger, slots: set[int], now: float) -> None:
+def mark_cancelling(ledger: Ledger, slots: Set[int], now: float) -> None:
     for submission in ledger.submissions:
-        if fresh := (slots & submission.live) - submission.cancelling:
+        if fresh := (submission.live & slots) - submission.cancelling:
             submission.cancelling |= fresh
             ledger.current.cancelled_at = now
 
 
-def live_ids(ledger: Ledger, slots: set[int] | None = None) -> str:
+def live_ids(ledger: Ledger, slots: Slots | None = None) -> str:
     """Names live jobs, all or some, as a user would look them up."""
     live = (sub for sub in ledger.submissions if (sub.is_live if slots is None else sub.live & slots))
     return ", ".join(sub.native_id or f"a job named *{sub.label}" for sub in live)
 
 
-def stranded(ledger: Ledger) -> set[int]:
+def stranded(ledger: Ledger) -> Slots:
     """The held jobs that cannot be released, and so must be recalled."""
     held = (sub for sub in ledger.watched() if sub.throttle == 0) if ledger.throttle_refusal else ()
-    return set().union(*(sub.live - sub.cancelling for sub in held))
+    return Slots.joined(sub.live - sub.cancelling for sub in held)
 
 
-def live_slots(ledger: Ledger) -> set[int]:
+def live_slots(ledger: Ledger) -> Slots:
     """Also those of earlier manifests."""
-    return set().union(*(submission.live for submission in ledger.submissions))
+    return Slots.joined(submission.live for submission in ledger.submissions)
 
 
-def cancelling(ledger: Ledger) -> set[int]:
+def cancelling(ledger: Ledger) -> Slots:
     """The jobs whose cancelling has not been confirmed."""
-    return set().union(*(sub.cancelling & sub.live for sub in ledger.submissions if sub.cancelling))
+    return Slots.joined(sub.cancelling & sub.live for sub in ledger.submissions if sub.cancelling)

@@ -14,6 +14,7 @@ from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS, RECALLED, UPSTREAM_FAILED, status_of
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 
@@ -72,7 +73,9 @@ def job_statuses(
         if outcome is not None:
             fields["status"] = status_of(outcome)
             if outcome == UPSTREAM_FAILED:
-                fields.update(reason=outcome, message=_blame(ledger, jobs, slot, progress.ended.get(COMPLETED, set())))
+                fields.update(
+                    reason=outcome, message=_blame(ledger, jobs, slot, progress.ended.get(COMPLETED, Slots()))
+                )
             elif outcome != COMPLETED:
                 fields.update(reason=outcome, message=_message(outcome, attempt, left))
                 if {outcome, left.return_code} & set(ledger.rules.continue_on) and slot not in ledger.current.withdrawn:
@@ -145,7 +148,7 @@ def _message(outcome: str, attempt: Attempt | None, left: JobFiles) -> str:
     return attempt.submission.note_on(attempt.job.slot, outcome) or REASONS.get(outcome, outcome)
 
 
-def _blame(ledger: Ledger, jobs: Mapping[int, FrozenJob], slot: int, completed: set[int]) -> str:
+def _blame(ledger: Ledger, jobs: Mapping[int, FrozenJob], slot: int, completed: Slots) -> str:
     parents = ledger.graph.parents.get(slot, set()) - completed
     return f"comes after {jobs[min(parents)].name!r}, which did not complete" if parents else REASONS[UPSTREAM_FAILED]
 

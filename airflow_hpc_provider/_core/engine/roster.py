@@ -12,6 +12,7 @@ from airflow_hpc_provider._core.engine.store import Store, manifest_key
 from airflow_hpc_provider._core.model.ledger import Growth, Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, dump_manifest, load_manifest
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.models.results import JobStatus
 
@@ -80,7 +81,7 @@ class Roster:
         growth.reported += len(reports)
         known += reports
         for each in reports:
-            growth.settled.setdefault(each.status.reason or COMPLETED, set()).add(each.slot)
+            growth.settled.setdefault(each.status.reason or COMPLETED, Slots()).add(each.slot)
 
     def write_spares(self, growth: Growth, spares: Mapping[str, Spare]) -> None:
         stored = {digest: each.model_dump(mode="json", exclude_defaults=True) for digest, each in spares.items()}

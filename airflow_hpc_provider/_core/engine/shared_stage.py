@@ -6,7 +6,7 @@ import json
 import math
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Set
 from pathlib import Path
 
 from airflow_hpc_provider._core.engine import growing, report
@@ -21,6 +21,7 @@ from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Growth, Ledger
 from airflow_hpc_provider._core.model.references import SubmissionRef
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult, StageStatus
@@ -114,7 +115,9 @@ class SharedStage(Stage):
 
     def _require_files(self) -> None:
         ledger = self.ledger
-        whole = progress_of(ledger).completed == len(ledger.slots - (ledger.growth.dropped if ledger.growth else set()))
+        whole = progress_of(ledger).completed == len(
+            ledger.slots - (ledger.growth.dropped if ledger.growth else Slots())
+        )
         if ledger.revision is None or (ledger.rules.cleanup == "on_success" and whole and not ledger.pinned):
             raise InvalidStage(f"Stage {ledger.stage_id} has been cleaned up and takes no more jobs. Submit a new one.")
 
@@ -139,7 +142,7 @@ class SharedStage(Stage):
             self.keep_watching()
             return result
 
-    async def cancel(self, slots: set[int] | None = None) -> bool:
+    async def cancel(self, slots: Set[int] | None = None) -> bool:
         """False if they had all ended, or the cancel was not confirmed."""
         async with self._holding():
             self.stop_watching()
@@ -149,7 +152,7 @@ class SharedStage(Stage):
             if not (unfinished if slots is None else slots & unfinished) or not await self.tracker.cancel(slots):
                 return False
             return slots is None or bool(
-                slots & (progress.due | progress.waiting | progress_of(self.ledger).ended.get("cancelled", set()))
+                slots & (progress.due | progress.waiting | progress_of(self.ledger).ended.get("cancelled", Slots()))
             )
 
     def keep_watching(self) -> None:

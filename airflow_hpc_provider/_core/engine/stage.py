@@ -25,6 +25,7 @@ from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.references import SubmissionRef
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
@@ -173,7 +174,7 @@ class Stage:
                 unanswered = awaits_proposal(ledger, progress)
                 if not unreported(ledger, progress) and not (declare and unanswered):
                     return progress.over and not unanswered
-                if unanswered and progress.ended.get("rejected", set()) - ledger.settled:
+                if unanswered and progress.ended.get("rejected", Slots()) - ledger.settled:
                     # No poll lies between a refusal and the next proposal, which may be refused too.
                     await asyncio.sleep(self._scheduler.site.min_poll_interval)
         return False
@@ -243,7 +244,7 @@ class Stage:
         self.tracker.draw_conclusions()
 
     def _unread(self) -> list[Attempt]:
-        ended = set().union(*progress_of(self.ledger).ended.values()) - self.ledger.settled
+        ended = Slots.joined(progress_of(self.ledger).ended.values()) - self.ledger.settled
         attempts = report.latest_attempts(self.ledger, {slot: self.jobs[slot] for slot in ended})
         return [e for e in attempts if e.submission.native_id and (e.submission.token, e.job.slot) not in self._files]
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, Protocol
 
 from airflow_hpc_provider._core.engine.dependencies import withdraw_descendants
@@ -14,6 +14,7 @@ from airflow_hpc_provider._core.model.answers import Accepted, Unknown
 from airflow_hpc_provider._core.model.faults import AccessDenied, StageGone, UnknownFormat, UnreadableReply
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
 
 _GRACES_FOR_GARBAGE = 10
@@ -127,7 +128,7 @@ class Tracker:
         found = [await self.find(submission, abandon=True) for submission in self.ledger.unconfirmed()]
         return next((each.reason for each in found if isinstance(each, Unknown)), None)
 
-    async def cancel(self, slots: set[int] | None = None, *, patience: float | None = None) -> bool:
+    async def cancel(self, slots: Set[int] | None = None, *, patience: float | None = None) -> bool:
         """Cancel some jobs, or all, and say whether that was confirmed in time. Never raises ``HpcError``."""
         ledger, site = self.ledger, self.watcher.scheduler.site
         ledger.current.closed |= slots is None and ledger.growth is not None
@@ -157,7 +158,7 @@ class Tracker:
                 "End those jobs there, then clear the task."
             )
 
-    def describe(self, slots: set[int]) -> str:
+    def describe(self, slots: Slots) -> str:
         return f"{live_ids(self.ledger, slots)} on {self.watcher.scheduler.title}"
 
     async def _confirm_cancel(self) -> str | None:

@@ -13,6 +13,7 @@ from airflow_hpc_provider._core.model.defaults import job_specs, without_collect
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.ledger import Ledger, Rules, Try
 from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.model.specs import PolicySpec
 from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider._core.schedulers.base import Scheduler
@@ -138,9 +139,9 @@ async def take_stock(tracker: Tracker) -> bool:
 
 def _reconsider_lost(ledger: Ledger) -> None:
     """A lost job may be running after all, or have ended well. It has had its grace, so one more look decides."""
-    later: set[int] = set()
+    later: Slots = Slots()
     for submission in reversed(ledger.submissions):
-        if lost := submission.ended.get("lost", set()) - later:
+        if lost := submission.ended.get("lost", Slots()) - later:
             submission.revive(lost)
             submission.doubted[0] = lost
         later |= submission.slots
@@ -156,7 +157,7 @@ def assign_slots(ledger: Ledger, jobs: Sequence[FrozenJob], earlier: Mapping[str
             job.slot, following = following, following + 1
 
 
-async def retire(tracker: Tracker, keep: set[int]) -> bool:
+async def retire(tracker: Tracker, keep: Slots) -> bool:
     """Cancel the live jobs outside ``keep``. True once they have ended, so that new ones cannot meet them."""
     ledger = tracker.ledger
     mark_cancelling(ledger, live_slots(ledger) - keep, time.time())

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from airflow_hpc_provider._core.model.slots import Slots
+
 
 class Graph:
     def __init__(self, after: Mapping[int, Iterable[int]]) -> None:
@@ -17,17 +19,17 @@ class Graph:
         self.parents[child].add(parent)
         self.children[parent].add(child)
 
-    def descendants(self, slots: Iterable[int]) -> set[int]:
+    def descendants(self, slots: Iterable[int]) -> Slots:
         return _reached(self.children, slots)
 
-    def ancestors(self, slots: Iterable[int]) -> set[int]:
+    def ancestors(self, slots: Iterable[int]) -> Slots:
         return _reached(self.parents, slots)
 
 
-def _reached(edges: Mapping[int, set[int]], start: Iterable[int]) -> set[int]:
+def _reached(edges: Mapping[int, set[int]], start: Iterable[int]) -> Slots:
     reached: set[int] = set()
     edge = edges.keys() & start
     while edge:
         edge = set().union(*(edges.get(slot, ()) for slot in edge)) - reached
         reached |= edge
-    return reached
+    return Slots(reached)

@@ -10,7 +10,7 @@ stage that needs none of them is still stored as format 1, which triggerers that
 import functools
 import secrets
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
@@ -77,7 +77,7 @@ class Submission(_Noted):
     #: The seconds after which its jobs are warned of their walltime.
     warn_after: int | None = None
 
-    running: Slots = Field(default_factory=set)
+    running: Slots = Field(default_factory=Slots)
     #: Jobs by outcome. An ending is final.
     ended: dict[str, Slots] = Field(default_factory=dict)
     #: Jobs by exit code, for the codes that the rules name.
@@ -88,9 +88,9 @@ class Submission(_Noted):
     own_notes: dict[str, Slots] = Field(default_factory=dict)
     #: Jobs that seem to have ended but lack evidence, by the time at which that was first seen.
     doubted: dict[int, Slots] = Field(default_factory=dict)
-    cancelling: Slots = Field(default_factory=set)
+    cancelling: Slots = Field(default_factory=Slots)
     #: Jobs whose outputs have reached their ``download_to``.
-    downloaded: Slots = Field(default_factory=set)
+    downloaded: Slots = Field(default_factory=Slots)
 
     @property
     def label(self) -> str:
@@ -98,11 +98,11 @@ class Submission(_Noted):
         return f"hpc-{self.token}"
 
     @property
-    def live(self) -> set[int]:
-        return self.slots.difference(*self.ended.values())
+    def live(self) -> Slots:
+        return functools.reduce(Slots.__sub__, self.ended.values(), self.slots) if self.ended else Slots(self.slots)
 
     @property
-    def tried(self) -> set[int]:
+    def tried(self) -> Slots:
         """The jobs for which it counts as an attempt."""
         return self.slots - self.ended[RECALLED] if RECALLED in self.ended else self.slots
 
@@ -117,21 +117,21 @@ class Submission(_Noted):
     def outcomes(self) -> dict[int, str]:
         return {slot: outcome for outcome, slots in self.ended.items() for slot in slots}
 
-    def ended_by(self, causes: Iterable[str | int]) -> set[int]:
+    def ended_by(self, causes: Iterable[str | int]) -> Slots:
         """The jobs that ended for one of these reasons, or with one of these exit codes."""
         found = (self.codes.get(each) if isinstance(each, int) else self.ended.get(each) for each in causes)
-        return set().union(*filter(None, found))
+        return Slots.joined(filter(None, found))
 
-    def end(self, slots: set[int], outcome: str, note: str | None = None) -> None:
+    def end(self, slots: Set[int], outcome: str, note: str | None = None) -> None:
         self.revive(slots)
         if note and not self.ended.get(outcome):
             self.notes[outcome] = note
         elif (note or None) != self.notes.get(outcome):
-            self.own_notes.setdefault(note if note and len(self.own_notes) < _MOST_NOTES else "", set()).update(slots)
-        self.ended.setdefault(outcome, set()).update(slots)
+            self.own_notes.setdefault(note if note and len(self.own_notes) < _MOST_NOTES else "", Slots()).update(slots)
+        self.ended.setdefault(outcome, Slots()).update(slots)
         self.running -= slots
 
-    def revive(self, slots: set[int]) -> None:
+    def revive(self, slots: Set[int]) -> None:
         for earlier in (*self.ended.values(), *self.own_notes.values(), *self.codes.values()):
             earlier -= slots
 
@@ -153,9 +153,9 @@ class Try(BaseModel):
     #: The task was cleared since its jobs were submitted, so those that are live must go.
     cleared: bool = False
     #: Live jobs taken over from an earlier try.
-    adopted: Slots = Field(default_factory=set)
+    adopted: Slots = Field(default_factory=Slots)
     #: Jobs that are not to be submitted, or retried, any more.
-    withdrawn: Slots = Field(default_factory=set)
+    withdrawn: Slots = Field(default_factory=Slots)
     cancelled_at: float | None = None
     #: The whole stage was cancelled, so ``propose`` is not asked for more.
     closed: bool = False
@@ -187,7 +187,7 @@ class Growth(BaseModel):
     answered: int | None = None
     stopped: bool = False
     #: The jobs that had not ended when it was stopped.
-    dropped: Slots = Field(default_factory=set)
+    dropped: Slots = Field(default_factory=Slots)
 
 
 class Ledger(_Noted):
@@ -205,7 +205,7 @@ class Ledger(_Noted):
     #: Names the manifest; None until the scheduler has been prepared for one.
     revision: str | None = None
     #: The slots of that manifest.
-    slots: Slots = Field(default_factory=set)
+    slots: Slots = Field(default_factory=Slots)
     next_slot: int = 0
     #: The jobs that come after another, by how many slots before theirs that one is. Like chains share an entry.
     after: dict[int, Slots] = Field(default_factory=dict)
@@ -244,8 +244,8 @@ class Ledger(_Noted):
         return self.growth is not None or bool(self.rules.continue_on)
 
     @property
-    def settled(self) -> set[int]:
-        return set().union(*self.growth.settled.values()) if self.growth else set()
+    def settled(self) -> Slots:
+        return Slots.joined(self.growth.settled.values()) if self.growth else Slots()
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -253,7 +253,7 @@ class Ledger(_Noted):
 
     def link(self, parent: int, child: int) -> None:
         self.graph.add(parent, child)
-        self.after.setdefault(child - parent, set()).add(child)
+        self.after.setdefault(child - parent, Slots()).add(child)
 
     def unlink_all(self) -> None:
         self.after, self.graph = {}, Graph({})
