@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, ClassVar
 
 from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 
 from airflow_hpc_provider._airflow import defer_race, portal
 from airflow_hpc_provider._airflow.compat import supervisor
@@ -59,7 +59,7 @@ class BaseHpcSensor(BaseSensorOperator):
         )
         if supervisor.is_supervised():
             defer_race.make_exit_seen()
-        self.defer(trigger=trigger, method_name="execute_complete", timeout=timedelta(seconds=self.timeout))
+        raise TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=timedelta(seconds=self.timeout))
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         if "error" in event:

@@ -39,9 +39,7 @@ class _Rounds(Generic[_Answer]):
         self._quiet_until, self._failures = 0.0, 0
         self._denial: AccessDenied | None = None
 
-    async def ask(
-        self, query: _Query[_Answer], key: str, by: float
-    ) -> _Answer | None:
+    async def ask(self, query: _Query[_Answer], key: str, by: float) -> _Answer | None:
         if self._denial and time.time() < self._quiet_until:
             raise AccessDenied(str(self._denial))
         answer: asyncio.Future[_Answer | None] = asyncio.get_running_loop().create_future()

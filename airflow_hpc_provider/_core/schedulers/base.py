@@ -12,7 +12,9 @@ from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, Look, Observation
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.site import Endpoint, Site
+from airflow_hpc_provider._core.schedulers.lookup import Lookup
 from airflow_hpc_provider._core.staging.base import Staging, Workspace
+from airflow_hpc_provider._core.transports.base import Transport
 from airflow_hpc_provider.exceptions import HpcError
 
 
@@ -52,6 +54,9 @@ class Scheduler(ABC):
     dependencies: Collection[str] = ()
     #: A command might not reach the cluster, so only a function can test it.
     tested_by_function = False
+    #: For sensors: the way to anybody's jobs, and to the cluster's files.
+    lookup: Lookup | None = None
+    transport: Transport | None = None
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.site = endpoint.settings(Site)

@@ -17,7 +17,7 @@ from airflow_hpc_provider._core.schedulers.batch.terms import Launch, Query, Row
 from airflow_hpc_provider._core.schedulers.refusals import Refusal, RefusalTable
 from airflow_hpc_provider._core.staging.contents import remote_file
 from airflow_hpc_provider._core.transports.base import Reply
-from airflow_hpc_provider._core.transports.shell import join, quote
+from airflow_hpc_provider._core.transports.shell import join, quote, quote_path
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 
 _TOOL = "local_queue.py"
@@ -36,7 +36,8 @@ class LocalDialect(Dialect):
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
-        self._cpus = endpoint.settings(LocalSettings).cpus
+        settings = endpoint.settings(LocalSettings)
+        self._cpus, self._work_dir = settings.cpus, settings.work_dir
         if not endpoint.host:
             self._paths = {"python3": sys.executable, **self._paths}
         self._python = f"{self.program('python3')} -I -S"
@@ -72,6 +73,15 @@ class LocalDialect(Dialect):
 
     def history(self, tickets: Sequence[Ticket]) -> Query[list[Row] | None]:
         return Query(self.queue(tickets).command, _rows)
+
+    def by_id(self, jobs: Sequence[str], *, past: bool) -> Query[list[Row] | None] | None:
+        """An id is a process's, and can come round again. Only the newest submission that has it counts."""
+        owners = f"find {quote_path(self._work_dir)}/*/tokens -maxdepth 2 -name owner -printf '%T@ %l %h\\0'"
+        command = (
+            f"cd ~; {owners} 2>/dev/null | sort -zrn | sort -zsu -k2,2 | "
+            f"sed -znE 's/^\\S+ ({'|'.join(jobs)}) //p' | xargs -0 {self._tool} list"
+        )
+        return None if past else Query(command, _rows)
 
     def cancel(self, targets: Sequence[Target]) -> str:
         calls = (f"hpc_cancel {join([ticket.folder, *map(str, some or ())])}" for ticket, _, some in targets)

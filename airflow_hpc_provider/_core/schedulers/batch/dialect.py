@@ -1,5 +1,6 @@
 """What sets one command-line scheduler apart: tables, and pure functions that build commands and read replies."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal
@@ -90,6 +91,16 @@ class Dialect(ABC):
     def history(self, tickets: Sequence[Ticket]) -> Query[list[Row] | None] | None:
         """Jobs that have left the queue, and what they used. It reads as None if the site keeps no history."""
         return None
+
+    def by_id(self, jobs: Sequence[str], *, past: bool) -> Query[list[Row] | None] | None:
+        """For sensors: these jobs, whoever owns them, in the queue or else in the history. None if there is none."""
+        raise InvalidStage(f"{self.title} cannot be asked about a job by its id.")
+
+    def split_id(self, text: str) -> tuple[str, int | None] | None:
+        """What a user calls a job, as the ``id`` of its rows and one of their ``elements``. None if it is no id."""
+        element = re.escape(self.element_id.format(id="", element="N")).replace("N", "([0-9]+)")
+        match = re.fullmatch(f"([1-9][0-9]*)(?:{element})?", text)
+        return (match[1], int(match[2]) if match[2] else None) if match else None
 
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:
         """Changes how many of an array's elements may run, from what it has. 0 holds the submission."""

@@ -24,14 +24,10 @@ class BatchLookup(Lookup):
     async def look(self, native_ids: Sequence[str]) -> dict[str, list[Observation]]:
         wanted = {text: split for text in native_ids if (split := self._dialect.split_id(text))}
         queued = await self._ask({job for job, _ in wanted.values()}, past=False)
-
-        def parts(known: _Parts, element: int | None) -> list[Observation]:
-            return [seen for each in known.values() for seen in each] if element is None else known.get(element, [])
-
         # An array's failed elements may have left the queue before its last one ends.
-        quiet = {job for job, element in wanted.values() if not any(e.is_live for e in parts(queued[job], element))}
+        quiet = {job for job, element in wanted.values() if not any(e.is_live for e in _parts(queued[job], element))}
         past = await self._ask(quiet, past=True)
-        return {text: parts(past[job] | queued[job], element) for text, (job, element) in wanted.items()}
+        return {text: _parts(past[job] | queued[job], element) for text, (job, element) in wanted.items()}
 
     async def _ask(self, jobs: Collection[str], *, past: bool) -> defaultdict[str, _Parts]:
         query = self._dialect.by_id(sorted(jobs), past=past) if jobs else None
@@ -39,13 +35,20 @@ class BatchLookup(Lookup):
         return _by_job(rows or [])
 
 
+def _parts(known: _Parts, element: int | None) -> list[Observation]:
+    if element is None:
+        return [seen for each in known.values() for seen in each]
+    # Some schedulers show an array's waiting elements as one row, with no numbers.
+    return known.get(element) or [seen for seen in known.get(None, ()) if seen.state == "queued"]
+
+
 def _by_job(rows: Sequence[Row]) -> defaultdict[str, _Parts]:
     """A later row for an element replaces an earlier one. The parts of a heterogeneous job all count."""
     found: defaultdict[str, _Parts] = defaultdict(dict)
     for row in rows:
         seen = row.observation if row.observation.is_live else replace(row.observation, code=row.code)
-        if row.elements is None:
+        if not row.elements:
             found[row.id].setdefault(None, []).append(seen)
         else:
-            found[row.id].update(dict.fromkeys(row.elements, [seen]))
+            found[row.id] |= {element: [seen] for element in row.elements}
     return found

@@ -15,6 +15,7 @@ from airflow_hpc_provider._core.schedulers.batch import diagnosis
 from airflow_hpc_provider._core.schedulers.batch.census import census
 from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
 from airflow_hpc_provider._core.schedulers.batch.login_node import LoginNode, placed
+from airflow_hpc_provider._core.schedulers.batch.lookup import BatchLookup
 from airflow_hpc_provider._core.schedulers.batch.polling import Poller
 from airflow_hpc_provider._core.schedulers.batch.submitting import Submitter
 from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Target, Ticket
@@ -35,6 +36,7 @@ class BatchScheduler(Scheduler):
         self._node = LoginNode(endpoint, self._dialect, self.site.grace_period)
         self._submitter = Submitter(self._node, self.site)
         self._poller = Poller(self._node)
+        self.lookup, self.transport = BatchLookup(self._node), self._node.transport
         self.title, self.staging = self._node.title, self._node.folder
         self.throttles = self.dialect_class.throttle is not Dialect.throttle
         self.dependencies = self._dialect.dependencies

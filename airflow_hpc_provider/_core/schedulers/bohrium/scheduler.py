@@ -10,6 +10,7 @@ from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.schedulers.base import Batch, Cancel, Scheduler
 from airflow_hpc_provider._core.schedulers.bohrium.api import Api, Refused
 from airflow_hpc_provider._core.schedulers.bohrium.listing import Lister
+from airflow_hpc_provider._core.schedulers.bohrium.lookup import BohriumLookup
 from airflow_hpc_provider._core.schedulers.bohrium.order import order_of, tidy
 from airflow_hpc_provider._core.schedulers.bohrium.polling import Poller
 from airflow_hpc_provider._core.schedulers.bohrium.results import Results
@@ -28,6 +29,7 @@ class BohriumScheduler(Scheduler):
         self._settings = settings = endpoint.settings(BohriumSettings)
         self._api = Api(endpoint, settings)
         self._transfer = Transfer(settings)
+        self.lookup = BohriumLookup(self._api, settings.parallel_requests)
         lister = Lister(self._api)
         self._submitter = Submitter(self._api, self._transfer, lister, settings)
         self.title, self.staging = self._api.title, (results := Results(self._api, self._transfer, lister, settings))

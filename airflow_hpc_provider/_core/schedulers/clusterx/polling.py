@@ -48,7 +48,7 @@ class Poller:
             marks={sub.native_id: launching.mark(sub) for _, sub, notes in watched if not notes.shared},
         )
         jobs = answer["jobs"]
-        live = {job_id for job_id, job in jobs.items() if job and _observation(job).is_live}
+        live = {job_id for job_id, job in jobs.items() if job and observation_of(job).is_live}
         self._stopping &= live
         looks: list[Look] = [{} for _ in stages]
         if any(map(root_of, stages)):
@@ -101,7 +101,7 @@ class Poller:
 def _observe(
     token: str, notes: JobNotes, job: dict[str, Any] | None, written: dict[tuple[str, int], Record]
 ) -> Observation:
-    said = _observation(job) if job else None
+    said = observation_of(job) if job else None
     # Without a folder, the job's command succeeds only after it has read a record that says so.
     if said and (said.is_live or (said.state == COMPLETED and not notes.shared)):
         return said
@@ -119,7 +119,7 @@ def _observe(
     return verdict(Evidence(said, record, unrecorded=said if said.state == "exit_code" and not notes.limit else None))
 
 
-def _observation(job: dict[str, Any]) -> Observation:
+def observation_of(job: dict[str, Any]) -> Observation:
     if job["status"] not in _STATES:
         return unknown_state(job["status"])
     return Observation(_STATES[job["status"]], False, None, _moment(job["start_time"]), _moment(job["end_time"]))

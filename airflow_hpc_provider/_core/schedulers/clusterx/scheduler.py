@@ -11,6 +11,7 @@ from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.schedulers.base import Batch, Cancel, Scheduler
 from airflow_hpc_provider._core.schedulers.clusterx import launching, parameters
 from airflow_hpc_provider._core.schedulers.clusterx.bridge import Bridge
+from airflow_hpc_provider._core.schedulers.clusterx.lookup import ClusterxLookup
 from airflow_hpc_provider._core.schedulers.clusterx.polling import Poller
 from airflow_hpc_provider._core.schedulers.clusterx.staging import ClusterxStaging
 from airflow_hpc_provider._core.schedulers.clusterx.submitting import Submitter
@@ -28,6 +29,7 @@ class ClusterxScheduler(Scheduler):
         self._work_dir = self._bridge.settings.work_dir
         self._submitter = Submitter(self._bridge)
         self._poller = Poller(self._bridge)
+        self.lookup, self.transport = ClusterxLookup(self._bridge), self._bridge.transport
         self.title, self.staging = self._bridge.title, ClusterxStaging(self._bridge)
 
     def admit(self, job: FrozenJob) -> None:

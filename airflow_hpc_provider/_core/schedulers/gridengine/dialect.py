@@ -24,6 +24,8 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 
 _DEFAULT_ARRAY_LIMIT = 75000
 _DAY = 86400
+# How long ago a job that a sensor asks for may have started.
+_DAYS_BACK = 31
 _OWN_ARRAY = (
     '[ "${SGE_TASK_ID:-undefined}" = undefined ] || '
     "hpc_task=$SGE_TASK_ID hpc_tasks=$(((SGE_TASK_LAST - SGE_TASK_FIRST) / SGE_TASK_STEPSIZE + 1))"
@@ -152,6 +154,15 @@ class GridEngineDialect(Dialect):
             f"hpc_ours={quote(' '.join(labels))} awk {quote(_OUR_RECORDS)}",
             lambda reply: replies.history_rows(reply, labels),
         )
+
+    def by_id(self, jobs: Sequence[str], *, past: bool) -> Query[list[Row] | None]:
+        if past:
+            return Query(
+                f"set -o pipefail; {self.program('qacct')} -d {_DAYS_BACK} -j | "
+                f"hpc_ours={quote(' '.join(jobs))} awk {quote(_OUR_RECORDS)}",
+                lambda reply: replies.history_rows(reply, dict.fromkeys(jobs, "")),
+            )
+        return Query(f"{self.program('qstat')} -xml -u '*' -s prs", replies.queue_rows)
 
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:
         words = ["-h", "u"] if throttle == 0 else ["-tc", str(throttle or 0)] if ticket.is_array else []

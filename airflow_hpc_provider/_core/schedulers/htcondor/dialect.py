@@ -20,6 +20,7 @@ from airflow_hpc_provider.exceptions import InvalidStage
 _DEFAULT_ARRAY_LIMIT = 20000
 _CLOCKS_DIFFER_BY = 3600
 _NEVER_RELEASED_AFTER = 7 * 86400
+_SENSED_FOR = 31 * 86400
 _MINE = '"Owner == \\"$(id -un)\\""'
 
 
@@ -129,6 +130,17 @@ class HTCondorDialect(Dialect):
             f"{self.program('condor_history')} -xml -attributes {replies.ATTRIBUTES} {join(words)}",
             replies.history_rows,
         )
+
+    def by_id(self, jobs: Sequence[str], *, past: bool) -> Query[list[Row] | None]:
+        listing = f"-xml -attributes {replies.ATTRIBUTES} -constraint {quote(_among(jobs))}"
+        if past:
+            since = quote(f"EnteredCurrentStatus < time() - {_SENSED_FOR}")
+            return Query(f"{self.program('condor_history')} {listing} -since {since}", replies.history_rows)
+        return Query(f"{self.program('condor_q')} -allusers {listing}", replies.queue_rows)
+
+    def split_id(self, text: str) -> tuple[str, int | None] | None:
+        match = re.fullmatch(r"([1-9][0-9]*)(?:\.([0-9]+))?", text)
+        return (match[1], int(match[2]) + 1 if match[2] else None) if match else None
 
 
 def _among(ids: Iterable[str]) -> str:

@@ -125,6 +125,13 @@ class LsfDialect(Dialect):
         command = _HISTORY.format(bjobs=bjobs, bhist=self.program("bhist"), past=replies.PAST)
         return Query(command, replies.history_rows) if ids else None
 
+    def by_id(self, jobs: Sequence[str], *, past: bool) -> Query[list[Row] | None]:
+        bjobs = f"{self.queue(()).command} {join(jobs)}"
+        if past:
+            command = _HISTORY.format(bjobs=bjobs, bhist=self.program("bhist"), past=replies.PAST)
+            return Query(command, replies.history_rows)
+        return Query(bjobs, replies.queue_rows)
+
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:
         job, steps = quote(ticket.id), []
         if throttle == 0:

@@ -18,6 +18,7 @@ from airflow_hpc_provider._core.model.specs import JobSpec
 from airflow_hpc_provider._core.schedulers.base import Batch, Cancel, Scheduler
 from airflow_hpc_provider._core.schedulers.panda import results, sandbox
 from airflow_hpc_provider._core.schedulers.panda.client import open_client, require_libraries
+from airflow_hpc_provider._core.schedulers.panda.lookup import PandaLookup
 from airflow_hpc_provider._core.schedulers.panda.notes import GridNotes, WorkNotes
 from airflow_hpc_provider._core.schedulers.panda.pickling import with_pickled_params
 from airflow_hpc_provider._core.schedulers.panda.polling import Poller
@@ -69,6 +70,7 @@ class GridScheduler(Scheduler):
         self._server = Server(self.connection)
         self._submitter = Submitter(self._server, self.site)
         self._poller = Poller(self._server, self.site)
+        self.lookup = PandaLookup(self._server)
         self._without_excluded = functools.lru_cache(16)(sandbox.without_excluded)
         self.title, self.staging = self._server.title, GridStaging(self._server)
 

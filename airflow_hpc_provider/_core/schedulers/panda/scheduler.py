@@ -84,6 +84,7 @@ class PandaScheduler(Scheduler):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self._grid = GridScheduler(endpoint)
+        self.lookup = self._grid.lookup
         extra = {key: endpoint.extra[key] for key in _LOCAL_EXTRAS if key in endpoint.extra}
         self._sides = {_LOCAL: LocalScheduler(Endpoint(endpoint.conn_id, extra=extra)), _GRID: self._grid}
         self.title, self.staging = self._grid.title, _EitherStaging(self._sides)

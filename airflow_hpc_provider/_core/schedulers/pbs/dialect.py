@@ -139,6 +139,15 @@ class PbsDialect(Dialect):
         command, read = self._listing(ids if self._torque else f"-x {ids}", tickets)
         return Query(command, lambda reply: None if "not configured to maintain" in reply.err else read(reply))
 
+    def by_id(self, jobs: Sequence[str], *, past: bool) -> Query[list[Row] | None] | None:
+        command, read = self._listing(f"{'-x ' * past}{join(jobs)}", ())
+        query = Query(command, lambda reply: None if "not configured to maintain" in reply.err else read(reply))
+        return None if past and self._torque else query
+
+    def split_id(self, text: str) -> tuple[str, int | None] | None:
+        match = re.fullmatch(r"([0-9]+)(\[([0-9]*)\])?(?:\.[A-Za-z][\w.-]*)?", text)
+        return (match[1] + "[]" * bool(match[2]), int(match[3]) if match[3] else None) if match else None
+
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:
         job, steps = quote(_address(ticket, ticket.id)), []
         if throttle == 0:

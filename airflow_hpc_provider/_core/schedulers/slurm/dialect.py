@@ -132,6 +132,14 @@ class SlurmDialect(Dialect):
             lambda reply: replies.history_rows(reply, tickets),
         )
 
+    def by_id(self, jobs: Sequence[str], *, past: bool) -> Query[list[Row] | None]:
+        if past:
+            sacct = f"{self._run('sacct')} --parsable2 --jobs={','.join(jobs)} --format={replies.HISTORY_FIELDS}"
+            return Query(sacct, lambda reply: replies.history_rows(reply, ()))
+        # squeue exits 1 for one unknown id but 0 for several.
+        squeue = f"{self._run('squeue')} {QUEUE_OPTIONS.removeprefix('--me ')} --jobs={','.join(jobs)}"
+        return Query(squeue, lambda reply: [] if "Invalid job id" in reply.err else replies.queue_rows(reply))
+
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:
         steps = []
         if throttle == 0:

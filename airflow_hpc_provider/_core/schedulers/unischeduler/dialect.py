@@ -130,6 +130,13 @@ class UniSchedulerDialect(Dialect):
         ids = _ids(tickets)
         return Query(f"{self.program('jhist')} -a -l -n 0 {ids} </dev/null", replies.history_rows) if ids else None
 
+    def by_id(self, jobs: Sequence[str], *, past: bool) -> Query[list[Row] | None]:
+        if past:
+            jhist = f"{self.program('jhist')} -a -l -n 0 {join(jobs)} </dev/null"
+            return Query(jhist, lambda reply: replies.history_rows(reply, replies.ANY_NAME))
+        asking = f"echo {replies.ASKED} {join(jobs)}; {self.program('jjobs')} -a -w {join(jobs)} </dev/null 2>&1"
+        return Query(f"unset JH_JJOBS_FORMAT; {asking}", lambda reply: replies.queue_rows(reply, 0, replies.ANY_NAME))
+
 
 class UniSchedulerScheduler(BatchScheduler):
     dialect_class = UniSchedulerDialect

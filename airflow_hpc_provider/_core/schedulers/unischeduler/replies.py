@@ -28,13 +28,15 @@ _INDEXES = r"\[(\d+(?:-\d+(?::[1-9]\d*)?)?(?:,\d+(?:-\d+(?::[1-9]\d*)?)?)*)\]"
 # Only the first columns split safely: a pending job has no host, and a name can hold spaces.
 _ROW = re.compile(rf"([1-9]\d*)(?:{_INDEXES})?\s+\S+\s+([A-Z][A-Z_]+)\s(.*)")
 _OURS = re.compile(rf"hpc-[0-9a-f]{{16}}(?:{_INDEXES})?")
+#: In place of our own names, anybody's.
+ANY_NAME = re.compile(rf"{_INDEXES}|$")
 _NOT_FOUND = re.compile(r"Job <(\d+)> is not found")
 _PAST = re.compile(rf"Job <([1-9]\d*)(?:{_INDEXES})?>.*?Job Name <([^>]*)>", re.DOTALL)
 _EVENTS = re.compile(r"\d: (Done successfully|Exited|Started on|Submitted from)")
 _ENDINGS = {"Done successfully": "DONE", "Exited": "EXIT"}
 
 
-def queue_rows(reply: Reply, largest_array: int) -> list[Row]:
+def queue_rows(reply: Reply, largest_array: int, name: re.Pattern[str] = _OURS) -> list[Row]:
     text = reply.text
     lines = text.splitlines()
     asked = {word for line in lines if line.startswith(ASKED) for word in line.split()[1:]}
@@ -47,7 +49,7 @@ def queue_rows(reply: Reply, largest_array: int) -> list[Row]:
         raise kind(f"jjobs failed: {Reply(reply.code, f'{reply.err} {said}'.encode(), '').complaint}")
     rows = []
     for line in lines:
-        ours = _OURS.search(line)
+        ours = name.search(line)
         if match := _ROW.match(line):
             job, indexes, state, label = match.groups()
             indexes = indexes or (ours and ours[1])
@@ -66,12 +68,12 @@ def queue_rows(reply: Reply, largest_array: int) -> list[Row]:
     return sorted(rows, key=lambda row: -len(row.elements or ()))
 
 
-def history_rows(reply: Reply) -> list[Row]:
+def history_rows(reply: Reply, name: re.Pattern[str] = _OURS) -> list[Row]:
     """The jobs that have ended. The format is not documented, so what cannot be read is passed over."""
     rows = []
     for record in re.split(r"^-{20,}\s*$", reply.text.replace("\n" + " " * 21, ""), flags=re.MULTILINE):
         match, events = _PAST.search(record), _EVENTS.findall(record)
-        if match and events and events[-1] in _ENDINGS and (ours := _OURS.search(match[3])):
+        if match and events and events[-1] in _ENDINGS and (ours := name.search(match[3])):
             indexes = match[2] or ours[1]
             rows.append(Row(match[1], match[3], _STATES[_ENDINGS[events[-1]]], parse_ranges(indexes or "") or None))
     return rows
