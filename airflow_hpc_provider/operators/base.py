@@ -19,6 +19,7 @@ from airflow_hpc_provider._core.engine.progress import progress_of
 from airflow_hpc_provider._core.engine.report import stage_error
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.specs import shallow
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 from airflow_hpc_provider.models.results import Progress, StageExecutionResult
@@ -93,7 +94,7 @@ class BaseHpcOperator(BaseOperator):
         **kwargs: Any,
     ) -> None:
         arguments = {**kwargs.get("default_args", {}), **kwargs, "command": command, "job": job, "jobs": jobs}
-        arguments |= {"propose": propose, "policy": policy}
+        arguments |= {"propose": propose, "job_defaults": job_defaults, "policy": policy}
         _refuse_mistakes(arguments, complete=self._takes_jobs_as_given())
         super().__init__(**kwargs)
         self.conn_id = conn_id
@@ -263,6 +264,17 @@ def _refuse_mistakes(arguments: Mapping[str, Any], *, complete: bool) -> None:
         mistake = "fail_fast cannot be used with propose. Raise StopStage in propose instead."
     elif len(given) > 1 or (complete and not given and not propose):
         mistake = f"Give exactly one of command, job and jobs (found {' and '.join(given) or 'none'})."
-    else:
+    elif not (mistake := _too_deep(arguments)):
         return
     raise for_airflow(InvalidStage(mistake))
+
+
+def _too_deep(arguments: Mapping[str, Any]) -> str:
+    """Airflow walks all arguments, by recursion, before we validate them."""
+    jobs = arguments.get("jobs")
+    try:
+        for job in (arguments.get("job"), arguments.get("job_defaults"), *(jobs if isinstance(jobs, list) else ())):
+            shallow(job.get("params") if isinstance(job, dict) else None)
+    except ValueError as error:
+        return f"A job's params {error}."
+    return ""

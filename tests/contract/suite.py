@@ -134,6 +134,12 @@ class Contract(Campaigns):
             assert job.metrics["start_time"] <= job.metrics["end_time"]
         assert len({job.native_id for job in result.job_statuses} - {None}) == 2
 
+    def test_what_jobs_write_is_read_in_the_connections_encoding(self, site, make_hook):
+        hook = make_hook(site.hook_class, site.connection(**QUICK, encoding="gbk"))
+        command = r"""printf '{"el": "\xcc\xfa"}' | tee "$HPC_OBJECTIVES" >&2"""
+        (job,) = hook.run_stage("gbk", [Job(command=command)], FAST).job_statuses
+        assert (job.objectives, job.stderr) == ({"el": "铁"}, '{"el": "铁"}')
+
     def test_empty_stage_succeeds(self, hook):
         stage_id = hook.submit_stage("empty", [])
         status = hook.check_stage_status(stage_id)

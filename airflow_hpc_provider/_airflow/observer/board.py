@@ -76,6 +76,7 @@ class Output:
     unfinished: dict[str, str] = field(default_factory=dict)
     read_at: float = 0
     failed: bool = False
+    encoding: str | None = None
 
 
 @dataclass

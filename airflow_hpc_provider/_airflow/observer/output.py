@@ -13,7 +13,7 @@ from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest
 from airflow_hpc_provider._core.model.units import show_size
-from airflow_hpc_provider._core.staging.formats import as_log
+from airflow_hpc_provider._core.staging.text import as_log
 
 _STREAMS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
 # Bytes of each stream: logged at one look, and kept for the tab.
@@ -51,7 +51,7 @@ class OutputReader:
             whole, newline, rest = data.rpartition(b"\n")
             if rest and job[0].is_live and len(rest) < _TAIL:
                 data, output.unfinished[stream] = whole + newline, rest.decode("latin-1")
-            log_output(self._log, stream, lines_of(as_log(data)))
+            log_output(self._log, stream, lines_of(as_log(data, output.encoding)))
         del self._board.outputs[:-_FAILURES]
         return found
 
@@ -99,5 +99,5 @@ class OutputReader:
 def _take(output: Output, stream: str, piece: LogPiece, now: float) -> None:
     follows = piece.end > output.offsets.get(stream, 0)
     earlier = output.tails.get(stream, "") if follows and len(piece.data) < _TAIL else ""
-    output.tails[stream] = (earlier + as_log(piece.data[-_TAIL:]))[-_TAIL:]
-    output.offsets[stream], output.read_at = piece.end, now
+    output.tails[stream] = (earlier + as_log(piece.data[-_TAIL:], piece.encoding))[-_TAIL:]
+    output.offsets[stream], output.read_at, output.encoding = piece.end, now, piece.encoding

@@ -59,7 +59,7 @@ def report_of(slot: int, status: JobStatus, left: JobFiles | None) -> Report:
 
 def within_limits(reports: Collection[Report]) -> list[Report]:
     """Each batch of reports kept to the limits of a stage. What all of them exceed goes by location, or is cut."""
-    sizes = [((each.slot, key), origin["size"]) for each in reports for key, origin in each.origins.items()]
+    sizes = [((each.slot, key), at.get("parsed", at["size"])) for each in reports for key, at in each.origins.items()]
     fitting = budget.fitting((e for e in sizes if not e[0][1]), budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
     fitting |= budget.fitting((e for e in sizes if e[0][1]), budget.INLINE_EACH, budget.INLINE_IN_ALL)
     tails = sum(len(each.status.stdout or "") + len(each.status.stderr or "") for each in reports)
@@ -72,7 +72,11 @@ def within_limits(reports: Collection[Report]) -> list[Report]:
 
     def fitted(each: Report) -> Report:
         status, limit = each.status, limits.get(each.slot)
-        excess = {key: origin for key, origin in each.origins.items() if (each.slot, key) not in fitting}
+        excess = {
+            key: {"location": at["location"], "size": at["size"]}
+            for key, at in each.origins.items()
+            if (each.slot, key) not in fitting
+        }
         changes = {
             "objectives": excess.get("", status.objectives),
             "outputs": {path: excess.get(path, value) for path, value in status.outputs.items()},

@@ -83,7 +83,8 @@ class JobFiles:
     peak_memory_bytes: int | None = None
     #: How many it was given, where the scheduler says.
     cores: int | None = None
-    #: Where the values in ``outputs``, and under None the objectives, were read: ``location`` and ``size``.
+    #: Where the values in ``outputs``, and under None the objectives, were read: ``location`` and ``size``; and
+    #: ``parsed``, the value's own size, if that is larger.
     origins: dict[str | None, dict[str, Any]] = field(default_factory=dict)
     #: What its earlier attempts left, by token.
     earlier: dict[str, "JobFiles"] = field(default_factory=dict)
@@ -105,3 +106,5 @@ class LogPiece:
     data: bytes
     #: The offset at which ``data`` ends.
     end: int
+    #: None for UTF-8, as from a service that has decoded the log itself.
+    encoding: str | None = None

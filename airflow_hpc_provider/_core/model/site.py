@@ -5,9 +5,9 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
-from airflow_hpc_provider._core.model.specs import Line, Seconds
+from airflow_hpc_provider._core.model.specs import Encoding, Line, Seconds
 from airflow_hpc_provider._core.model.validation import validated
 
 _Settings = TypeVar("_Settings", bound="Settings")
@@ -37,6 +37,12 @@ def shown(default: object, label: str, description: str, **form: Any) -> Any:
     )
 
 
+def _of_logs(encoding: str) -> str:
+    if b"a+\\n\n".decode(encoding, "replace") != "a+\\n\n":
+        raise ValueError(f"no shell writes its logs in {encoding}; set it on the outputs that are in it")
+    return encoding
+
+
 class Site(Settings):
     """The extras of every connection type."""
 
@@ -45,6 +51,9 @@ class Site(Settings):
     outage_limit: Seconds = shown(24 * 3600, "Outage limit", "Seconds for which an outage is waited out")
     grace_period: Seconds = shown(60, "Grace period", "Seconds to wait for evidence that shows late")
     max_submitted: PositiveInt | None = shown(None, "Most submitted jobs", "The site's cap on your live jobs")
+    encoding: Annotated[Encoding, AfterValidator(_of_logs)] | None = shown(
+        None, "Encoding", "Of the logs and files that jobs write, such as gbk. Default: UTF-8"
+    )
     job_url: Line | None = shown(None, "Job page", "A link to each job's own page, with {id} for the scheduler's id")
 
 

@@ -1,5 +1,6 @@
 """The rules for what users declare, applied after rendering."""
 
+import codecs
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -10,12 +11,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainValidator, PositiveInt, model_validator
 
 from airflow_hpc_provider._core.model.outcomes import REASONS, RETRIED_BY_DEFAULT, UPSTREAM_FAILED
-from airflow_hpc_provider._core.model.units import parse_duration, parse_memory
+from airflow_hpc_provider._core.model.units import MIB, parse_duration, parse_memory, show_size
 from airflow_hpc_provider._core.model.validation import Strict
 
 PAYLOAD_FIELDS = ("command", "script", "remote_script", "function")
 # Airflow reads a mapping with one of these keys as a serialized object.
 XCOM_RESERVED_KEYS = frozenset({"__classname__", "__type", "__var"})
+MAX_DEPTH = 64
+# Bytes of a job's params as JSON, and of a stage's.
+MAX_PARAMS, MAX_PARAMS_IN_ALL = 4 * MIB, 256 * MIB
+# Linux starts no program with a longer variable, and allows 2 MiB for all of them and the arguments.
+_MAX_VARIABLE, _MAX_ENV = 128 * 1024 - 1, MIB
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -74,6 +80,40 @@ def _variable(value: str) -> str:
     return value
 
 
+def _env(env: dict[str, str | None]) -> dict[str, str | None]:
+    sizes = {key: len(f"{key}={value}".encode(errors="replace")) for key, value in env.items()}
+    if sizes and (max(sizes.values()) > _MAX_VARIABLE or sum(sizes.values()) > _MAX_ENV):
+        raise ValueError(
+            f"is too large, most of all {max(sizes, key=sizes.__getitem__)[:80]}: the limits are 128 kB a variable and "
+            f"{show_size(_MAX_ENV)} in all. Pass the bulk as a file, in inputs"
+        )
+    return env
+
+
+def shallow(value: object) -> object:
+    """Refuses what would take long, or overflow the stack, to write as JSON."""
+    level, room = [value], MAX_PARAMS
+    for _ in range(MAX_DEPTH + 1):
+        holders = [each for each in level if isinstance(each, dict | list | tuple)]
+        if not holders:
+            return value
+        # In JSON, every item takes two bytes at least.
+        if (room := room - 2 * sum(map(len, holders))) < 0:
+            raise ValueError(f"is larger than {show_size(MAX_PARAMS)}; pass the bulk as a file, in inputs")
+        level = [item for each in holders for item in (each.values() if isinstance(each, dict) else each)]
+    raise ValueError(f"is nested deeper than {MAX_DEPTH} levels; flatten it, or pass it as a file, in inputs")
+
+
+def _encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "replace")
+    except (LookupError, ValueError):
+        raise ValueError(
+            f'{name!r} is not an encoding; give its name in Python, such as "gbk" or "shift_jis"'
+        ) from None
+    return codecs.lookup(name).name
+
+
 def _options(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return {_line(key): value for key, value in options.items() if value is not None}
 
@@ -127,6 +167,7 @@ def _short_for(field: str) -> Callable[[object], object]:
 
 Text = Annotated[str, AfterValidator(_text)]
 Line = Annotated[str, AfterValidator(_line)]
+Encoding = Annotated[Line, AfterValidator(_encoding)]
 Location = Annotated[Line, BeforeValidator(_path_text)]
 InnerPath = Annotated[Location, AfterValidator(_inside)]
 Memory = Annotated[int, BeforeValidator(parse_memory)]
@@ -149,7 +190,9 @@ class ResourcesSpec(Strict):
     queue: Line | None = None
     account: Line | None = None
     image: Location | None = None
-    options: Annotated[dict[str, JsonValue], AfterValidator(_options)] = Field(default_factory=dict)
+    options: Annotated[dict[str, JsonValue], BeforeValidator(shallow), AfterValidator(_options)] = Field(
+        default_factory=dict
+    )
 
 
 class InputSpec(Strict):
@@ -183,6 +226,7 @@ class OutputSpec(Strict):
     format: Literal["json", "yaml", "csv"] | None = None
     required: bool = True
     download_to: Location | None = None
+    encoding: Encoding | None = None
 
 
 _Inputs = tuple[Annotated[InputSpec, BeforeValidator(_short_for("source"))], ...]
@@ -200,8 +244,10 @@ class JobSpec(Strict):
     remote_script: Location | None = None
     args: Annotated[tuple[_Value, ...], BeforeValidator(_words)] = ()
     function: Any = None
-    params: dict[str, Any] = Field(default_factory=dict)
-    env: dict[Annotated[str, AfterValidator(_variable)], _Value | None] = Field(default_factory=dict)
+    params: Annotated[dict[str, Any], AfterValidator(shallow)] = Field(default_factory=dict)
+    env: Annotated[dict[Annotated[str, AfterValidator(_variable)], _Value | None], AfterValidator(_env)] = Field(
+        default_factory=dict
+    )
     setup: Lines = ()
     inputs: Annotated[_Inputs, BeforeValidator(as_list)] = ()
     outputs: Annotated[_Outputs, BeforeValidator(as_list)] = ()

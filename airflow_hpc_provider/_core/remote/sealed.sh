@@ -28,11 +28,14 @@ hpc_gather() {
         IFS= read -r hpc_line && printf '%s\n' "$hpc_line" || return
     done
     IFS= read -r -d '' hpc_folder && printf '%s\0' "$hpc_job/work" || return
-    while IFS= read -r -d '' hpc_output && IFS= read -r -d '' hpc_size && IFS= read -r -d '' hpc_file; do
-        hpc_keep "$hpc_folder/$hpc_file" "$hpc_job/work/$hpc_file" || return
-        printf '%s\0' "$hpc_output" "$hpc_size" "$hpc_file"
-    done
-    printf 'end\0'
+    # A list that is too long to be read is left without its end.
+    if (($(wc -c <"$hpc_record") <= 1048576)); then
+        while IFS= read -r -d '' hpc_output && IFS= read -r -d '' hpc_size && IFS= read -r -d '' hpc_file; do
+            hpc_keep "$hpc_folder/$hpc_file" "$hpc_job/work/$hpc_file" || return
+            printf '%s\0' "$hpc_output" "$hpc_size" "$hpc_file"
+        done
+        printf 'end\0'
+    fi
     for hpc_file in "$hpc_job/$hpc_attempt".objectives.*; do
         [ ! -f "$hpc_file" ] || hpc_keep "$hpc_file" "$hpc_file" || return
     done

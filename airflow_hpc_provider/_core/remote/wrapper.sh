@@ -161,23 +161,30 @@ hpc_list_files() {
     fi
 } 2>/dev/null
 
-# Lists every output's files, and fails if a required output has none.
-hpc_list_outputs() {
-    local hpc_at hpc_pattern hpc_from hpc_field hpc_found hpc_matches hpc_missing=0 IFS=
+# Lists one output's files, for as long as somebody reads.
+hpc_list_output() {
+    local hpc_pattern=./${hpc_outputs[$1]#?} hpc_from hpc_matches IFS=
     shopt -s nullglob globstar 2>/dev/null
-    for hpc_at in "${!hpc_outputs[@]}"; do
-        hpc_pattern=./${hpc_outputs[hpc_at]#?} hpc_found=''
-        # shellcheck disable=SC2206
-        if [ -e "$hpc_pattern" ]; then hpc_matches=("$hpc_pattern"); else hpc_matches=($hpc_pattern); fi
-        for ((hpc_from = 0; hpc_from < ${#hpc_matches[@]}; hpc_from += 500)); do
-            while read -r -d '' hpc_field; do
-                hpc_found=1
-                printf '%s\0' "$hpc_field"
-            done < <(hpc_list_files "$hpc_at" "${hpc_matches[@]:hpc_from:500}")
-        done
-        [ -n "$hpc_found" ] || [ "${hpc_outputs[hpc_at]:0:1}" = '?' ] || hpc_missing=1
+    # shellcheck disable=SC2206
+    if [ -e "$hpc_pattern" ]; then hpc_matches=("$hpc_pattern"); else hpc_matches=($hpc_pattern); fi
+    for ((hpc_from = 0; hpc_from < ${#hpc_matches[@]}; hpc_from += 500)); do
+        hpc_list_files "$1" "${hpc_matches[@]:hpc_from:500}" || (($? < 128)) || return
     done
-    return "$hpc_missing"
+}
+
+hpc_has_outputs() {
+    local hpc_at
+    for hpc_at in "${!hpc_outputs[@]}"; do
+        [ "${hpc_outputs[hpc_at]:0:1}" = '?' ] || [ -f "./${hpc_outputs[hpc_at]#?}" ] ||
+            read -r -d '' _ < <(hpc_list_output "$hpc_at") || return
+    done
+}
+
+# Stops a little beyond the longest list that is read.
+hpc_list_outputs() {
+    local hpc_at
+    [ "${#hpc_outputs[@]}" = 0 ] ||
+        for hpc_at in "${!hpc_outputs[@]}"; do hpc_list_output "$hpc_at"; done | head -c 1100000
 }
 
 # Relative when it is inside the stage folder, by whichever links it was reached: cleanup goes by that.
@@ -192,7 +199,7 @@ hpc_working_folder() {
 hpc_write_record() {
     local hpc_missing=0 hpc_size=-1 hpc_late=0 hpc_draft=$hpc_token/ends/.$hpc_element.$hpc_part.$$
     # An output written on another node can take a moment to show here.
-    until hpc_list_outputs >/dev/null; do
+    until hpc_has_outputs; do
         hpc_missing=1
         ((hpc_code == 0 && hpc_term == 0 && hpc_parts == 1 && hpc_patience-- > 0)) || break
         hpc_missing=0
@@ -205,7 +212,7 @@ hpc_write_record() {
             "parts=$hpc_parts run=$hpc_run objectives=$hpc_size start=$hpc_start end=$hpc_end$hpc_early" &&
             times &&
             hpc_working_folder &&
-            { hpc_list_outputs; printf 'end\0'; }
+            hpc_list_outputs && printf 'end\0'
     } >"$hpc_draft" && mv -f "$hpc_draft" "$hpc_record"
 }
 

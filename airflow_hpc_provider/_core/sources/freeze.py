@@ -8,7 +8,8 @@ from typing import Any
 
 from airflow_hpc_provider._core.model.defaults import require_stage_size
 from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Link, Payload, Request
-from airflow_hpc_provider._core.model.specs import InputSpec, JobSpec
+from airflow_hpc_provider._core.model.specs import MAX_PARAMS_IN_ALL, InputSpec, JobSpec
+from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.sources import functions
 from airflow_hpc_provider._core.sources.inputs import INDEX, Inputs, digest_of
 from airflow_hpc_provider._core.sources.scripts import mended
@@ -30,16 +31,23 @@ def freeze(
     """Reads files, so it blocks. Each job's slot is its index. ``known`` are the jobs that the stage already has."""
     freezer, known = _Freezer(storage, remote_scripts, remote_inputs or {}), known or {}
     jobs: list[FrozenJob] = []
+    room = MAX_PARAMS_IN_ALL
     for spec in specs:
         first = len(known) + len(jobs)
         try:
             for job in freezer.jobs(spec, first):
                 job.job_id = spec.job_id
+                room -= len(job.definition.params)
                 admit(job)
                 jobs.append(job)
         except InvalidStage as error:
             raise InvalidStage(f"Job {spec.name or f'job_{first}'!r} is invalid: {error}") from None
         require_stage_size(len(known) + len(jobs))
+        if room < 0:
+            raise InvalidStage(
+                f"The jobs' params are larger than {show_size(MAX_PARAMS_IN_ALL)} in all. Pass what they share as a "
+                "file, in inputs."
+            )
     if single and len(jobs) > 1:
         raise InvalidStage(f"The script's glob matches {len(jobs)} files, but job= is one job. Use jobs=[...].")
     require_distinct(jobs, known)

@@ -8,6 +8,8 @@ from datetime import date
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from airflow_hpc_provider._core.model.specs import MAX_PARAMS
+from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.sources.definitions import FUNCTIONS, REMEDY, portable
 from airflow_hpc_provider._core.sources.excerpt import Excerpt
 from airflow_hpc_provider.exceptions import InvalidStage
@@ -46,12 +48,15 @@ def ship(function: object, source_dir: Path | None) -> Shipped:
 
 def encode_params(params: dict[str, Any]) -> str:
     try:
-        return json.dumps(params, default=_plain) if params else "{}"
-    except (TypeError, ValueError) as error:
+        text = json.dumps(params, default=_plain) if params else "{}"
+    except (TypeError, ValueError, RecursionError) as error:
         raise InvalidStage(
             f"params must be JSON values: {error}. Pass anything else as a file, in inputs; or, to a function on "
             "PanDA, with the option pickle_params."
         ) from None
+    if len(text) > MAX_PARAMS:
+        raise InvalidStage(f"params is larger than {show_size(MAX_PARAMS)}. Pass the bulk as a file, in inputs.")
+    return text
 
 
 def _plain(value: Any) -> Any:

@@ -1,7 +1,9 @@
 """How much of a stage may reach XCom."""
 
+import heapq
+import itertools
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from airflow_hpc_provider._core.model.observations import Attempt
 
@@ -12,6 +14,29 @@ TAIL_EACH, TAILS_IN_ALL = 8192, MIB
 _SHORTEST_TAIL = 256
 
 _Item = TypeVar("_Item")
+
+
+class TooLarge(Exception):
+    """A value is beyond its limit, though its file may not be."""
+
+
+class Allowance(Generic[_Item]):
+    """As ``fitting``, for items whose sizes become known one by one."""
+
+    def __init__(self, each: int, in_all: int) -> None:
+        self.each, self._room = each, in_all
+        self._largest_first: list[tuple[int, int, _Item]] = []
+        self._order = itertools.count(0, -1)
+
+    def admit(self, item: _Item, size: int) -> _Item | None:
+        """Returns the item that gives way, if one must. That may be this one."""
+        heapq.heappush(self._largest_first, (-size, next(self._order), item))
+        self._room -= size
+        if self._room >= 0:
+            return None
+        freed, _, largest = heapq.heappop(self._largest_first)
+        self._room -= freed
+        return largest
 
 
 def tail_limits(attempts: Sequence[Attempt]) -> dict[int, int]:

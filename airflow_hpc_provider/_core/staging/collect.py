@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import hashlib
+import logging
 import posixpath
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,12 +13,13 @@ from typing import IO, Any
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
-from airflow_hpc_provider._core.model.specs import OutputSpec
+from airflow_hpc_provider._core.model.specs import XCOM_RESERVED_KEYS, OutputSpec
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.staging import budget, formats, layout, records
 from airflow_hpc_provider._core.staging.files import Files, Read
 from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.storage import Storage
+from airflow_hpc_provider._core.staging.text import NAME_THE_ENCODING, Unusable, as_log
 from airflow_hpc_provider._core.transports.base import Sink
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
@@ -27,6 +30,10 @@ _OBJECTIVES_LIMITS = (
     f"the limits are {show_size(budget.OBJECTIVES_EACH)} a job and {show_size(budget.OBJECTIVES_IN_ALL)} a stage. "
     "Write the bulk to a file, and list that in outputs"
 )
+# In bytes, on nearly every file system.
+_LONGEST_NAME = 255
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, slots=True)
@@ -44,23 +51,32 @@ class _Wanted:
     def destination(self) -> str | None:
         return self.spec.download_to if self.spec else None
 
+    @property
+    def title(self) -> str:
+        return f"output {self.key!r}" if self.spec else "the objectives file"
+
     def fail(self, reason: str, problem: str) -> None:
         # What a failed job wrote is a bonus, and must not hide why it failed.
         if self.attempt.outcome == COMPLETED and self.left.fault is None:
-            what = f"output {self.key!r}" if self.spec else "the objectives file"
-            self.left.fault, self.left.message = reason, f"{what} {problem}"
+            self.left.fault, self.left.message = reason, f"{self.title} {problem}"
 
 
-async def collect(files: Files, attempts: Sequence[Attempt], storage: Storage, grace: float) -> dict[int, JobFiles]:
+async def collect(
+    files: Files, attempts: Sequence[Attempt], storage: Storage, grace: float, encoding: str | None
+) -> dict[int, JobFiles]:
     """By slot. What a shared file system shows late is awaited for ``grace`` seconds in all."""
-    return await _Collector(files, storage, grace).run(attempts)
+    return await _Collector(files, storage, grace, encoding).run(attempts)
 
 
 class _Collector:
-    def __init__(self, files: Files, storage: Storage, grace: float) -> None:
+    def __init__(self, files: Files, storage: Storage, grace: float, encoding: str | None) -> None:
         self._files = files
         self._storage = storage
         self._patience = grace
+        self._encoding = encoding
+        self._objectives = budget.Allowance[_Wanted](budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
+        self._inline = budget.Allowance[_Wanted](budget.INLINE_EACH, budget.INLINE_IN_ALL)
+        self._assumed: list[_Wanted] = []
 
     async def run(self, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
         tails = {
@@ -87,14 +103,22 @@ class _Collector:
             slot = each.job.slot
             left = result[slot] = JobFiles(work_dir=each.job.working_dir or self._files.locate(layout.work_dir(slot)))
             if (out := found.get(tails[slot, "stdout"])) is not None:
-                left.stdout = formats.as_log(out)
+                left.stdout = as_log(out, self._encoding)
             if (err := found.get(tails[slot, "stderr"])) is not None:
-                left.stderr = formats.as_log(err)
+                left.stderr = as_log(err, self._encoding)
             if record := written.get(_key(each)):
                 wanted += self._take_record(each, record, left)
             elif each.outcome == COMPLETED:
                 left.fault, left.message = "lost", "its exit record has been deleted"
         await self._fetch(wanted)
+        for first in self._assumed[:1]:
+            _logger.warning(
+                "Job %r: %s is not UTF-8, and was read as Windows-1252%s. If that is wrong, %s.",
+                first.attempt.job.name,
+                first.title,
+                f", as were {len(self._assumed) - 1:,} more files" if self._assumed[1:] else "",
+                NAME_THE_ENCODING,
+            )
         return result
 
     async def _wait(self) -> bool:
@@ -120,7 +144,8 @@ class _Collector:
             yield _Wanted(attempt, left, path, size, part)
         if record.outputs is None:
             if attempt.outcome == COMPLETED:
-                left.fault, left.message = "bad_output", "has too many output files; pack them in an archive"
+                left.fault = "bad_output"
+                left.message = f"has too many output files for a list of {show_size(records.WHOLE)}; archive them"
             return
         matched = {file.spec for file in record.outputs}
         if attempt.outcome == "missing_output" and job.outputs:
@@ -129,7 +154,11 @@ class _Collector:
         for file in record.outputs:
             if file.spec < len(job.outputs):
                 path = posixpath.join(folder, file.path)
-                yield _Wanted(attempt, left, path, file.size, _shown(file.path), job.outputs[file.spec])
+                each = _Wanted(attempt, left, path, file.size, _shown(file.path), job.outputs[file.spec])
+                if each.key in XCOM_RESERVED_KEYS:
+                    each.fail("bad_output", "has a name that XCom keeps for itself; rename it")
+                else:
+                    yield each
 
     async def _fetch(self, wanted: list[_Wanted]) -> None:
         def fitting(files: Iterable[_Wanted], one: int, in_all: int) -> set[_Wanted]:
@@ -180,19 +209,41 @@ class _Collector:
                 each.fail("bad_output", "changed after the job had ended; do other jobs write the same file?")
 
     def _take(self, each: _Wanted, data: bytes) -> None:
-        each.left.origins[each.key if each.spec else None] = self._origin(each)
+        left, spec, allowance = each.left, each.spec, self._inline if each.spec else self._objectives
+        if not spec and not data.strip():
+            return
         try:
-            if each.spec is None:
-                _take_objectives(each, data)
-            elif each.spec.format:
-                each.left.outputs[str(each.key)] = formats.parse(data, each.spec.format)
-            else:
-                each.left.outputs[str(each.key)] = formats.as_text(data)
-        except formats.Unusable as problem:
-            if each.spec:
+            # The function runner reports a value that it could not write in this way.
+            if not spec and data.startswith(b"!"):
+                raise Unusable(f"was not written: {as_log(data[1:500])}")
+            encoding = (spec and spec.encoding) or self._encoding
+            parsed = formats.parse(data, spec.format if spec else "json", allowance.each, encoding)
+        except budget.TooLarge:
+            self._give_way(each)
+            return
+        except Unusable as problem:
+            if spec:
                 self._leave(each)
-            if each.spec is None or each.spec.format:
+            if not spec or spec.format or spec.encoding:
                 each.fail("bad_output", str(problem))
+            return
+        if spec:
+            left.outputs[str(each.key)] = parsed.value
+        else:
+            left.objectives = parsed.value if each.key is None else {**(left.objectives or {}), each.key: parsed.value}
+        grown = {"parsed": parsed.size} if parsed.size > each.size else {}
+        left.origins[each.key if spec else None] = self._origin(each) | grown
+        self._assumed += [each] * parsed.assumed
+        if largest := allowance.admit(each, parsed.size):
+            self._give_way(largest)
+
+    def _give_way(self, each: _Wanted) -> None:
+        each.left.origins.pop(each.key if each.spec else None, None)
+        if each.spec:
+            self._leave(each)
+        else:
+            each.left.objectives = None
+            each.fail("bad_output", f"is too large for XCom once it is parsed: {_OBJECTIVES_LIMITS}")
 
     def _leave(self, each: _Wanted) -> None:
         each.left.outputs[str(each.key)] = self._origin(each)
@@ -202,7 +253,8 @@ class _Collector:
         return {"location": _shown(self._files.locate(each.path)), "size": each.size}
 
     def _target(self, each: _Wanted) -> Any:
-        return self._storage.path(str(each.destination)) / _folder_name(each.attempt.job.name) / each.key
+        names = [_folder_name(each.attempt.job.name), *str(each.key).split("/")]
+        return self._storage.path(str(each.destination)) / "/".join(map(_shortened, names))
 
     def _is_downloaded(self, each: _Wanted) -> bool:
         """By an earlier collection. If so, it is given by that location."""
@@ -227,16 +279,6 @@ class _Collector:
             # finds the job completed and downloads again.
             raise HpcError(f"Could not download {self._files.locate(each.path)} to {destination}: {error}") from error
         each.left.outputs[str(each.key)] = {"location": str(target), "size": each.size}
-
-
-def _take_objectives(each: _Wanted, data: bytes) -> None:
-    # The function runner reports a value that it could not write in this way.
-    if data.startswith(b"!"):
-        raise formats.Unusable(f"was not written: {formats.as_log(data[1:500])}")
-    if not data.strip():
-        return
-    value = formats.parse(data, "json")
-    each.left.objectives = value if each.key is None else {**(each.left.objectives or {}), each.key: value}
 
 
 def _writer(file: IO[bytes]) -> Sink:
@@ -280,3 +322,10 @@ def _shown(path: str) -> str:
 def _folder_name(name: str) -> str:
     name = name.replace("%", "%25").replace("/", "%2F")
     return name.replace(".", "%2E") if name in (".", "..") else name
+
+
+def _shortened(name: str) -> str:
+    """A name that is too long for a file system keeps its beginning, and ends in a digest of the whole."""
+    if len(data := name.encode()) <= _LONGEST_NAME:
+        return name
+    return f"{data[: _LONGEST_NAME - 17].decode(errors='ignore')}-{hashlib.sha256(data).hexdigest()[:16]}"

@@ -64,7 +64,9 @@ async def find_inputs(transport: Transport, paths: Sequence[str]) -> dict[str, R
     return dict(zip(paths, found, strict=True))
 
 
-async def read_logs(transport: Transport, requests: Sequence[tuple[str, LogRequest]]) -> list[LogPiece | None]:
+async def read_logs(
+    transport: Transport, requests: Sequence[tuple[str, LogRequest]], encoding: str | None
+) -> list[LogPiece | None]:
     """For each stage folder and request. One command finds the logs that grew, and only those are read."""
     paths = [f"{root}/{layout.log(ask.slot, ask.submission.attempt, ask.stream)}" for root, ask in requests]
     if not paths:
@@ -86,5 +88,5 @@ async def read_logs(transport: Transport, requests: Sequence[tuple[str, LogReque
             )
         )
         for (at, (_, end)), data in zip(spans.items(), reply.out.split(b"\0"), strict=False):
-            pieces[at] = LogPiece(data, end) if data else None
+            pieces[at] = LogPiece(data, end, encoding) if data else None
     return pieces

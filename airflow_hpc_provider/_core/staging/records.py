@@ -22,7 +22,8 @@ _FIRST_LINE = re.compile(
     rb"1 code=(\d+) term=([01]) timeout=([01]) missing=([01]) restarts=(\d+) parts=(\d+) run=(\d+) "
     rb"objectives=(-?\d+) start=(\d+(?:[.,]\d+)?) end=(\d+(?:[.,]\d+)?)( early)?\n"
 )
-_TIMES = re.compile(rb"(\d+)m(\d+(?:[.,]\d+)?)s")
+_TIMES = re.compile(rb"(\d{1,9})m(\d{1,2}(?:[.,]\d{1,9})?)s")
+_COUNT = re.compile(r"[0-9]{1,19}")
 
 
 class OutputFile(NamedTuple):
@@ -80,7 +81,7 @@ def parse_all(found: Mapping[str, bytes]) -> dict[tuple[str, int], Record]:
     for path, data in found.items():
         *folders, name = path.rsplit("/", 3)
         element, _, part = name.partition("-")
-        if folders[-1:] == ["ends"] and element.isdigit() and (record := _parse(data, part or None)):
+        if folders[-1:] == ["ends"] and _COUNT.fullmatch(element) and (record := _parse(data, part or None)):
             parts[folders[-2], int(element)].append(record)
     return {key: _joined(records) for key, records in parts.items() if len(records) >= records[0].parts}
 
@@ -90,7 +91,7 @@ def _number(text: bytes) -> float:
 
 
 def _parse(data: bytes, part: str | None) -> Record | None:
-    match = _FIRST_LINE.match(data)
+    match = _FIRST_LINE.match(data, 0, HEAD)
     if not match:
         return None
     code, term, timeout, missing, restarts, parts, run, size = map(int, match.groups()[:8])
@@ -116,7 +117,12 @@ def _parse(data: bytes, part: str | None) -> Record | None:
 def _outputs(fields: list[str]) -> Iterable[OutputFile]:
     for spec, size, name in zip(fields[0::3], fields[1::3], fields[2::3], strict=False):
         path = PurePosixPath(name)
-        if spec.isdigit() and size.strip().isdigit() and not path.is_absolute() and ".." not in path.parts:
+        if (
+            _COUNT.fullmatch(spec)
+            and _COUNT.fullmatch(size.strip())
+            and not path.is_absolute()
+            and ".." not in path.parts
+        ):
             yield OutputFile(int(spec), int(size), str(path))
 
 

@@ -45,8 +45,9 @@ echo
 class SharedFolder(Staging):
     keeps_payloads = shares_files = True
 
-    def __init__(self, transport: Transport, work_dir: str, grace: float) -> None:
+    def __init__(self, transport: Transport, work_dir: str, grace: float, encoding: str | None) -> None:
         self.transport, self.work_dir, self.grace = transport, work_dir, grace
+        self.encoding = encoding
         self._hints = CompletionHints(transport)
 
     async def fill(
@@ -135,7 +136,7 @@ class SharedFolder(Staging):
         return await reading.find_inputs(self.transport, paths)
 
     async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
-        return await collect(RemoteFiles(self.transport, root_of(stage)), attempts, NO_STORAGE, 0)
+        return await collect(RemoteFiles(self.transport, root_of(stage)), attempts, NO_STORAGE, 0, self.encoding)
 
     async def read_records(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[tuple[str, int], Record]:
         reads = (
@@ -147,14 +148,20 @@ class SharedFolder(Staging):
         return records.parse_all(await RemoteFiles(self.transport, root_of(stage)).read(reads))
 
     async def read_logs(self, requests: Sequence[tuple[StageRef, LogRequest]]) -> Sequence[LogPiece | None]:
-        return await reading.read_logs(self.transport, [(root_of(stage), request) for stage, request in requests])
+        return await reading.read_logs(
+            self.transport, [(root_of(stage), request) for stage, request in requests], self.encoding
+        )
 
     async def hints_at_ending(self, stages: Sequence[StageRef]) -> bool:
         return await self._hints.wait(stages)
 
     async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
         return await collect(
-            RemoteFiles(self.transport, root_of(workspace.stage)), attempts, workspace.storage, self.grace
+            RemoteFiles(self.transport, root_of(workspace.stage)),
+            attempts,
+            workspace.storage,
+            self.grace,
+            self.encoding,
         )
 
     async def folders(self, stages: Sequence[StageRef]) -> list[StageFolder]:

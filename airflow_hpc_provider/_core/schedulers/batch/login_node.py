@@ -9,7 +9,7 @@ from typing import TypeVar
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
-from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.model.site import Endpoint, Site
 from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
 from airflow_hpc_provider._core.schedulers.batch.login import Login
 from airflow_hpc_provider._core.schedulers.batch.settings import BatchSettings
@@ -32,7 +32,7 @@ class LoginNode:
         self.transport = transport_for(endpoint)
         self.title = f"{dialect.title} on {self.transport.where}"
         self.login = Login(self.settings, self.transport, dialect.programs)
-        self.folder = SharedFolder(self.transport, self.settings.work_dir, grace)
+        self.folder = SharedFolder(self.transport, self.settings.work_dir, grace, endpoint.settings(Site).encoding)
 
     async def run(self, script: str) -> Reply:
         return await self.transport.run(await self.login.script() + script)

@@ -5,7 +5,7 @@ import json
 
 from airflow_hpc_provider._core.model.observations import LogPiece
 from airflow_hpc_provider._core.schedulers.bohrium.api import Api
-from airflow_hpc_provider._core.staging.formats import as_log
+from airflow_hpc_provider._core.staging.text import as_log
 
 #: Where Bohrium puts the output of a job's ``cmd``.
 CONSOLE = "STDOUTERR"

@@ -34,8 +34,11 @@ _MOST_EXPLAINED = 20
 
 
 class Results(Staging):
-    def __init__(self, api: Api, transfer: Transfer, lister: Lister, settings: BohriumSettings) -> None:
+    def __init__(
+        self, api: Api, transfer: Transfer, lister: Lister, settings: BohriumSettings, encoding: str | None
+    ) -> None:
         self._api, self._transfer, self._lister, self._settings = api, transfer, lister, settings
+        self._encoding = encoding
 
     async def record(self, submission: SubmissionRef, detail: Json) -> Record | None:
         """The verdict is registered as a log, so that a look need not download an archive, which may be huge."""
@@ -71,7 +74,7 @@ class Results(Staging):
                 bad[each.job.slot] = error
             elif error:
                 raise error
-        files = await collect(ReturnedFiles(root), ended, workspace.storage, 0)
+        files = await collect(ReturnedFiles(root), ended, workspace.storage, 0, self._encoding)
         for each in ended:
             _explain(each, files[each.job.slot], bad.get(each.job.slot))
         silent = [each for each in ended if each.outcome != COMPLETED and files[each.job.slot].stderr is None]

@@ -32,7 +32,8 @@ class BohriumScheduler(Scheduler):
         self.lookup = BohriumLookup(self._api, settings.parallel_requests)
         lister = Lister(self._api)
         self._submitter = Submitter(self._api, self._transfer, lister, settings)
-        self.title, self.staging = self._api.title, (results := Results(self._api, self._transfer, lister, settings))
+        results = Results(self._api, self._transfer, lister, settings, self.site.encoding)
+        self.title, self.staging = self._api.title, results
         self._poller = Poller(self._api, lister, results, settings.parallel_requests, self.site.grace_period)
 
     def admit(self, job: FrozenJob) -> None:

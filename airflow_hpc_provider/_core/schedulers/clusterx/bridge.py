@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from airflow_hpc_provider._core.model.faults import UnreadableReply
-from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.model.site import Endpoint, Site
 from airflow_hpc_provider._core.schedulers.clusterx.settings import ClusterxSettings
 from airflow_hpc_provider._core.staging.contents import remote_file
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
@@ -27,7 +27,7 @@ class Bridge:
         self.transport = transport_for(endpoint)
         self.title = f"clusterx on {self.transport.where}"
         # A stage keeps the folder that it has, whatever the connection says by now.
-        self.folder = SharedFolder(self.transport, settings.work_dir or "", grace)
+        self.folder = SharedFolder(self.transport, settings.work_dir or "", grace, endpoint.settings(Site).encoding)
         setup = quote("\n".join(settings.login_setup))
         self._script = f"eval {setup} </dev/null >&2\n{quote_path(settings.python)} -c "
 

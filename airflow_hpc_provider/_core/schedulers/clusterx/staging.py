@@ -16,7 +16,7 @@ from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.schedulers.clusterx import launching
 from airflow_hpc_provider._core.schedulers.clusterx.bridge import Bridge
 from airflow_hpc_provider._core.schedulers.clusterx.parameters import JobNotes
-from airflow_hpc_provider._core.staging import budget, formats, layout, records
+from airflow_hpc_provider._core.staging import budget, layout, records
 from airflow_hpc_provider._core.staging.base import Staging, Workspace
 from airflow_hpc_provider._core.staging.collect import collect
 from airflow_hpc_provider._core.staging.files import Read, RemoteFiles
@@ -26,6 +26,7 @@ from airflow_hpc_provider._core.staging.parcel import ReturnedFiles
 from airflow_hpc_provider._core.staging.reading import RemoteInput
 from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.storage import NO_STORAGE
+from airflow_hpc_provider._core.staging.text import as_log
 
 _LOGS_IN_ONE_CALL = 100
 _MOST_ANCHORS = 1000
@@ -81,11 +82,13 @@ class ClusterxStaging(Staging):
         carried = [each for each in attempts if not notes[each.job.slot].shared]
         limits, returned = budget.tail_limits(attempts), ReturnedFiles("")
         files = await self._folder.collect(workspace, shared) if shared else {}
-        await _add_other_nodes(RemoteFiles(self._bridge.transport, root_of(workspace.stage)), shared, files, limits)
+        folder = RemoteFiles(self._bridge.transport, root_of(workspace.stage))
+        await _add_other_nodes(folder, shared, files, limits, self._folder.encoding)
         # Only the platform's log can tell why a job never reached the wrapper.
         silent = [each for each in shared if each.has_failed and files[each.job.slot].return_code is None]
         logs = await _read_logs(self._bridge, [*carried, *silent], limits, returned)
-        files |= await collect(returned, [each for each in carried if returned.has_record(each)], workspace.storage, 0)
+        recorded = [each for each in carried if returned.has_record(each)]
+        files |= await collect(returned, recorded, workspace.storage, 0, self._folder.encoding)
         for each in [*carried, *silent]:
             _explain(each, files.setdefault(each.job.slot, JobFiles()), logs.get(each.job.slot, {}))
         for each in carried:
@@ -103,7 +106,7 @@ class ClusterxStaging(Staging):
 
 
 def _explain(attempt: Attempt, left: JobFiles, log: dict[str, Any]) -> None:
-    text = formats.as_log(log["text"].encode()) if log.get("text") else None
+    text = as_log(log["text"].encode()) if log.get("text") else None
     record = launching.record_in(log)
     if left.return_code is None and attempt.outcome == COMPLETED:
         left.stdout, left.return_code = text, record.code if record else None
@@ -128,7 +131,11 @@ def _log_request(submission: SubmissionRef, offset: int, limit: int) -> dict[str
 
 
 async def _add_other_nodes(
-    folder: RemoteFiles, attempts: Sequence[Attempt], files: dict[int, JobFiles], limits: dict[int, int]
+    folder: RemoteFiles,
+    attempts: Sequence[Attempt],
+    files: dict[int, JobFiles],
+    limits: dict[int, int],
+    encoding: str | None,
 ) -> None:
     """A job that failed on another node than its first is explained by that node's code and errors."""
     spread = [each for each in attempts if each.has_failed and (JobNotes.of(each.submission).nodes or 1) > 1]
@@ -151,7 +158,7 @@ async def _add_other_nodes(
                 culprits[slot] = Read(path, limits[slot], tail=True)
     found = await folder.read(culprits.values())
     for slot, read in culprits.items():
-        files[slot].stderr = formats.as_log(found.get(read.path, b""))
+        files[slot].stderr = as_log(found.get(read.path, b""), encoding)
 
 
 async def _read_logs(

@@ -39,8 +39,8 @@ class GridStaging(Staging):
 
     keeps_payloads = True
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, server: Server, encoding: str | None) -> None:
+        self._server, self._encoding = server, encoding
 
     def complete(self, spec: JobSpec) -> JobSpec:
         if spec.function is None:
@@ -55,10 +55,12 @@ class GridStaging(Staging):
         return with_pickled_params(spec) if options.pickle_params and spec.params else spec
 
     async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
-        return await results.read_results(self._server, Workspace(stage, NO_STORAGE, lambda: None), attempts)
+        return await results.read_results(
+            self._server, Workspace(stage, NO_STORAGE, lambda: None), attempts, self._encoding
+        )
 
     async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
-        files = await results.read_results(self._server, workspace, attempts)
+        files = await results.read_results(self._server, workspace, attempts, self._encoding)
         await _close_workflows(self._server, workspace.stage)
         return files
 
@@ -72,7 +74,7 @@ class GridScheduler(Scheduler):
         self._poller = Poller(self._server, self.site)
         self.lookup = PandaLookup(self._server)
         self._without_excluded = functools.lru_cache(16)(sandbox.without_excluded)
-        self.title, self.staging = self._server.title, GridStaging(self._server)
+        self.title, self.staging = self._server.title, GridStaging(self._server, self.site.encoding)
 
     def admit(self, job: FrozenJob) -> None:
         job.request.refuse(self.title, "nodes", "tasks_per_node", "gpus", "account")

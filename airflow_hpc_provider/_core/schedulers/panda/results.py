@@ -34,7 +34,9 @@ def result_limit(jobs: int) -> int:
     return max(min(_IN_ALL // jobs, _LARGEST), _SMALLEST)
 
 
-async def read_results(server: Server, workspace: Workspace, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
+async def read_results(
+    server: Server, workspace: Workspace, attempts: Sequence[Attempt], encoding: str | None
+) -> dict[int, JobFiles]:
     cases, returned, ready = await _gather(server, attempts), ReturnedFiles(_NOWHERE), []
     too_large: dict[int, str] = {}
     for attempt in attempts:
@@ -48,7 +50,7 @@ async def read_results(server: Server, workspace: Workspace, attempts: Sequence[
             attempt = replace(attempt, job=replace(attempt.job, outputs=outputs))
         ready.append(attempt)
 
-    files = await collect(returned, ready, workspace.storage, 0)
+    files = await collect(returned, ready, workspace.storage, 0, encoding)
     limit = show_size(GridNotes.of(workspace.stage).result_limit or _LARGEST)
     for attempt in attempts:
         left, case = files[attempt.job.slot], cases.get(attempt.job.slot)
