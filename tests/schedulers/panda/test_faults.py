@@ -40,7 +40,7 @@ def next_try(hook, stage_id, jobs):
 @pytest.mark.parametrize(
     ("command", "kind", "after"),
     [
-        ("upload", "fails", 0),
+        ("upload", "lost", 0),
         ("submit", "lost", 0),
         ("submit_work", "garbled", 1),
         ("submit_work", "dropped", 1),

@@ -51,7 +51,7 @@ class Client:
         self._allowance = _STARTING
 
     async def upload(self, path: Path) -> None:
-        """Can be repeated."""
+        """The cache never overwrites a file, so another attempt needs another name."""
         try:
             code, said = await self._call("upload", path=str(path))
         except OutcomeUnknown as error:

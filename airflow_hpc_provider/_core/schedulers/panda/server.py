@@ -116,8 +116,8 @@ class Server:
         """Keeps it in the cache for another week. False if the cache no longer has it."""
         host = urlsplit(self.connection.cache_url).netloc
         reply = await self._api("POST", "file_server/touch_cache_file", host, json={"file_name": name})
-        if not reply["success"] and reply.get("message"):
-            raise ClusterUnreachable(f"{self.title} did not renew a sandbox: {self.quoted(reply['message'])}")
+        if not reply["success"] and "FileNotFoundError" not in str(reply.get("message")):
+            raise ClusterUnreachable(f"{self.title} did not renew a sandbox: {self.quoted(reply.get('message'))}")
         return bool(reply["success"])
 
     async def task_status(self, task: int) -> str | None:
@@ -178,7 +178,9 @@ class Server:
         raise self._garbled(command, reply)
 
     async def _api(self, method: str, path: str, host: str | None = None, **options: Any) -> dict[str, Any]:
-        reply = await self._send(method, f"https://{host or self.connection.host}/api/v1/{path}", path, {}, **options)
+        # Without this header, the reply to a GET is a Python literal.
+        url, headers = f"https://{host or self.connection.host}/api/v1/{path}", {"Accept": "application/json"}
+        reply = await self._send(method, url, path, headers, **options)
         if not isinstance(reply, dict) or "success" not in reply:
             raise self._garbled(path, reply)
         return reply

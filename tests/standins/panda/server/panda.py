@@ -19,6 +19,7 @@ KEPT_FOR = 7 * DAY
 ENVELOPE = {"command_name": str, "args": str, "kwargs": str, "manager": bool, "json_outputs": bool}
 REFUSAL = "The site refuses this call"
 NO_CREDENTIALS = "SSL secure connection is required"
+PAST_KILLING = ("finished", "done", "prepared", "broken", "aborted", "toabort", "aborting", "failed")
 
 
 def api_reply(success, message="", data=None):
@@ -33,6 +34,7 @@ class Panda:
         self.calls = []
         self.app = app = flask.Flask("panda")
         app.before_request(self._identify)
+        app.after_request(_in_the_form_asked_for)
         app.post("/server/panda/relay_idds_command")(self._relay)
         app.get("/cache/<name>")(self._download)
         app.post("/api/v1/file_server/upload_cache_file")(self._upload)
@@ -127,11 +129,14 @@ class Panda:
 
     def _upload(self):
         name, content = Path(request.files["file"].filename).name, request.files["file"].read()
+        length = request.content_length
 
         def act():
             limit = 768 * MIB if name.startswith("sources.") else 10 * MIB
-            if len(content) > limit:
-                return api_reply(False, f"ERROR: Upload failure. Exceeded size limit {len(content)}>{limit}.")
+            if length > limit:
+                return api_reply(False, f"ERROR: upload failure. Exceeded size limit {length // MIB} MB.")
+            if (self._cache / name).exists():
+                return api_reply(False, "ERROR: cannot overwrite file")
             (self._cache / name).write_bytes(content)
             return api_reply(True)
 
@@ -141,9 +146,11 @@ class Panda:
         path = self._cache / Path(_read_argument("file_name", str)).name
 
         def act():
-            if path.is_file():
-                path.touch()
-            return api_reply(path.is_file())
+            try:
+                os.utime(path)
+            except OSError as error:
+                return api_reply(False, f"Failed to touch file with: {type(error)} {error}")
+            return api_reply(True)
 
         return self._answer("touch", act)
 
@@ -159,11 +166,9 @@ class Panda:
 
         def act():
             task = self._agents.task(task_id)
-            if task is None:
-                return api_reply(False, f"jediTaskID={task_id} not found", 2)
-            if task.owner != user or not self._settings.kill_permitted:
+            if task is None or task.owner != user or not self._settings.kill_permitted:
                 return api_reply(False, "not the task owner or no production role")
-            if not task.live and task.task_status != "paused":
+            if task.task_status in PAST_KILLING:
                 return api_reply(False, f"Command rejected: the task is in {task.task_status} status", 4)
             self._agents.kill(task)
             return api_reply(True, "The command is registered and will be executed in a few minutes", 0)
@@ -188,6 +193,14 @@ class Panda:
             "job/get_description_incl_archive",
             lambda: api_reply(True, data=[self._agents.job_record(each) for each in ids]),
         )
+
+
+def _in_the_form_asked_for(response):
+    """The API answers with a Python literal unless one of two headers is exactly JSON's type."""
+    asked = "application/json" in (request.content_type, request.headers.get("Accept"))
+    if request.path.startswith("/api/") and response.is_json and not asked:
+        response.set_data(str(response.get_json()))
+    return response
 
 
 def _read_envelope():
