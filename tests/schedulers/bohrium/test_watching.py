@@ -93,11 +93,12 @@ def test_failure_before_the_wrapper_shows_bohriums_own_log(hook):
     assert (job.reason, job.return_code, job.stderr) == ("exit_code", 9, "no licence\n")
 
 
+@pytest.mark.parametrize("bohrium", ["older", "newer"], indirect=True)
 def test_walltime_is_a_timeout(bohrium, hook):
     bohrium.minute = 1
     (job,) = hook.run_stage("s", [Job(command="sleep 300", resources={"walltime": "1m"})], FAST).job_statuses
     assert job.reason == "timeout"
-    assert "Bohrium says: exceeded the maximum run time" in job.message
+    assert ("Bohrium says: exceeded the maximum run time" in job.message) != bohrium.quirks.terminates_at_limit
 
 
 def test_unknown_status_and_incomplete_detail_decide_nothing(bohrium, hook):
@@ -202,6 +203,8 @@ def test_live_log_gives_only_what_is_new_and_only_so_much(bohrium, hook, trace):
         ({"status": -1, "errorInfo": "node failure"}, None, "node_failure"),
         ({"status": -1, "spendTime": 600}, "code=143 term=1", "timeout"),
         ({"status": -1, "spendTime": 600}, "code=1 term=0", "exit_code"),
+        ({"status": 2, "spendTime": 600}, "code=143 term=1", "timeout"),
+        ({"status": 2, "spendTime": 600}, "code=0 term=0", "completed"),
     ],
 )
 def test_verdict(detail, record, state):

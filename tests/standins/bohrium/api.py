@@ -47,6 +47,7 @@ _ROUTES = [
 class Group:
     name: str
     ids: dict
+    added: bool
 
 
 class Api:
@@ -93,7 +94,7 @@ class Api:
 
     def group(self, request):
         body = self._project_body(request)
-        return {"groupId": self._new_group(required(body, "name", str)).ids["groupId"]}
+        return {"groupId": self._new_group(required(body, "name", str), added=True).ids["groupId"]}
 
     def create(self, request):
         body = self._project_body(request)
@@ -124,6 +125,10 @@ class Api:
         created = self.created.get(str(body["jobId"]))
         if created is None or created.notes["sandbox"] != ("/sandbox/" in request.path):
             raise Failure("jobId does not come from create")
+        # The one sequence that the vendor has verified under v4 names the group again.
+        group = created.notes["group"]
+        if "/v4/" in request.path and group.added and body.get("jobGroupId") != group.ids["groupId"]:
+            raise Failure("jobGroupId is not that of the created job")
         if self.service._meets("refused"):
             raise Failure("Insufficient balance")
         if not self.service._has_room():
@@ -242,9 +247,9 @@ class Api:
     def _new_id(self, request):
         return secrets.token_hex(16) if "/sandbox/" in request.path else str(next(self._numbers))
 
-    def _new_group(self, name):
+    def _new_group(self, name, added=False):
         number = next(self._numbers)
-        self.groups.append(Group(name, {"groupId": number + 500_000, "jobGroupId": number + 900_000}))
+        self.groups.append(Group(name, {"groupId": number + 500_000, "jobGroupId": number + 900_000}, added))
         return self.groups[-1]
 
     def _check_add(self, body):
@@ -297,7 +302,8 @@ class Api:
         elif job.state == "running":
             code = {"killed": 7, "terminated": 6, "timeout": 4}.get(job.cause, 1)
         elif job.cause:
-            code = {"killed": self.quirks.killed_status, "terminated": 2}.get(job.cause, -1)
+            at_limit = 2 if self.quirks.terminates_at_limit else -1
+            code = {"killed": self.quirks.killed_status, "terminated": 2, "timeout": at_limit}.get(job.cause, -1)
         elif job.notes.get("looks", 0) < self.quirks.uploading_looks:
             code = 8
         else:
@@ -310,7 +316,8 @@ class Api:
             job.notes["looks"] = job.notes.get("looks", 0) + 1
         ended = job.state == "ended" and status in (-1, 2, 5)
         code = job.exit_code if ended and not job.cause else 0
-        error = "exceeded the maximum run time" if ended and job.cause == "timeout" else ""
+        error = "exceeded the maximum run time" if status == -1 and job.cause == "timeout" else ""
+        spent = (job.ended_at or time.time()) - job.started_at if job.started_at else 0
         return {
             "id": _on_the_wire(job.id),
             "bohrId": job.id if job.notes["sandbox"] else int(job.id) + _BOHR_OFFSET,
@@ -323,7 +330,7 @@ class Api:
             "exitCode": code,
             "errorInfo": f"job failed, exit code: {code}" if code else error,
             "resultUrl": "",
-            "spendTime": int((job.ended_at or time.time()) - job.started_at) if job.started_at else 0,
+            "spendTime": int(spent * 60 / self.service.minute),
             "cost": "0.01",
             "createTime": _stamp(job.submitted_at),
             "endTime": _stamp(job.ended_at) if ended else "",

@@ -39,6 +39,8 @@ class Quirks:
     """Whether detail has ``exitCode``. ``errorInfo`` always holds a non-zero code."""
     queued_status: int = 0
     killed_status: int = -1
+    terminates_at_limit: bool = False
+    """Whether a job that reaches ``maxRunTime`` is Finished with no error, as after a terminate, or else Failed."""
     fine_status: bool = False
     """Whether Killing (7) and Uploading (8) appear in ``status`` and not only in ``webStatus``."""
     uploading_looks: int = 0
@@ -66,6 +68,7 @@ PROFILES = {
         exit_code=False,
         queued_status=3,
         killed_status=5,
+        terminates_at_limit=True,
         fine_status=True,
         uploading_looks=1,
         empty_out_files_keeps_all=False,

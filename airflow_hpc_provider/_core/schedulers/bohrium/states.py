@@ -94,16 +94,16 @@ def evidence(detail: Json, record: Record | None, submission: SubmissionRef) -> 
     """For a job whose status is final."""
     status, said, notes = status_of(detail), str(detail.get("errorInfo") or ""), JobNotes.of(submission)
     cause = next((reason for reason, words in _CAUSES.items() if re.search(words, said, re.IGNORECASE)), None)
-    if (
-        notes.minutes
-        and (number(detail.get("spendTime")) or 0) >= 60 * notes.minutes
-        and (not record or record.terminated)
-    ):
+    cut_short = not record or record.terminated
+    if notes.minutes and (number(detail.get("spendTime")) or 0) >= 60 * notes.minutes and cut_short:
         cause = cause or "timeout"
     if status == STOPPED or (cause and status != FINISHED):
         return Evidence(Observation(cause or "cancelled"), record)
     # The results may show a little after the status.
     late = not submission.cancelling
+    if status == FINISHED and cause == "timeout" and cut_short:
+        # Bohrium terminates a job at its maxRunTime.
+        return Evidence(Observation("timeout", late and not record), record)
     if status == FINISHED or (record and record.code and notes.ignore_exit_code):
         # Bohrium calls a job that was terminated Finished.
         stopped = Observation(

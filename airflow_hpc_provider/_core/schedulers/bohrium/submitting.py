@@ -95,6 +95,9 @@ class Submitter:
         except OSError as error:
             raise HpcError(f"Could not pack job {job.name!r} in {tempfile.gettempdir()}: {error}") from None
         body = order.body(submission, job_id(created["jobId"]), key)
+        if group and self._api.version == "v4":
+            # As in the one sequence that the vendor has verified there.
+            body["jobGroupId"] = group
         notes = JobNotes(minutes=body.get("maxRunTime"), ignore_exit_code=order.options.ignore_exit_code)
         notes.group = [group] if group else []
         return _Uploaded(submission, body, _with_ids(notes, created))
