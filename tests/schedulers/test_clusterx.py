@@ -91,6 +91,7 @@ def test_no_gpus_does_not_mean_no_cpus(platform, hook):
     [
         ({"resources": {"options": {"image_pull_policy": "Always"}}}, "has no parameter 'image_pull_policy'"),
         ({"resources": {"options": {"priority": "high"}}}, "priority: Input should be a valid integer"),
+        ({"resources": {"queue": "mian"}}, "partition: Input should be 'main_pool' or"),
         ({"resources": {"options": {"num_nodes": 2}}}, "Use resources.nodes"),
         ({"outputs": ["a.txt"]}, "outputs back without a shared folder. Set the connection's work_dir"),
         ({"inputs": [{"text": "x" * 2**21, "path": "big"}]}, "carries only 1 MB"),
@@ -146,6 +147,21 @@ def test_a_crowded_listing_hides_no_job_and_no_stranger_is_stopped(platform, con
     assert hook.cancel_stage(stage_id)
     assert (len(platform.submissions()), platform.live_jobs()) == (3, [])
     assert not any(job.cause for job in strangers)
+
+
+@on("volc")
+def test_a_lost_reply_is_looked_up_in_the_jobs_own_queue(platform, connect, trace):
+    platform.arm("lost_reply")
+    job = Job(command=trace.count, resources={"queue": "spare-pool"})
+    assert connect(shared=False, grace_period=1).run_stage("s", [job], FAST).success
+    assert trace.runs() == ["job_0"]
+
+
+@on("volc")
+def test_what_the_package_refuses_before_sending_leaves_no_doubt(connect):
+    result = connect(shared=False, grace_period=1).run_stage("s", [Job(TRUE, resources={"gpus": 3})], FAST)
+    assert endings(result) == [("failed", "rejected")]
+    assert "flavor with 3 GPUs" in result.error_message
 
 
 def test_a_submission_that_arrives_late_is_stopped_and_does_not_run(platform, hook, trace):

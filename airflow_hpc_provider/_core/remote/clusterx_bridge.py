@@ -169,20 +169,24 @@ class Bridge:
                 return [*answers, {"error": str(error)}]
         return answers
 
-    def find(self, label: str, name: str, tries: int, interval: float) -> List[Json]:
+    def find(self, label: str, name: str, queue: Optional[str], tries: int, interval: float) -> List[Json]:
         """The jobs with ``label`` in their name. Fails unless one of the last round's listings worked."""
+        # volc lists the jobs of one queue, by default the config's.
+        scope = (
+            {"partition": self.call(self.params, partition=queue).partition} if queue and self.backend == "volc" else {}
+        )
         for _ in range(tries - 1):
             try:
-                jobs = self.search(label, name)
+                jobs = self.search(label, name, scope)
                 if jobs:
                     return jobs
             except Failed:
                 if self.hung:
                     raise
             time.sleep(interval)
-        return self.search(label, name)
+        return self.search(label, name, scope)
 
-    def search(self, label: str, name: str) -> List[Json]:
+    def search(self, label: str, name: str, scope: Json) -> List[Json]:
         ours = re.compile(re.escape(label) + "(-|$)")
 
         def by_client() -> List[Json]:
@@ -192,11 +196,11 @@ class Bridge:
 
         def further() -> List[Json]:
             # A listing is cut before it is filtered.
-            jobs = self.listing(self.list_size)
-            return jobs if len(jobs) < self.list_size else self.listing(10 * self.list_size)
+            jobs = self.listing(self.list_size, **scope)
+            return jobs if len(jobs) < self.list_size else self.listing(10 * self.list_size, **scope)
 
         ways: List[Callable[[], List[Json]]] = [
-            lambda: self.listing(self.list_size, regex=ours.pattern),
+            lambda: self.listing(self.list_size, regex=ours.pattern, **scope),
             further,
             by_client,
             lambda: [self.get(name)],

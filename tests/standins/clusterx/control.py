@@ -175,8 +175,6 @@ class ClusterxStandIn(StandIn):
             self.quirks.strict_names and not re.fullmatch("[a-z0-9]([a-z0-9-]*[a-z0-9])?", name)
         ):
             raise _Rejection(f"InvalidParameter: code 400, job name {name!r} is not allowed")
-        if params["partition"] != self.PARTITION:
-            raise _Rejection(f"InvalidParameter: code 400, no partition {params['partition']!r}")
         if self.quirks.backend == "volc" and params["priority"] not in (2, 4, 6):
             raise _Rejection("InvalidParameter: code 400, priority must be 2, 4 or 6")
         if self._meets("refused"):
@@ -201,8 +199,9 @@ class ClusterxStandIn(StandIn):
     def _on_get(self, job_id):
         return self._record(self._find(job_id))
 
-    def _on_list(self, num):
+    def _on_list(self, num, partition=None):
         jobs = [job for job in reversed(self.jobs.values()) if not job.forgotten]
+        jobs = [job for job in jobs if partition in (None, job.request["partition"])]
         for job in jobs:
             job.notes["listings"] = job.notes.get("listings", 0) + 1
         jobs = [job for job in jobs if job.notes["listings"] > self.quirks.list_lag]

@@ -33,6 +33,7 @@ class JobNotes(Notes):
     id: str | None = None
     shared: bool = False
     nodes: int | None = None
+    queue: str | None = None
     #: Its time limit in seconds, and how it stands against that.
     limit: float | None = None
     running_since: int | None = None

@@ -24,7 +24,11 @@ from airflow_hpc_provider._core.transports.shell import quote
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 
 _FULL = r"too many (?:jobs|requests)|number of jobs|job (?:count|limit)|throttl|\b429\b"
-_FINAL = r"\b40[013]\b|forbidden|denied|unauthori[sz]ed|invalid ?param|invalid TrainingJob"
+_FINAL = (
+    r"\b40[013]\b|forbidden|denied|unauthori[sz]ed|invalid ?param|invalid TrainingJob"
+    # The package's own words, before it sends anything: no machine fits, or no image, partition or tmpdir is set.
+    r"|Cannot find flavor|无法识别的规格|未指定镜像|请设置|请手工设置"
+)
 
 
 class Submitter:
@@ -67,7 +71,7 @@ class Submitter:
         stage, settings = workspace.stage, self._settings
         with JobNotes.editing(batch.submission) as notes:
             notes.name = parameters.job_name(stage, batch.submission, batch.jobs[0], settings.max_name_length)
-            notes.shared, notes.nodes = bool(root_of(stage)), batch.request.nodes
+            notes.shared, notes.nodes, notes.queue = bool(root_of(stage)), batch.request.nodes, batch.request.queue
             notes.limit = launching.time_limit(stage, batch.request)
         if notes.shared:
             command = launching.shared_command(stage, batch, settings.rank_variable)
@@ -123,8 +127,10 @@ class Submitter:
 
     async def _search(self, submission: SubmissionRef, tries: int) -> dict[str, str]:
         """The ids of the token's jobs, by send."""
-        name, interval = JobNotes.of(submission).name, self._settings.lookup_interval
-        jobs = await self._bridge.ask("find", label=submission.label, name=name, tries=tries, interval=interval)
+        notes, interval = JobNotes.of(submission), self._settings.lookup_interval
+        jobs = await self._bridge.ask(
+            "find", label=submission.label, name=notes.name, queue=notes.queue, tries=tries, interval=interval
+        )
         # A copy that somebody has made of a job has a longer name than the job.
         jobs.sort(key=lambda job: -len(job["name"]))
         return {send: job["id"] for job in jobs if (send := parameters.send_of(submission, job))}

@@ -1,6 +1,7 @@
 """The back ends' client side. The platform itself is in the test process."""
 
 import contextlib
+import enum
 import io
 import json
 import logging
@@ -20,11 +21,13 @@ from clusterx.launcher.base import JobSchema, JobStatus
 
 _log = logging.getLogger("clusterx")
 
+Partition = enum.StrEnum("Partition", "main_pool spare_pool")
+
 
 class Params(BaseModel):
     job_name: str = "clustex"
     cmd: str = ""
-    partition: str = _SECTION["partition"]
+    partition: Partition = Partition[_SECTION["partition"]]
     num_nodes: int = 1
     tasks_per_node: int = 1
     gpus_per_task: int = 0
@@ -127,7 +130,7 @@ class _Cluster:
         out=None,
         verbose=False,
     ):
-        records = _ask("list", num=num or self._listed)
+        records = self._records(num or self._listed, partition)
         if out:
             Path(out).write_text(json.dumps(records))
         return [
@@ -138,6 +141,9 @@ class _Cluster:
             and status in (None, job.status)
             and re.search(regex or "", job.job_name)
         ]
+
+    def _records(self, num, partition):
+        return _ask("list", num=num)
 
     def get_log(self, job_id):
         return _ask("log", job_id=job_id)
@@ -214,6 +220,15 @@ class Volc(_Cluster):
         if user is not None:
             raise ValueError("volc cannot filter by user")
         return super().list_jobs(**filters)
+
+    def _records(self, num, partition):
+        """Those of one queue, by default the config's."""
+        return _ask("list", num=num, partition=partition.name if partition else _SECTION["partition"])
+
+    def _create(self, **arguments):
+        if (gpus := arguments["params"]["gpus_per_task"]) not in (0, 1, 2, 4, 8):
+            raise ValueError(f"Cannot find flavor with {gpus} GPUs")
+        return super()._create(**arguments)
 
     def _status(self, word):
         return self._states.get(word, word)
