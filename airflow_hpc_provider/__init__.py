@@ -2,6 +2,17 @@
 
 from airflow_hpc_provider.exceptions import StopStage
 from airflow_hpc_provider.models.declarations import Job, Policy, Resources
+from airflow_hpc_provider.models.plans import PlannedSubmission
 from airflow_hpc_provider.models.results import JobStatus, Progress, StageExecutionResult, StageStatus
 
-__all__ = ["Job", "JobStatus", "Policy", "Progress", "Resources", "StageExecutionResult", "StageStatus", "StopStage"]
+__all__ = [
+    "Job",
+    "JobStatus",
+    "PlannedSubmission",
+    "Policy",
+    "Progress",
+    "Resources",
+    "StageExecutionResult",
+    "StageStatus",
+    "StopStage",
+]

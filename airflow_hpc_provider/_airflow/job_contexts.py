@@ -29,6 +29,13 @@ def taken_from(stage_id: str, jobs: Sequence[Mapping[str, Any]], first: int = 0)
     return plain
 
 
+def left_out(jobs: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+    """For jobs that will never end."""
+    plain = taken_from("", jobs)
+    _waiting.pop("", None)
+    return plain
+
+
 def tell(stage_id: str, answer: _Answer) -> _Answer:
     tell_of(stage_id, getattr(answer, "job_statuses", None) or ())
     return answer

@@ -15,15 +15,18 @@ from airflow.sdk import BaseHook
 from airflow_hpc_provider._airflow import job_contexts, portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
 from airflow_hpc_provider._core.engine.arrivals import Arrivals
+from airflow_hpc_provider._core.engine.dry_run import dry_run
 from airflow_hpc_provider._core.engine.progress import stage_status
 from airflow_hpc_provider._core.engine.report import job_id as job_id_of
 from airflow_hpc_provider._core.engine.shared_stage import SharedStage, SharedStages
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import UnknownFormat
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.registry import SCHEDULERS
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.exceptions import HpcError, StageTimeout
+from airflow_hpc_provider.models.plans import PlannedSubmission
 from airflow_hpc_provider.models.results import JobStatus, Progress, StageExecutionResult, StageStatus
 
 _Jobs = Sequence[Mapping[str, Any]]
@@ -107,6 +110,12 @@ class BaseHpcHook(BaseHook):
     def submit_job(self, job: Mapping[str, Any]) -> str:
         """Submit a stage of one job, and return the stage's id."""
         return self.submit_stage(str((isinstance(job, Mapping) and job.get("name")) or "job"), [job])
+
+    def plan(self, stage_name: str, jobs: _Jobs, policy: _Policy = None) -> list[PlannedSubmission]:
+        """What would be submitted, with the scheduler's verdict where it has a test mode. Submits nothing."""
+        ledger = Ledger(stage_name=stage_name, scheduler=self.conn_type, conn_id=self.conn_id)
+        declaration = Declaration(job_contexts.left_out(jobs), policy=policy)
+        return portal.run(dry_run(self._watcher.scheduler, storage_at(Path.cwd()), ledger, declaration))
 
     def add_jobs(self, stage_id: str, jobs: _Jobs) -> None:
         """Submit more jobs in a stage, also one that has ended. They may come after those that it has."""

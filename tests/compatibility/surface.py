@@ -17,7 +17,7 @@ from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult,
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 HOOK_METHODS = (
     "__init__ run_stage submit_stage check_stage_status get_stage_results cancel_stage check_status cancel_job "
-    "add_jobs as_completed submit_job list_stages "
+    "add_jobs as_completed submit_job list_stages plan "
     "test_connection"
 )
 DECLARED = {
@@ -41,11 +41,16 @@ def parameters(name, function):
 def schedulers():
     from airflow_hpc_provider.hooks.base import BaseHpcHook
     from airflow_hpc_provider.operators.base import BaseHpcOperator
+    from airflow_hpc_provider.sensors.base import BaseHpcSensor
+    from airflow_hpc_provider.sensors.files import ClusterFileSensor
 
     yield from parameters("operator", BaseHpcOperator.__init__)
+    yield from parameters("sensor", BaseHpcSensor.__init__)
+    yield from parameters("sensors.files.ClusterFileSensor", ClusterFileSensor.__init__)
     for method in HOOK_METHODS.split():
         yield from parameters(f"hook.{method}", getattr(BaseHpcHook, method))
     info = get_provider_info()
+    yield f"trigger {pkgutil.resolve_name('airflow_hpc_provider.triggers.sensing.SensorTrigger').__name__}"
     yield from (f"@task.{each['name']}" for each in info["task-decorators"])
     yield from (f"executor {name}" for name in info["executors"] if pkgutil.resolve_name(name))
     for entry in info["connection-types"]:
@@ -56,6 +61,8 @@ def schedulers():
             yield f"{found.__module__}.{found.__name__}"
             if kind == "Hook":
                 yield f"connection {name} is by default {found.default_conn_name}"
+        sensor = pkgutil.resolve_name(f"airflow_hpc_provider.sensors.{name}.{prefix}JobSensor")
+        yield from parameters(f"{sensor.__module__}.{sensor.__name__}", sensor.__init__)
         yield from (f"connection {name} has {field}" for field in entry["conn-fields"])
 
 
@@ -73,7 +80,7 @@ def types():
 
 
 def xcoms():
-    for model in (StageExecutionResult, JobStatus, StageStatus):
+    for model in (StageExecutionResult, JobStatus, StageStatus, airflow_hpc_provider.PlannedSubmission):
         yield from (f"{model.__name__}.{field}: {info.annotation}" for field, info in model.model_fields.items())
     job = JobStatus(job_id="s_a_0", name="a", status="completed", objectives=1)
     result = StageExecutionResult(stage_name="s", success=True, job_statuses=[job])

@@ -14,11 +14,12 @@ from typing import Any
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli import check as checking
 from airflow_hpc_provider._airflow.cli import display, transcript
+from airflow_hpc_provider._airflow.cli import run as running
 from airflow_hpc_provider._airflow.cli import sweep as sweeping
 from airflow_hpc_provider._airflow.cli.conformance import conformance
 from airflow_hpc_provider._airflow.cli.display import Report
 from airflow_hpc_provider._airflow.cli.survey import OwnStage, take_survey
-from airflow_hpc_provider._airflow.cli.target import WrongArgument, hook_for
+from airflow_hpc_provider._airflow.cli.target import WrongArgument, hook_for, json_argument
 from airflow_hpc_provider._airflow.compat import cli_process
 from airflow_hpc_provider._airflow.connections import endpoint_of
 from airflow_hpc_provider._core.model.findings import Finding
@@ -44,13 +45,18 @@ def sweep(args: Namespace) -> None:
     (cli_process.audited(hpc_sweep) if args.yes else hpc_sweep)(args)
 
 
+def run(args: Namespace) -> None:
+    _run(args, running.run, running.lines)
+
+
+def wait(args: Namespace) -> None:
+    _run(args, running.wait, running.lines)
+
+
 def _check(hook: BaseHpcHook, args: Namespace) -> Report:
     if args.job_defaults and not args.submit:
         raise WrongArgument("--job-defaults is for the test job. Add --submit.")
-    try:
-        job_defaults = json.loads(args.job_defaults or "null")
-    except ValueError as error:
-        raise WrongArgument(f"--job-defaults is not JSON: {error}.") from None
+    job_defaults = json_argument("--job-defaults", args.job_defaults) or None
     if not args.save:
         return _findings(hook, args, job_defaults)
     with transcript.opened(args.save) as file, exchanges.recording() as recorded:
@@ -125,21 +131,33 @@ def _folder_entry(stage: OwnStage) -> dict[str, Any]:
 def _run(
     args: Namespace, work: Callable[[BaseHpcHook, Namespace], Report], lines: Callable[[Report], Iterator[str]]
 ) -> None:
-    report: Report = {"conn_id": args.conn_id, "scheduler": args.scheduler, "ok": False, "errors": []}
+    report: Report = {"conn_id": args.conn_id, "scheduler": args.scheduler}
+
+    def with_hook() -> Report:
+        hook = hook_for(args.conn_id, args.scheduler)
+        report.update(conn_id=hook.conn_id, scheduler=hook.conn_type)
+        try:
+            return work(hook, args)
+        finally:
+            hook._close()
+
+    _report(args, report, with_hook, lines)
+
+
+def _report(
+    args: Namespace, report: Report, work: Callable[[], Report], lines: Callable[[Report], Iterator[str]]
+) -> None:
+    report.update(ok=False, errors=[])
     text: list[str] = []
     try:
         with _output_aside(), portal.sigterm_as_interrupt(), cli_process.as_server():
-            hook = hook_for(args.conn_id, args.scheduler)
-            report.update(conn_id=hook.conn_id, scheduler=hook.conn_type)
-            try:
-                report.update(work(hook, args))
-            finally:
-                hook._close()
+            report.update(work())
         text, code = list(lines(report)), 0 if report["ok"] else _FAILED
     except HpcError as error:
         report["errors"], code = [str(error)], _WRONG_ARGUMENT if isinstance(error, WrongArgument) else _FAILED
-    except (KeyboardInterrupt, SystemExit):
-        report["errors"], code = ["Interrupted."], _INTERRUPTED
+    except (KeyboardInterrupt, SystemExit) as error:
+        outcome = f" {error}" if isinstance(error, running.Interrupted) else ""
+        report["errors"], code = [f"Interrupted.{outcome}"], _INTERRUPTED
     for line in [json.dumps(report, indent=2)] if args.output == "json" else text:
         print(line)
     for message in report["errors"]:

@@ -39,13 +39,37 @@ def commands() -> list[Any]:
         Arg(("--older-than",), type=_duration, default="30d", metavar="AGE", help="For folders (default: 30d)"),
         Arg(("-y", "--yes"), action="store_true", help="Cancel and remove. Without it, nothing is changed"),
     )
+    connection = Arg(("conn_id",), metavar="CONN_ID", help="The connection; or -, for that of --scheduler")
+    waiting = (
+        *shared[1:],
+        Arg(("--timeout",), type=_duration, help="Cancel the jobs that have not ended after this long, such as 2h"),
+        Arg(("--ignore-errors",), action="store_true", help="Exit with 0 also if jobs fail or the timeout passes"),
+    )
+    run = (
+        connection,
+        Arg(("scripts",), nargs="+", metavar="SCRIPT", help="A script, or a glob"),
+        *waiting,
+        Arg(("--dry-run",), action="store_true", help="Show what would be submitted, and the scheduler's verdict"),
+        Arg(("--fail-fast",), action="store_true", help="Cancel the other jobs when one fails"),
+        Arg(("--detach",), action="store_true", help="Submit, and do not wait"),
+        Arg(("--remote",), action="store_true", help="The scripts are on the cluster"),
+        Arg(("--job-defaults",), metavar="JSON", help='For every job, as {"resources": {"queue": "debug"}}'),
+        Arg(("--policy",), metavar="JSON", help='For the stage, as {"max_concurrent": 10}'),
+    )
+    stage_id = Arg(("stage_id",), metavar="STAGE_ID", help="As `run --detach` printed it")
     actions = (
-        ("check", "Test a connection: login, scheduler, accounting, limits and work folder", check),
-        ("jobs", "List this Airflow's live jobs on a cluster, and their tasks", (dag_id,)),
-        ("sweep", "List jobs whose task has ended, and old stage folders; with --yes, cancel and remove them", sweep),
+        ("check", "Test a connection: login, scheduler, accounting, limits and work folder", (*shared, *check)),
+        ("jobs", "List this Airflow's live jobs on a cluster, and their tasks", (*shared, dag_id)),
+        (
+            "sweep",
+            "List jobs whose task has ended, and old stage folders; with --yes, cancel and remove them",
+            (*shared, *sweep),
+        ),
+        ("run", "Submit scripts and wait for them. Ctrl-C cancels them", run),
+        ("wait", "Wait for the jobs of `run --detach`. Ctrl-C cancels them", (connection, stage_id, *waiting)),
     )
     subcommands = [
-        ActionCommand(name, text, lazy_load_command(f"{_COMMANDS}.{name}"), (*shared, *own), epilog=_EXIT_CODES)
-        for name, text, own in actions
+        ActionCommand(name, text, lazy_load_command(f"{_COMMANDS}.{name}"), arguments, epilog=_EXIT_CODES)
+        for name, text, arguments in actions
     ]
-    return [GroupCommand("hpc", "Check HPC clusters, and see and clean up the jobs on them", subcommands)]
+    return [GroupCommand("hpc", "Check HPC clusters, and run, see and clean up the jobs on them", subcommands)]

@@ -27,7 +27,7 @@ def check_lines(report: Report) -> Iterator[str]:
         rows.append([check["status"].upper(), check["name"], check["detail"]])
         if check["remedy"]:
             rows.append(["", "", f"Remedy: {check['remedy']}"])
-    return _table(rows)
+    return table(rows)
 
 
 def jobs_lines(report: Report) -> Iterator[str]:
@@ -42,7 +42,7 @@ def sweep_lines(report: Report) -> Iterator[str]:
     yield from _jobs(report["jobs"], "None.")
     yield "\nOld stage folders:"
     rows = [[each["path"], each["last_used"][:10], *_task(each), _outcome(each)] for each in report["folders"]]
-    yield from _table([["FOLDER", "LAST USED", "TASK", "RUN", "TASK STATE", ""], *rows]) if rows else ["None."]
+    yield from table([["FOLDER", "LAST USED", "TASK", "RUN", "TASK STATE", ""], *rows]) if rows else ["None."]
     yield from _left_alone(report)
     if report["dry_run"] and (report["jobs"] or report["folders"]):
         yield "\nNothing was changed. Add --yes to cancel these jobs and remove these folders."
@@ -60,7 +60,7 @@ def _jobs(jobs: Sequence[Mapping[str, Any]], otherwise: str) -> Iterator[str]:
         ]
         for job in jobs
     ]
-    return _table([["ID", "JOBS", "TASK", "RUN", "TASK STATE", ""], *rows])
+    return table([["ID", "JOBS", "TASK", "RUN", "TASK STATE", ""], *rows])
 
 
 def _task(entry: Mapping[str, Any]) -> list[str]:
@@ -84,6 +84,6 @@ def _left_alone(report: Report) -> Iterator[str]:
         yield printable(f"{', '.join(names[:_NAMED])}{more}: {why}")
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
     return iter(tabulate(cells, tablefmt="plain", disable_numparse=True).split("\n"))

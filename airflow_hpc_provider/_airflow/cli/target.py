@@ -1,4 +1,7 @@
-"""Which scheduler a command is about."""
+"""Which scheduler a command is about, and the other arguments that can be wrong."""
+
+import json
+from typing import Any
 
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
@@ -12,12 +15,22 @@ class WrongArgument(HpcError):
     """The command cannot work as it was typed."""
 
 
+def json_argument(flag: str, text: str | None) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except ValueError as error:
+        raise WrongArgument(f"{flag} is not JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise WrongArgument(f"{flag} must be a JSON object, in braces.")
+    return value
+
+
 def hook_for(conn_id: str | None, scheduler: str | None) -> BaseHpcHook:
     known = sorted(SCHEDULERS)
     choices = ", ".join(known)
     if scheduler is not None and scheduler not in known:
         raise WrongArgument(f"There is no scheduler {scheduler!r}. Choose from: {choices}.")
-    if conn_id is None:
+    if conn_id is None or conn_id == "-":
         if scheduler is None:
             raise WrongArgument("Name a connection; or, for jobs on this machine, give --scheduler local.")
         conn_id = BaseHpcHook._class_for(scheduler).default_conn_name

@@ -11,11 +11,12 @@ from airflow_hpc_provider._core.model.findings import Finding, Presence
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, Look, Observation
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.rehearsal import Rehearsal
 from airflow_hpc_provider._core.model.site import Endpoint, Site
 from airflow_hpc_provider._core.schedulers.lookup import Lookup
 from airflow_hpc_provider._core.staging.base import Staging, Workspace
 from airflow_hpc_provider._core.transports.base import Transport
-from airflow_hpc_provider.exceptions import HpcError
+from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,14 @@ class Scheduler(ABC):
     def native_id(self, submission: SubmissionRef, element: int) -> str | None:
         """What a user would call one job of a submission."""
         return submission.native_id
+
+    async def foresee(self, stage: StageRef, jobs: Sequence[FrozenJob]) -> int:
+        """For a dry run, in place of ``prepare``. It leaves nothing on the cluster."""
+        return 1
+
+    async def rehearse(self, workspace: Workspace, batches: Sequence[Batch]) -> Sequence[Rehearsal]:
+        """For a dry run, in place of ``submit``. It starts no job."""
+        raise InvalidStage(f"{self.title} has no dry run.")
 
     async def diagnose(self) -> AsyncIterator[Finding]:
         """For ``airflow hpc check``. An error ends it, as the failure of the login."""

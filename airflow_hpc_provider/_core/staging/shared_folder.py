@@ -86,6 +86,13 @@ class SharedFolder(Staging):
                 await send_large(self.transport, root, entry, entry.content, workspace.storage)
         return said
 
+    async def foresee(self, stage: StageRef) -> None:
+        """For a dry run: note where the folder would be."""
+        place = quote_path(f"{self.work_dir}/{folder_name(stage.stage_name, stage.stage_id)}")
+        reply = await self.transport.run(f'cd ~; place={place}; [[ $place = /* ]] || place=$PWD/$place; echo "$place"')
+        with FolderNotes.editing(stage) as notes:
+            notes.folder = reply.text.removesuffix("\n")
+
     async def run_in(self, stage: StageRef, script: str) -> Reply:
         notes = FolderNotes.of(stage)
         guard = f'[ "$(uname -n)" = {quote(notes.host)} ] || exit {_ELSEWHERE}\n' if notes.host else ""

@@ -43,6 +43,8 @@ class Dialect(ABC):
     bound_to_host: ClassVar[bool] = False
     #: After so many unclear errors with no job to show for them, a submission counts as refused.
     submit_tries: int | None = None
+    #: It obeys ``Launch.test``.
+    has_test_mode = False
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._paths = endpoint.settings(BatchSettings).commands

@@ -4,10 +4,11 @@ import posixpath
 import re
 from collections.abc import Sequence
 
+from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef, revision_of
 from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
-from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Launch, Ticket
+from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Launch, Submit, Ticket
 from airflow_hpc_provider._core.staging import contents, layout
 from airflow_hpc_provider._core.staging.layout import root_of, safe_name
 from airflow_hpc_provider._core.transports.shell import quote, quote_path
@@ -36,26 +37,42 @@ trap '' HUP PIPE
 
 
 def send(dialect: Dialect, stage: StageRef, batch: Batch, grace: float) -> str:
-    root, submission, first = root_of(stage), batch.submission, batch.jobs[0]
-    ticket = Ticket.of(stage, submission)
-    script = first if first.header is not None else None
-    stem = safe_name(stage.stage_name) or "stage"
-    submit = dialect.submit(Launch(ticket, batch.request, first.request, stem, script, *_waits(dialect, stage, batch)))
+    submission, submit = batch.submission, submit_of(dialect, stage, batch)
     with BatchNotes.editing(submission) as notes:
         notes.name, notes.walltime = submit.name, submit.walltime
-    identity = dialect.array_identity if ticket.is_array else dialect.lone_identity
-    call = (
-        f"exec bash {quote(f'{root}/{layout.wrapper(revision_of(stage, submission))}')} {submission.token} {identity}"
-    )
     words = [
-        quote(ticket.folder),
-        quote(contents.plan(submission.slots, submission, stage.timeout, grace, as_script=bool(script))),
-        # The script's own path is in a variable, which the wrapper of an older stage folder ignores.
-        quote("\n".join([*submit.head, f"hpc_spooled=$0 {call}" if script else call, ""])),
-        quote_path((script.working_dir or f"{root}/{layout.work_dir(script.slot)}") if script else root),
+        quote(Ticket.of(stage, submission).folder),
+        quote(contents.plan(submission.slots, submission, stage.timeout, grace, as_script=bool(_script(batch)))),
+        quote(launcher_of(dialect, stage, batch, submit)),
+        quote_path(start_folder(stage, batch)),
         quote(_make_folders(submit.logs) + submit.command),
     ]
     return f"hpc_send {' '.join(words)}"
+
+
+def submit_of(dialect: Dialect, stage: StageRef, batch: Batch, *, test: bool = False) -> Submit:
+    """In a test, the jobs that it would wait for do not exist."""
+    ticket, stem = Ticket.of(stage, batch.submission), safe_name(stage.stage_name) or "stage"
+    after, each = ([], []) if test else _waits(dialect, stage, batch)
+    return dialect.submit(Launch(ticket, batch.request, batch.jobs[0].request, stem, _script(batch), after, each, test))
+
+
+def launcher_of(dialect: Dialect, stage: StageRef, batch: Batch, submit: Submit) -> str:
+    submission = batch.submission
+    identity = dialect.array_identity if Ticket.of(stage, submission).is_array else dialect.lone_identity
+    wrapper = quote(f"{root_of(stage)}/{layout.wrapper(revision_of(stage, submission))}")
+    call = f"exec bash {wrapper} {submission.token} {identity}"
+    # The script's own path is in a variable, which the wrapper of an older stage folder ignores.
+    return "\n".join([*submit.head, f"hpc_spooled=$0 {call}" if _script(batch) else call, ""])
+
+
+def start_folder(stage: StageRef, batch: Batch) -> str:
+    root, script = root_of(stage), _script(batch)
+    return (script.working_dir or f"{root}/{layout.work_dir(script.slot)}") if script else root
+
+
+def _script(batch: Batch) -> FrozenJob | None:
+    return batch.jobs[0] if batch.jobs[0].header is not None else None
 
 
 def parents_of(stage: StageRef, batch: Batch) -> list[SubmissionRef]:

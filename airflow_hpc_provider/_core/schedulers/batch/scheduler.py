@@ -9,9 +9,10 @@ from airflow_hpc_provider._core.model.findings import Finding, Presence
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, Look
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.rehearsal import Rehearsal
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.schedulers.base import Batch, Cancel, Scheduler
-from airflow_hpc_provider._core.schedulers.batch import diagnosis
+from airflow_hpc_provider._core.schedulers.batch import diagnosis, rehearsing
 from airflow_hpc_provider._core.schedulers.batch.census import census
 from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
 from airflow_hpc_provider._core.schedulers.batch.login_node import LoginNode, placed
@@ -112,6 +113,12 @@ class BatchScheduler(Scheduler):
         if submission.native_id is None or len(submission.slots) == 1:
             return submission.native_id
         return self._dialect.element_id.format(id=submission.native_id, element=element)
+
+    async def foresee(self, stage: StageRef, jobs: Sequence[FrozenJob]) -> int:
+        return await rehearsing.foresee(self._node, stage, len(jobs))
+
+    async def rehearse(self, workspace: Workspace, batches: Sequence[Batch]) -> Sequence[Rehearsal]:
+        return await rehearsing.rehearse(self._node, workspace.stage, batches)
 
     def diagnose(self) -> AsyncIterator[Finding]:
         return diagnosis.diagnose(self._node)

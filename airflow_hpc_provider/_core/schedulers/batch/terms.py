@@ -75,6 +75,8 @@ class Launch:
     after: Sequence[str] = ()
     #: Each of its elements must wait for the element of the same number in each of these arrays.
     after_each: Sequence[str] = ()
+    #: The scheduler is only to say whether it would take it.
+    test: bool = False
 
     @property
     def script(self) -> str:

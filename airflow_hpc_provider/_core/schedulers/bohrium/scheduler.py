@@ -6,6 +6,7 @@ from airflow_hpc_provider._core.model.answers import Accepted, Answer, Unknown
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Look
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.rehearsal import Rehearsal
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.schedulers.base import Batch, Cancel, Scheduler
 from airflow_hpc_provider._core.schedulers.bohrium.api import Api, Refused
@@ -18,6 +19,7 @@ from airflow_hpc_provider._core.schedulers.bohrium.settings import JOB_PAGE, Boh
 from airflow_hpc_provider._core.schedulers.bohrium.states import GroupNotes
 from airflow_hpc_provider._core.schedulers.bohrium.submitting import Submitter
 from airflow_hpc_provider._core.schedulers.bohrium.transfer import Transfer
+from airflow_hpc_provider._core.staging import parcel
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider.exceptions import InvalidStage
 
@@ -69,6 +71,17 @@ class BohriumScheduler(Scheduler):
 
     async def cancel(self, cancels: Sequence[Cancel]) -> None:
         await self._poller.cancel(cancels)
+
+    async def rehearse(self, workspace: Workspace, batches: Sequence[Batch]) -> Sequence[Rehearsal]:
+        stage = workspace.stage
+
+        def shown(batch: Batch) -> Rehearsal:
+            order = order_of(batch.jobs[0], batch.request, self._settings)
+            launcher = parcel.entries(stage, batch.submission, order.job, stage.timeout, order.header)[0].content
+            script = launcher.decode() if isinstance(launcher, bytes) else None
+            return Rehearsal.of_request(order.body(batch.submission, batch.submission.native_id, "UPLOAD"), script)
+
+        return list(map(shown, batches))
 
     async def identify(self) -> str:
         return f"{self.title}: the access key is that of user {await self._api.user()} (API {self._api.version})"

@@ -7,6 +7,7 @@ from airflow_hpc_provider._core.model.findings import Finding
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Look
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.rehearsal import Rehearsal
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.schedulers.base import Batch, Cancel, Scheduler
 from airflow_hpc_provider._core.schedulers.clusterx import launching, parameters
@@ -62,6 +63,14 @@ class ClusterxScheduler(Scheduler):
 
     async def cancel(self, cancels: Sequence[Cancel]) -> None:
         await self._poller.cancel(cancels)
+
+    async def foresee(self, stage: StageRef, jobs: Sequence[FrozenJob]) -> int:
+        if self._work_dir:
+            await self._bridge.folder.foresee(stage)
+        return 1
+
+    async def rehearse(self, workspace: Workspace, batches: Sequence[Batch]) -> Sequence[Rehearsal]:
+        return await self._submitter.rehearse(workspace, batches)
 
     async def diagnose(self) -> AsyncIterator[Finding]:
         yield Finding("login", "ok", await self.identify())

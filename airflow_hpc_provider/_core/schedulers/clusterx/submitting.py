@@ -11,6 +11,7 @@ from typing import Any
 from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full, NotSent, Rejected, Unknown
 from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.rehearsal import Rehearsal
 from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.schedulers.clusterx import launching, parameters
 from airflow_hpc_provider._core.schedulers.clusterx.bridge import Bridge, CallFailed
@@ -66,6 +67,19 @@ class Submitter:
         if abandon and root_of(stage):
             await self._folder.claim(stage, submission.token, VOID)
         return None
+
+    async def rehearse(self, workspace: Workspace, batches: Sequence[Batch]) -> list[Rehearsal]:
+        """The verdicts are the package's. Its platform is not asked."""
+        checked = await self._bridge.call("check", params=[parameters.of_request(each.request) for each in batches])
+        with parameters.PlatformNotes.editing(workspace.stage) as notes:
+            notes.backend = checked["backend"]
+        requests = [await self._parameters(workspace, batch) for batch in batches]
+        return [
+            Rehearsal.of_request(request, request["cmd"])._replace(
+                accepted=not flaw, verdict=flaw or "clusterx finds the parameters valid"
+            )
+            for request, flaw in zip(requests, checked["flaws"], strict=True)
+        ]
 
     async def _parameters(self, workspace: Workspace, batch: Batch) -> dict[str, Any]:
         stage, settings = workspace.stage, self._settings

@@ -45,6 +45,8 @@ class HTCondorDialect(Dialect):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self.settings = endpoint.settings(HTCondorSettings)
+        # A parcel's list of files is made from a stage folder that a dry run does not have.
+        self.has_test_mode = self.settings.shared_folder
         self.site = HTCondorSite(self.program, self.settings.shared_folder)
 
     def admit(self, job: FrozenJob) -> None:
@@ -99,7 +101,8 @@ class HTCondorDialect(Dialect):
             prepare = f"{parcel} list {token} >{parcels}.$$ && mv -f {parcels}.$$ {parcels} && "
             head = f'exec {parcel} run {token} "$2"'
         # It prints a dot for each job, which would crowd out an error.
-        command = f"printf '%s\\n' {join(lines)} | {self.program('condor_submit')} 2>&1 | tr -s ."
+        submit = self.program("condor_submit") + " -dry-run /dev/null -" * launch.test
+        command = f"printf '%s\\n' {join(lines)} | {submit} 2>&1 | tr -s ."
         return Submit(f"set -o pipefail; {prepare}{command}", head=["#!/bin/bash", head])
 
     def release(self, ids: Iterable[str]) -> str:

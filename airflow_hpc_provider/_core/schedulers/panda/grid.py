@@ -13,6 +13,7 @@ from airflow_hpc_provider._core.model.answers import Accepted, Answer
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, Look
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.rehearsal import Rehearsal
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.model.specs import JobSpec
 from airflow_hpc_provider._core.schedulers.base import Batch, Cancel, Scheduler
@@ -124,6 +125,9 @@ class GridScheduler(Scheduler):
 
     async def cancel(self, cancels: Sequence[Cancel]) -> None:
         await self._poller.cancel(cancels)
+
+    async def rehearse(self, workspace: Workspace, batches: Sequence[Batch]) -> Sequence[Rehearsal]:
+        return [self._submitter.rehearse(workspace.stage, batch) for batch in batches]
 
     def native_id(self, submission: SubmissionRef, element: int) -> str | None:
         return submission.native_id and f"{submission.native_id}/{mark(submission.token, element)}"

@@ -1,5 +1,6 @@
 """Sends each job to the grid or, where the connection says so, commands to this machine."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from airflow_hpc_provider._core.model.answers import Accepted, Answer, Unknown
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest, Look
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.rehearsal import Rehearsal
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.model.specs import JobSpec
 from airflow_hpc_provider._core.schedulers.base import Batch, Cancel, Scheduler
@@ -144,6 +146,17 @@ class PandaScheduler(Scheduler):
     async def add_usage(self, stage: StageRef, attempts: Sequence[Attempt], files: Mapping[int, JobFiles]) -> None:
         if own := [each for each in attempts if _side_of(each.submission) == _LOCAL]:
             await self._sides[_LOCAL].add_usage(_Part(stage, _LOCAL), own, files)
+
+    async def foresee(self, stage: StageRef, jobs: Sequence[FrozenJob]) -> int:
+        if any(_side_for(job.request) == _LOCAL for job in jobs):
+            await self._sides[_LOCAL].foresee(_Part(stage, _LOCAL), jobs)
+        return BATCH_LIMIT
+
+    async def rehearse(self, workspace: Workspace, batches: Sequence[Batch]) -> Sequence[Rehearsal]:
+        shown: list[Rehearsal] = []
+        for name, own in itertools.groupby(batches, lambda batch: _side_for(batch.request)):
+            shown += await self._sides[name].rehearse(_workspace(workspace, name), list(own))
+        return shown
 
     def native_id(self, submission: SubmissionRef, element: int) -> str | None:
         return self._sides[_side_of(submission)].native_id(submission, element)

@@ -10,6 +10,7 @@ from typing import Any
 from airflow_hpc_provider._core.model.answers import Accepted, Answer, Rejected, Unknown
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef, revision_of
+from airflow_hpc_provider._core.model.rehearsal import Rehearsal
 from airflow_hpc_provider._core.model.site import Site
 from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.schedulers.panda import sandbox
@@ -89,6 +90,13 @@ class Submitter:
         if missing == submission.slots:
             return None
         return Accepted(str(request), missing, f"did not reach {self._server.title}, which gave no clear answer")
+
+    def rehearse(self, stage: StageRef, batch: Batch) -> Rehearsal:
+        """What iDDS's client is given."""
+        works = [self._work(stage, batch, job, element) for element, job in enumerate(batch.jobs, 1)]
+        return Rehearsal.of_request(
+            {"workflow": self._workflow(stage, batch), "limits": _limits(batch.request), "works": works}
+        )
 
     async def _missing(self, submission: SubmissionRef, request: int) -> frozenset[int]:
         owners, live = (await self._server.works(request)).owners, submission.live

@@ -46,6 +46,7 @@ class SlurmDialect(Dialect):
     }
     array_limit = "limit on arrays (MaxArraySize)"
     dependencies = ("job", "element", "each", "array")
+    has_test_mode = True
     logged: ClassVar = {
         r"error: .*(?:xceeded (?:job |step )?memory limit|oom[-_]kill event)": "out_of_memory",
         f"{_STOPPED} TIME LIMIT": "timeout",
@@ -87,6 +88,8 @@ class SlurmDialect(Dialect):
             words.append(f"--array=1-{launch.count}{f'%{throttle}' if throttle else ''}")
         if throttle == 0:
             words.append("--hold")
+        if launch.test:
+            words.append("--test-only")
         if waits := [
             *(f"afterok:{each}" for each in launch.after),
             *(f"aftercorr:{each}" for each in launch.after_each),

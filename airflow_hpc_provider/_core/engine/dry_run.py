@@ -1,0 +1,63 @@
+"""Works out the submissions that a stage would make if every job completed, and makes none."""
+
+import time
+from collections.abc import Iterator, Mapping
+
+from airflow_hpc_provider._core.engine.planning import batch_of, plan, plan_ahead, sendable, shares
+from airflow_hpc_provider._core.engine.progress import progress_of
+from airflow_hpc_provider._core.engine.try_setup import Declaration, new_revision
+from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.schedulers.base import Batch, Scheduler
+from airflow_hpc_provider._core.sources import dependencies
+from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider._core.staging.storage import Storage
+from airflow_hpc_provider.models.plans import PlannedSubmission
+
+
+async def dry_run(
+    scheduler: Scheduler, storage: Storage, ledger: Ledger, declaration: Declaration
+) -> list[PlannedSubmission]:
+    """``ledger`` is a new one, which is never stored."""
+    ledger.rules = declaration.rules()
+    frozen = await declaration.frozen(scheduler, storage, ledger.rules, {})
+    if not frozen:
+        return []
+    dependencies.bind(frozen, {})
+    jobs = {job.slot: job for job in frozen}
+    ledger.revision, ledger.slots, ledger.current.opening = new_revision(), Slots(jobs), False
+    for parent, child in dependencies.edges(frozen, {}):
+        ledger.link(parent, child)
+    ledger.batch_limit = await scheduler.foresee(ledger, frozen)
+    batches, workspace = list(_batches(scheduler, ledger, jobs)), Workspace(ledger, storage, lambda *_: None)
+    return [
+        PlannedSubmission(
+            id=str(batch.submission.native_id), jobs={job.name: _text(job) for job in batch.jobs}, **shown._asdict()
+        )
+        for batch, shown in zip(batches, await scheduler.rehearse(workspace, batches), strict=True)
+    ]
+
+
+def _batches(scheduler: Scheduler, ledger: Ledger, jobs: Mapping[int, FrozenJob]) -> Iterator[Batch]:
+    """As ``Sender`` would send them, to a site with no cap."""
+    rules, now = ledger.rules, time.time()
+    ahead = scheduler.dependencies and not rules.continue_on and (scheduler.throttles or not rules.max_concurrent)
+    while not (progress := progress_of(ledger)).over:
+        made = plan(ledger, progress, jobs, sendable(ledger, progress, scheduler.throttles), now)
+        if not made and ahead and progress.waiting and not progress.due:
+            made = plan_ahead(ledger, progress, jobs, scheduler.dependencies, now)
+        for submission in () if made else list(ledger.watched()):
+            submission.end(submission.live, COMPLETED)
+        ledger.submissions += made
+        for submission, share in shares(ledger) if scheduler.throttles else ():
+            if submission.native_id is None:
+                submission.throttle = share
+        for number, submission in enumerate(made, len(ledger.submissions) - len(made) + 1):
+            submission.native_id = f"ID{number}"
+            yield batch_of(ledger, submission, jobs)
+
+
+def _text(job: FrozenJob) -> str:
+    return job.definition.function or job.definition.text.decode(errors="replace")
