@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from airflow.sdk import DAG
+from airflow.sdk import DAG, BaseSensorOperator
 
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.model.defaults import job_specs
@@ -26,7 +26,7 @@ def test_example_runs_and_declares_valid_jobs(name, slurm, monkeypatch, tmp_path
     monkeypatch.setattr(DAG, "__enter__", lambda dag: dags.append(dag) or enter(dag))
     with DAG("around"):
         exec(compile(EXAMPLES[name], name, "exec"), {})
-    made = [task for dag in dags for task in dag.tasks]
+    made = [task for dag in dags for task in dag.tasks if not isinstance(task, BaseSensorOperator)]
     assert bool(made) == ("Operator(" in EXAMPLES[name])
     for operator in made:
         jobs, _ = operator._declared_jobs()
