@@ -122,7 +122,9 @@ def test_custom_gpu_line_and_header(cluster, connect):
         ({"options": {"J": "a[1-3]"}}, "one job for each element"),
         ({"options": {"cwd": "/tmp"}}, "working_dir"),
         ({"options": {"x": "rm"}}, "takes no value"),
+        ({"options": {"ux": "true"}}, "takes no value"),
         ({"options": {"q": True}}, "needs a value"),
+        ({"options": {"port": True}}, "needs a value"),
         ({"options": {"m": "a\n#JSUB -x"}}, "one line"),
         ({"options": {"W": "1:10:30"}}, "whole number of minutes"),
         ({"options": {"custom_gpu_line": "-gpgpu 1"}}, "must be a directive"),
@@ -130,7 +132,7 @@ def test_custom_gpu_line_and_header(cluster, connect):
         ({"options": {"header": "#JSUB -n {cores}"}}, "Choose from: nodes"),
         ({"options": {"header": "echo " + "x" * 4000}}, "Move them to setup"),
         ("#JSUB -R 'span[\ntrue", "Mend its quotes"),
-        ("#JSUB four\ntrue", "begin with an option"),
+        ("#JSUB four\ntrue", "where one of jsub's options should be"),
         ("#JSUB -J a[x]\ntrue", "Write it like name"),
     ],
 )

@@ -9,9 +9,10 @@ from pathlib import Path
 from tests.standins import CLEAN_PATH, Job
 from tests.standins.unischeduler.arguments import Refusal, Reply, parse
 
-_FLAGS = "-x -r -rn -H"
-_VALUES = "-J -Jd -q -P -n -R -hosts -m -M -W -gpgpu -cwd -i -o -e -E -Ep -app"
-_DIRECTIVES = {"-x", "-r", "-rn", *_VALUES.split()} - {"-Jd", "-M", "-W"}
+_FLAGS = "-x -r -rn -H -ux -djm -pjm"
+_IN_SCRIPTS = "-J -q -P -n -R -hosts -m -gpgpu -cwd -i -o -e -E -Ep -app"
+_VALUES = f"{_IN_SCRIPTS} -Jd -M -W -We -L -nnode -port -f -w -b -t -mf -aps"
+_DIRECTIVES = {"-x", "-r", "-rn", *_IN_SCRIPTS.split()}
 _POSITIVE = r"[1-9]\d*"
 _GRAMMAR = {
     "-n": rf"{_POSITIVE}(,{_POSITIVE})?",

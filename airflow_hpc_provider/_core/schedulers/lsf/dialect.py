@@ -14,18 +14,15 @@ from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
 from airflow_hpc_provider._core.schedulers.batch.scheduler import BatchScheduler
 from airflow_hpc_provider._core.schedulers.batch.short_options import Options
 from airflow_hpc_provider._core.schedulers.batch.terms import Launch, Query, Row, Submit, Target, Ticket
-from airflow_hpc_provider._core.schedulers.lsf import options, replies
+from airflow_hpc_provider._core.schedulers.lsf import family, options, replies
 from airflow_hpc_provider._core.schedulers.lsf.settings import LsfSettings
 from airflow_hpc_provider._core.schedulers.lsf.site import LsfSite
 from airflow_hpc_provider._core.schedulers.refusals import Refusal
-from airflow_hpc_provider._core.schedulers.unischeduler.options import split_name
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.transports.base import Reply
 from airflow_hpc_provider._core.transports.shell import join, quote
 
 _DEFAULT_ARRAY_LIMIT = 1000
-# To bkill and its kin, the id 0 means every job.
-_ID = re.compile(r"[1-9][0-9]*")
 
 # bsub fails with 255, which would pass for death by a signal.
 _SUBMIT = "unset BSUB_QUIET; {bsub}; hpc_code=$?; (exit $((hpc_code == 255 ? 1 : hpc_code)))"
@@ -84,7 +81,7 @@ class LsfDialect(Dialect):
         given = options.merged(launch.request, launch.first_request, launch.header)
         stem = re.sub(r"[^\w.+-]", "_", (launch.job and launch.job.script_name) or launch.name)
         name = given.setdefault("-J", [stem if stem[0].isalpha() else f"job{stem}"])[0]
-        parts, logs = split_name(name)[2], []
+        parts, logs = family.split_name(name)[2], []
         head = ["#!/bin/bash", f"unset LSB_NTRIES; hpc_part={'$LSB_JOBINDEX' if parts else ''} hpc_parts={parts or 1}"]
         if launch.job:
             logs = _logs(given, "%J_%I" if parts else "%J")
@@ -112,7 +109,7 @@ class LsfDialect(Dialect):
     def cancel(self, targets: Sequence[Target]) -> str:
         words = []
         for ticket, job, some in targets:
-            if _ID.fullmatch(job):
+            if family.ID.fullmatch(job):
                 words.append(f"{job}[{format_ranges(some)}]" if some and ticket.is_array else job)
         return f"{self._run('bkill')} {join(words)} </dev/null" if words else ":"
 
@@ -120,7 +117,7 @@ class LsfDialect(Dialect):
         return Query(f"{self._run('bparams')} -a </dev/null", _array_limit)
 
     def history(self, tickets: Sequence[Ticket]) -> Query[list[Row] | None] | None:
-        ids = " ".join(dict.fromkeys(ticket.id for ticket in tickets if _ID.fullmatch(ticket.id)))
+        ids = family.ids(tickets)
         bjobs = f"{self.queue(tickets).command} {ids}"
         command = _HISTORY.format(bjobs=bjobs, bhist=self.program("bhist"), past=replies.PAST)
         return Query(command, replies.history_rows) if ids else None

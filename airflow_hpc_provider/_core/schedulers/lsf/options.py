@@ -10,7 +10,7 @@ from airflow_hpc_provider._core.model.units import mebibytes, minutes, parse_mem
 from airflow_hpc_provider._core.schedulers.batch import short_options
 from airflow_hpc_provider._core.schedulers.batch.directives import Syntax
 from airflow_hpc_provider._core.schedulers.batch.short_options import Options
-from airflow_hpc_provider._core.schedulers.unischeduler.options import split_name
+from airflow_hpc_provider._core.schedulers.lsf import family
 from airflow_hpc_provider.exceptions import InvalidStage
 
 _FLAGS = ("-B", "-H", "-N", "-Ne", "-r", "-rn", "-ti", "-ul", "-x")
@@ -73,11 +73,7 @@ def admit(request: Request, header: tuple[str, ...] | None) -> Request:
         raise InvalidStage(
             'What a bare number means to bsub\'s -M depends on the site. Write it like "16GB", or use resources.memory.'
         )
-    name = options.get("-J", [""])[0]
-    if "[" in name and header is None:
-        raise InvalidStage("resources.options cannot make an array. Give the stage one job for each element.")
-    if "[" in name and not split_name(name)[2]:
-        raise InvalidStage(f"The array {name!r} cannot be read. Write it like name[1-10].")
+    family.check_name(options, in_script=header is not None)
     return replace(request, memory=_memory(options, request), walltime=_walltime(options))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from airflow_hpc_provider._core.model.faults import UnreadableReply
 from airflow_hpc_provider._core.model.observations import Observation, unknown_state
 from airflow_hpc_provider._core.schedulers.batch.terms import Row
+from airflow_hpc_provider._core.schedulers.lsf import family
 from airflow_hpc_provider._core.transports.base import Reply
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 
@@ -22,18 +23,7 @@ REASONS = {
     "TERM_(?:FORCE_)?(?:OWNER|ADMIN)|TERM_BUCKET_KILL|TERM_ORPHAN_SYSTEM|job killed by (?:owner|root)": "cancelled",
 }
 
-_STATES = {
-    **dict.fromkeys(["PEND", "WAIT", "PROV", "FWD_PEND"], Observation("queued")),
-    "PSUSP": Observation("queued", note="held (PSUSP)"),
-    "RUN": Observation("running"),
-    "USUSP": Observation("running", note="suspended by a user (USUSP)"),
-    "SSUSP": Observation("running", note="suspended by the system (SSUSP)"),
-    "DONE": Observation("completed"),
-    "EXIT": Observation("exit_code"),
-    "UNKWN": Observation("unknown", note="is on a host that LSF cannot reach"),
-    # Its processes may live on, so it must not be retried as a node failure would be.
-    "ZOMBI": Observation("lost", True, "was given up (ZOMBI) on a host that LSF cannot reach"),
-}
+_STATES = family.states("LSF") | dict.fromkeys(["WAIT", "PROV", "FWD_PEND"], Observation("queued"))
 _START = re.compile(r'\{\s*"COMMAND"\s*:\s*"bjobs"')
 _NONE = re.compile(r"^No (?:unfinished )?job found|^Job <[\d\[\]]+> is not found", re.MULTILINE)
 _RECORD = re.compile(r"Job <(\d+)(?:\[(\d+)\])?>,.*?Command <([^\n]*)", re.DOTALL)
@@ -66,7 +56,7 @@ def history_rows(reply: Reply) -> list[Row]:
     """What bjobs still knows, and then what bhist has of the rest. What cannot be read of that is passed over."""
     recent, _, past = reply.text.partition(f"\n{PAST}\n")
     rows = queue_rows(Reply(reply.code, recent.encode(), reply.err))
-    for record in re.split(r"^-{20,}\s*$", past.replace("\n" + " " * 21, ""), flags=re.MULTILINE):
+    for record in family.records(past):
         job, events = _RECORD.search(record), _EVENTS.findall(record)
         if job and events and events[-1] in ("Done successfully", "Exited"):
             fields = {

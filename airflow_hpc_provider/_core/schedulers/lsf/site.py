@@ -8,7 +8,7 @@ from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.schedulers.batch.site import NOT_TAKEN, SiteQuestions
 from airflow_hpc_provider._core.schedulers.batch.terms import Query
 from airflow_hpc_provider._core.schedulers.lsf import options
-from airflow_hpc_provider._core.schedulers.unischeduler.options import split_name
+from airflow_hpc_provider._core.schedulers.lsf.family import split_name
 from airflow_hpc_provider._core.transports.base import Reply
 
 _LIMITS = re.compile(r"\b(MAX_JOB_ARRAY_SIZE|MAX_PEND_JOBS|CLEAN_PERIOD) = (\d+)")

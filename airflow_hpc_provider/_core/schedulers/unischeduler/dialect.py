@@ -10,10 +10,12 @@ from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.references import StageRef
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.model.slots import format_ranges
+from airflow_hpc_provider._core.schedulers.batch import short_options
 from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
 from airflow_hpc_provider._core.schedulers.batch.scheduler import BatchScheduler
 from airflow_hpc_provider._core.schedulers.batch.settings import UniSchedulerSettings
 from airflow_hpc_provider._core.schedulers.batch.terms import Launch, Query, Row, Submit, Target, Ticket
+from airflow_hpc_provider._core.schedulers.lsf import family
 from airflow_hpc_provider._core.schedulers.unischeduler import options, replies
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.transports.base import Reply
@@ -23,8 +25,6 @@ _DEFAULT_ARRAY_LIMIT = 5000
 _MINUTE = 60
 # Before this version, an element is not told its index.
 _ARRAYS_SINCE = (6, 2)
-# To jctrl, the id 0 means every job.
-_ID = re.compile(r"[1-9][0-9]*")
 _FULL = r"(?:pend\w*|number of) jobs? .*(?:limit|threshold)|too many (?:pending )?jobs"
 _FINAL = r"not submitted|illegal option|usage:|command not found|no such file"
 
@@ -85,7 +85,7 @@ class UniSchedulerDialect(Dialect):
             launch.request, launch.first_request, launch.header, gpus_per_host=settings.gpus_per_host
         )
         fallback = (launch.job and launch.job.script_name) or launch.stem
-        name, array, parts = options.split_name(given.pop("-J", [fallback])[0])
+        name, array, parts = family.split_name(given.pop("-J", [fallback])[0])
         logs = [posixpath.join(*given.get("-cwd", []), *given.get(key, [""])) for key in ("-o", "-e")]
         if launch.job:
             files = "%J_%I" if array else "%J"
@@ -98,8 +98,7 @@ class UniSchedulerDialect(Dialect):
         # jjobs shows no description, so the token goes in the name. Which names a site takes is not documented.
         stem = "-".join(re.findall(r"[A-Za-z0-9_.]+", name))[:32]
         words = ["-J", f"{'' if stem[:1].isalpha() else 'job'}{stem}-{submission.label}{array}"]
-        for option, values in given.items():
-            words += [word for value in values for word in (option, value)] or [option]
+        words += short_options.words(given)
         head = options.shell_lines(launch.request)
         if not (head and head[0].startswith("#!")):
             head.insert(0, "#!/bin/bash -l" if settings.login_shell else "#!/bin/bash")
@@ -110,7 +109,7 @@ class UniSchedulerDialect(Dialect):
         return Submit(command, head, logs, walltime=int(given["-W"][0]) * _MINUTE if "-W" in given else None)
 
     def queue(self, tickets: Sequence[Ticket]) -> Query[list[Row]]:
-        command = _LIST.format(jjobs=self.program("jjobs"), ids=_ids(tickets) or 1, asked=replies.ASKED)
+        command = _LIST.format(jjobs=self.program("jjobs"), ids=family.ids(tickets) or 1, asked=replies.ASKED)
         return Query(
             command, lambda reply: replies.queue_rows(reply, self._settings.max_array_size or _DEFAULT_ARRAY_LIMIT)
         )
@@ -118,7 +117,7 @@ class UniSchedulerDialect(Dialect):
     def cancel(self, targets: Sequence[Target]) -> str:
         words = []
         for _, job, some in targets:
-            if _ID.fullmatch(job):
+            if family.ID.fullmatch(job):
                 words += [job] if some is None else [f"{job}[{span}]" for span in format_ranges(some).split(",")]
         return f"{self.program('jctrl')} kill {join(words)} </dev/null" if words else ":"
 
@@ -127,7 +126,7 @@ class UniSchedulerDialect(Dialect):
         return Query(":", lambda _: given) if given else Query(f"{self.program('jjobs')} -V", _array_limit)
 
     def history(self, tickets: Sequence[Ticket]) -> Query[list[Row] | None] | None:
-        ids = _ids(tickets)
+        ids = family.ids(tickets)
         return Query(f"{self.program('jhist')} -a -l -n 0 {ids} </dev/null", replies.history_rows) if ids else None
 
     def by_id(self, jobs: Sequence[str], *, past: bool) -> Query[list[Row] | None]:
@@ -148,7 +147,3 @@ class UniSchedulerScheduler(BatchScheduler):
 def _array_limit(reply: Reply) -> int:
     version = re.search(r"(?:scheduler|version)\D{0,20}(\d+)\.(\d+)", reply.text, re.IGNORECASE)
     return _DEFAULT_ARRAY_LIMIT if version and (int(version[1]), int(version[2])) >= _ARRAYS_SINCE else 1
-
-
-def _ids(tickets: Sequence[Ticket]) -> str:
-    return " ".join(dict.fromkeys(ticket.id for ticket in tickets if _ID.fullmatch(ticket.id)))

@@ -7,18 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from airflow_hpc_provider._core.model.manifest import Request
-from airflow_hpc_provider._core.model.slots import parse_ranges
 from airflow_hpc_provider._core.model.units import mebibytes, minutes
+from airflow_hpc_provider._core.schedulers.batch import short_options
 from airflow_hpc_provider._core.schedulers.batch.directives import Syntax
+from airflow_hpc_provider._core.schedulers.batch.short_options import Options
+from airflow_hpc_provider._core.schedulers.lsf import family
 from airflow_hpc_provider.exceptions import InvalidStage
 
-#: By option, with its dash. A flag has no values, and only -f can have several.
-Options = dict[str, list[str]]
-
-_ARRAY = re.compile(r"(.*)\[(\d+(?:-\d+(?::[1-9]\d*)?)?(?:,\d+(?:-\d+(?::[1-9]\d*)?)?)*)\](%\d+)?")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
-_FLAGS = ("-x", "-r", "-rn", "-H")
-_VALUED = ("-J", "-Jd", "-q", "-P", "-n", "-R", "-m", "-M", "-W", "-gpgpu", "-hosts", "-cwd", "-i", "-o", "-e", "-app")
+_FLAGS = ("-djm", "-H", "-pjm", "-r", "-rn", "-ux", "-x")
+_VALUED = shlex.split(
+    "-app -aps -b -cwd -E -e -Ep -f -gpgpu -hosts -i -J -Jd -L -M -m -mf -n -nnode -o -P -port -q -R -t -W -w -We"
+)
 _TEXTS = ("custom_gpu_line", "header")
 # What is left of a script's 4,096 bytes is for the path of the stage folder.
 _LONGEST_HEADER = 3000
@@ -35,19 +35,6 @@ SYNTAX = Syntax(
 )
 
 
-def parse(header: Sequence[str]) -> Options:
-    """The first of a repeated option wins, as in jsub."""
-    found: Options = {}
-    for option, value, line, *_ in SYNTAX.read(header):
-        if not option:
-            raise InvalidStage(
-                f"The directive {header[line]!r} does not begin with an option. Write it like '#JSUB -n 4'."
-            )
-        values = [value] if value else []
-        found[option] = found.get(option, []) + values if option == "-f" else found.get(option, values)
-    return found
-
-
 def merged(request: Request, first: Request, script: Sequence[str], *, gpus_per_host: bool = True) -> Options:
     """In rising order: the script's directives, the resources, the header, the GPU line, options, and a retry."""
     options: Options = {}
@@ -57,11 +44,11 @@ def merged(request: Request, first: Request, script: Sequence[str], *, gpus_per_
         for key, name in (("-M", "memory"), ("-W", "walltime"))
         if getattr(request, name) != getattr(first, name)
     }
-    for layer in (parse(script), own, *_of_options(request), raised):
+    for layer in (_directives(script), own, *_of_options(request), raised):
         if options.get("-R") and layer.get("-R"):
             layer["-R"] = [_requirements(options["-R"][0], layer["-R"][0])]
         options |= layer
-    # The manual knows only minutes, but sites' own guides write hours and minutes.
+    # The manual gives hours and minutes only for jmod, but sites' own guides write them here too.
     if clock := re.fullmatch(r"([0-9]+):([0-9]+)", " ".join(options.get("-W", []))):
         options["-W"] = [str(60 * int(clock[1]) + int(clock[2]))]
     return options
@@ -71,22 +58,15 @@ def admit(request: Request, script: tuple[str, ...] | None) -> Request:
     """Spells out the time limit, wherever it was given, so that a retry can double it."""
     options = merged(request, request, script or ())
     SYNTAX.refuse(options, in_script=script is not None)
+    short_options.check(options, SYNTAX, _FLAGS, _VALUED)
     for option, values in options.items():
-        if option in _FLAGS and values:
-            raise InvalidStage(f"jsub's {option} takes no value. Give it alone, or as True in resources.options.")
-        if (option in _VALUED and not values) or not all(re.fullmatch(r"[^\x00-\x1f]+", value) for value in values):
-            raise InvalidStage(f"jsub's {option} needs a value of one line. Give it one, or remove it.")
         if option in ("-W", "-M") and not values[0].isdecimal():
             unit = "minutes, or hours:minutes" if option == "-W" else "MB"
             raise InvalidStage(
                 f"jsub's {option} takes a whole number of {unit}, not {values[0]!r}. "
                 'Write that, or use resources such as walltime="1h30m" and memory="16GB".'
             )
-    name = options.get("-J", [""])[0]
-    if "[" in name and script is None:
-        raise InvalidStage("resources.options cannot make an array. Give the stage one job for each element.")
-    if "[" in name and not split_name(name)[2]:
-        raise InvalidStage(f"The array {name!r} cannot be read. Write it like name[1-10].")
+    family.check_name(options, in_script=script is not None)
     if len("\n".join(shell_lines(request)).encode()) > _LONGEST_HEADER:
         raise InvalidStage(
             f"The header's shell lines are longer than {_LONGEST_HEADER} bytes, and jsub takes only short scripts. "
@@ -106,12 +86,6 @@ def with_template(request: Request, template: str) -> Request:
             f"The connection's header_template cannot be read: {error}. It must be a text file on every worker."
         ) from None
     return replace(request, options={**request.options, "header": text})
-
-
-def split_name(name: str) -> tuple[str, str, int]:
-    """The name proper; what makes it an array, if anything; and the number of that array's elements."""
-    array = _ARRAY.fullmatch(name)
-    return (array[1], name[array.end(1) :], len(set(parse_ranges(array[2])))) if array else (name, "", 0)
 
 
 def shell_lines(request: Request) -> list[str]:
@@ -141,21 +115,20 @@ def _of_options(request: Request) -> list[Options]:
     gpu_lines = _text(request, "custom_gpu_line").splitlines()
     if not all(re.match(SYNTAX.prefix, line) for line in gpu_lines):
         raise InvalidStage("custom_gpu_line must be a directive, such as \"#JSUB -gpgpu '1 type=NVIDIAA30'\".")
-    plain: Options = {}
-    for key, value in request.options.items():
-        option = f"-{key.removeprefix('-')}"
-        if key in _TEXTS or value is False:
-            continue
-        if not re.fullmatch(SYNTAX.option, option) or len(option) > len("-gpgpu"):
-            raise InvalidStage(
-                f'resources.options takes jsub\'s options, such as "m" or "app", and {" and ".join(_TEXTS)}; '
-                f"not {key!r}."
-            )
-        if isinstance(value, dict):
-            raise InvalidStage(f"resources.options[{key!r}] must be text, a number, a list or True.")
-        values = [] if value is True else list(map(str, value)) if isinstance(value, list) else [str(value)]
+    example = f'"m" or "app", and {" and ".join(_TEXTS)}'
+    given = {key: value for key, value in request.options.items() if key not in _TEXTS}
+    plain = short_options.of_request(replace(request, options=given), SYNTAX, example)
+    for option, values in plain.items():
+        if len(option) > len("-gpgpu"):
+            raise InvalidStage(f"resources.options takes jsub's options, such as {example}, not {option[1:]!r}.")
         plain[option] = values if option == "-f" or not values else [" ".join(values)]
-    return [*(parse(SYNTAX.header(_text(request, key).encode())) for key in reversed(_TEXTS)), plain]
+    return [*(_directives(SYNTAX.header(_text(request, key).encode())) for key in reversed(_TEXTS)), plain]
+
+
+def _directives(header: Sequence[str]) -> Options:
+    """As in jsub, the first of a repeated option wins, and only -f can have several values."""
+    found = short_options.of_header(header, SYNTAX)
+    return {option: values if option == "-f" else values[:1] for option, values in found.items()}
 
 
 def _text(request: Request, key: str) -> str:

@@ -3,35 +3,25 @@
 import re
 
 from airflow_hpc_provider._core.model.faults import UnreadableReply
-from airflow_hpc_provider._core.model.observations import Observation, unknown_state
+from airflow_hpc_provider._core.model.observations import unknown_state
 from airflow_hpc_provider._core.model.slots import parse_ranges
 from airflow_hpc_provider._core.schedulers.batch.terms import Row
+from airflow_hpc_provider._core.schedulers.lsf import family
 from airflow_hpc_provider._core.transports.base import Reply
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 
 #: Begins a line of ours, with the ids that jjobs was asked for.
 ASKED = "HPC-ASKED"
 
-_STATES = {
-    "PEND": Observation("queued"),
-    "PSUSP": Observation("queued", note="held (PSUSP)"),
-    "RUN": Observation("running"),
-    "USUSP": Observation("running", note="suspended by a user (USUSP)"),
-    "SSUSP": Observation("running", note="suspended by the system (SSUSP)"),
-    "DONE": Observation("completed"),
-    "EXIT": Observation("exit_code"),
-    **dict.fromkeys(["UNKWN", "UNKNOWN"], Observation("unknown", note="is on a host that the scheduler cannot reach")),
-    # Its processes may live on, so it must not be retried as a node failure would be.
-    "ZOMBI": Observation("lost", True, "was given up (ZOMBI) on a host that the scheduler cannot reach"),
-}
-_INDEXES = r"\[(\d+(?:-\d+(?::[1-9]\d*)?)?(?:,\d+(?:-\d+(?::[1-9]\d*)?)?)*)\]"
+_STATES = family.states("the scheduler")
+_STATES["UNKNOWN"] = _STATES["UNKWN"]
 # Only the first columns split safely: a pending job has no host, and a name can hold spaces.
-_ROW = re.compile(rf"([1-9]\d*)(?:{_INDEXES})?\s+\S+\s+([A-Z][A-Z_]+)\s(.*)")
-_OURS = re.compile(rf"hpc-[0-9a-f]{{16}}(?:{_INDEXES})?")
+_ROW = re.compile(rf"([1-9]\d*)(?:{family.INDEXES})?\s+\S+\s+([A-Z][A-Z_]+)\s(.*)")
+_OURS = re.compile(rf"hpc-[0-9a-f]{{16}}(?:{family.INDEXES})?")
 #: In place of our own names, anybody's.
-ANY_NAME = re.compile(rf"{_INDEXES}|$")
+ANY_NAME = re.compile(rf"{family.INDEXES}|$")
 _NOT_FOUND = re.compile(r"Job <(\d+)> is not found")
-_PAST = re.compile(rf"Job <([1-9]\d*)(?:{_INDEXES})?>.*?Job Name <([^>]*)>", re.DOTALL)
+_PAST = re.compile(rf"Job <([1-9]\d*)(?:{family.INDEXES})?>.*?Job Name <([^>]*)>", re.DOTALL)
 _EVENTS = re.compile(r"\d: (Done successfully|Exited|Started on|Submitted from)")
 _ENDINGS = {"Done successfully": "DONE", "Exited": "EXIT"}
 
@@ -71,7 +61,7 @@ def queue_rows(reply: Reply, largest_array: int, name: re.Pattern[str] = _OURS) 
 def history_rows(reply: Reply, name: re.Pattern[str] = _OURS) -> list[Row]:
     """The jobs that have ended. The format is not documented, so what cannot be read is passed over."""
     rows = []
-    for record in re.split(r"^-{20,}\s*$", reply.text.replace("\n" + " " * 21, ""), flags=re.MULTILINE):
+    for record in family.records(reply.text):
         match, events = _PAST.search(record), _EVENTS.findall(record)
         if match and events and events[-1] in _ENDINGS and (ours := name.search(match[3])):
             indexes = match[2] or ours[1]
