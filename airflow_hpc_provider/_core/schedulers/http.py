@@ -49,10 +49,9 @@ class HttpReply:
 class Http:
     """A pool of connections that all carry the same ``headers``. Making one does no I/O.
 
-    :param secrets: texts that are taken out of every message.
+    :param secrets: texts that are taken out of every message. More can be added later.
     :param tls: builds the TLS context. It is called in a thread, at the first request after each ``close``.
     :param denials: the statuses that mean that the credentials were rejected, and ``remedy`` what to do then.
-    :param follow_redirects: only for a pool with no credentials, since a redirect can lead to any host.
     """
 
     def __init__(
@@ -64,10 +63,9 @@ class Http:
         tls: Callable[[], ssl.SSLContext] = httpx.create_ssl_context,
         denials: Collection[int] = (401,),
         remedy: str = "Check the connection's credentials.",
-        follow_redirects: bool = False,
     ) -> None:
-        self._options: dict[str, Any] = {"timeout": timeout, "headers": headers, "follow_redirects": follow_redirects}
-        self._secrets = [secret for secret in secrets if secret]
+        self._options: dict[str, Any] = {"timeout": timeout, "headers": headers}
+        self.secrets = {secret for secret in secrets if secret}
         self._tls, self._denials, self._remedy = tls, denials, remedy
         self._client: httpx.AsyncClient | None = None
         self._opening = asyncio.Lock()
@@ -75,7 +73,7 @@ class Http:
     def quoted(self, said: object) -> str:
         """What a service said, fit for a message: one short line with no secret."""
         text = said.decode(errors="replace") if isinstance(said, bytes) else str(said)
-        for secret in self._secrets:
+        for secret in self.secrets:
             text = text.replace(secret, "***")
         return "".join(filter(str.isprintable, " ".join(text[:2000].split())))[:300]
 
@@ -131,9 +129,10 @@ class Http:
             raise UnknownHost("The service's address is not a URL. Check the connection.") from None
         unclear: type[HpcError] = OutcomeUnknown if once else ClusterUnreachable
         client, received = await self._opened(), bytearray()
+        streamed: dict[str, Any] = {"content": body()} if body else {}
         mark = _ours.set(True)
         try:
-            async with client.stream(method, url, content=body() if body else None, **options) as response:
+            async with client.stream(method, url, **streamed, **options) as response:
                 async for chunk in response.aiter_bytes():
                     if sink and response.is_success:
                         await sink(chunk)
@@ -144,9 +143,9 @@ class Http:
         except _NEVER_SENT as error:
             raise self._not_connected(host, error) from None
         except (httpx.HTTPError, ssl.SSLError) as error:
-            # Under TLS 1.3 a server refuses our certificate only after the handshake, and httpx passes that on raw.
-            if isinstance(error, ssl.SSLError) and _REFUSED_CERTIFICATE.search(str(error)):
-                raise AccessDenied(f"{host} refused our certificate: {self._named(error)}. {self._remedy}") from None
+            # Under TLS 1.3 a server refuses our certificate only after the handshake.
+            if _REFUSED_CERTIFICATE.search(str(error)):
+                raise self._not_connected(host, error) from None
             raise unclear(f"{host} gave no whole reply: {self._named(error)}.") from None
         finally:
             _ours.reset(mark)
@@ -164,6 +163,8 @@ class Http:
         return HttpReply(status, bytes(received))
 
     def _not_connected(self, host: str, error: Exception) -> ClusterUnreachable:
+        if _REFUSED_CERTIFICATE.search(str(error)):
+            return AccessDenied(f"{host} refused our certificate: {self._named(error)}. {self._remedy}")
         for cause in _causes(error):
             if isinstance(cause, ssl.SSLCertVerificationError):
                 return AccessDenied(

@@ -62,9 +62,8 @@ def test_bad_access_fails_at_once_and_says_why(site, make_hook, grid):
             make_hook(site.hook_class, connection).submit_stage("s", [Job(command="true")])
         assert not JWT.search(str(caught.value))
     assert not grid.calls()
-    assert not make_hook(site.hook_class, site.connection(proxy_file=str(grid.proxy(trusted=False)))).test_connection()[
-        0
-    ]
+    stranger = make_hook(site.hook_class, site.connection(proxy_file=str(grid.proxy(trusted=False))))
+    assert not stranger.test_connection()[0]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import gzip
 import json
 import re
 import ssl
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -46,12 +46,15 @@ class Server:
     async def credentials(self) -> Credentials:
         latest = await asyncio.to_thread(read_credentials, self.connection)
         earlier, self._credentials = self._credentials, latest
+        if latest.token:
+            # A new set, since a reply may be being quoted in another thread.
+            self._http.secrets = self._http.secrets | {latest.token}
         if earlier and earlier.proxy_expiry != latest.proxy_expiry:
             await self._http.close()
         return latest
 
     def quoted(self, said: object) -> str:
-        return self._http.quoted(self._hidden(said.decode(errors="replace") if isinstance(said, bytes) else str(said)))
+        return self._http.quoted(said)
 
     async def ping(self) -> str:
         return await self._relay("ping", lambda value: str(value["Status"]))
@@ -145,10 +148,6 @@ class Server:
         assert self._credentials
         return self._credentials.tls()
 
-    def _hidden(self, text: str) -> str:
-        token = self._credentials and self._credentials.token
-        return text.replace(token, "***") if token else text
-
     def _garbled(self, what: str, reply: object) -> UnreadableReply:
         # These replies hold the broker's password, or a workflow's token.
         shown = "" if what in ("get_metainfo", "get_requests") and not isinstance(reply, bytes) else self.quoted(reply)
@@ -157,15 +156,8 @@ class Server:
     async def _relay(self, command: str, read: Callable[[Any], _Value], **arguments: Any) -> _Value:
         idds = self.connection.extras.idds_url
         envelope = {"command_name": f"{command}+{idds}" if idds else command, "kwargs": json.dumps(arguments)}
-        packed = gzip.compress(json.dumps(envelope).encode())
-
-        async def body() -> AsyncIterator[bytes]:
-            yield packed
-
-        headers = {"Content-Type": "application/json", "Content-Length": str(len(packed))}
-        match reply := await self._send(
-            "POST", f"{self.connection.url}/relay_idds_command", command, headers, body=body
-        ):
+        url, packed = f"{self.connection.url}/relay_idds_command", gzip.compress(json.dumps(envelope).encode())
+        match reply := await self._send("POST", url, command, {"Content-Type": "application/json"}, content=packed):
             case [True, value]:
                 try:
                     return await asyncio.to_thread(read, value)
@@ -196,12 +188,7 @@ class Server:
         async with self._turns:
             if token := (await self.credentials()).token:
                 headers |= {"Authorization": f"Bearer {token}", "Origin": str(self.connection.extras.vo)}
-            try:
-                answer = await self._http.request(method, url, headers=headers, sink=keep, **options)
-            except ClusterUnreachable as error:
-                if re.search("ALERT_.*(CERTIFICATE|UNKNOWN_CA)", str(error)):
-                    raise AccessDenied(f"{self.title} does not accept the proxy: {error} {_REMEDY}") from None
-                raise type(error)(self._hidden(str(error))) from None
+            answer = await self._http.request(method, url, headers=headers, sink=keep, **options)
         if answer.status != 200:
             raise ClusterUnreachable(
                 f"{self.title} answered {what} with HTTP {answer.status}: {self.quoted(answer.body)}. Check the "
