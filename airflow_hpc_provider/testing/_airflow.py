@@ -10,12 +10,12 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import httpx
 
 from airflow_hpc_provider.testing._airflow_client import AirflowClient
-from airflow_hpc_provider.testing._daemon import LOOPBACK, Daemon, is_listening, reserve_port
+from airflow_hpc_provider.testing._daemon import LOOPBACK, Daemon, Throwaway, is_listening, reserve_port
 
 _AIRFLOW = (sys.executable, "-P", "-m", "airflow")
 
@@ -39,7 +39,7 @@ _SETTINGS = {
 }
 
 
-class ThrowawayAirflow(AirflowClient):
+class ThrowawayAirflow(AirflowClient, Throwaway):
     """A context manager: API server, scheduler, DAG processor and triggerer, on SQLite.
 
     ::
@@ -86,20 +86,11 @@ class ThrowawayAirflow(AirflowClient):
         self._port = port
         self._components: dict[str, Daemon] = {}
 
-    def __enter__(self) -> Self:
+    def _open(self) -> None:
         if self._port and is_listening(self._port):
             raise RuntimeError(f"Port {self._port} is in use. Choose another for Airflow.")
-        self._stack = contextlib.ExitStack()
-        try:
-            self._prepare()
-            self._start()
-        except BaseException:
-            self._stack.close()
-            raise
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._stack.close()
+        self._prepare()
+        self._start()
 
     def cli(self, *arguments: str, check: bool = True) -> subprocess.CompletedProcess[str]:
         """Run an ``airflow`` command in this home."""

@@ -8,13 +8,31 @@ import socket
 import subprocess
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Self
 
 import psutil  # type: ignore[import-untyped,unused-ignore]
 
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT = 180
+
+
+class Throwaway(ABC):
+    """A context manager that undoes all that is on ``_stack``, also if it fails to open."""
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as self._stack:
+            self._open()
+            self._stack = self._stack.pop_all()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._stack.close()
+
+    @abstractmethod
+    def _open(self) -> None: ...
 
 
 def find_programs(packages: Mapping[str, str], prefix: Path | None = None) -> dict[str, str]:

@@ -1,23 +1,22 @@
 """A real two-node Slurm, run by the current user from a temporary folder."""
 
-import contextlib
 import os
 import pwd
 import socket
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from airflow_hpc_provider.testing import _sshd
-from airflow_hpc_provider.testing._daemon import Daemon, find_programs, is_listening, reserve_port
+from airflow_hpc_provider.testing._daemon import Daemon, Throwaway, find_programs, is_listening, reserve_port
 
 _SLURM = dict.fromkeys(["slurmctld", "slurmd", "slurmstepd", "sbatch"], "slurm-wlm")
 _NODES = ("node1", "node2")
 _GPUS = 4
 
 
-class SlurmCluster:
+class SlurmCluster(Throwaway):
     """A throwaway Slurm behind an sshd on loopback. Needs Linux, but not root.
 
     ::
@@ -46,36 +45,27 @@ class SlurmCluster:
     def __init__(self, release: str | Path | None = None) -> None:
         self._release = None if release is None else Path(release).resolve()
 
-    def __enter__(self) -> Self:
+    def _open(self) -> None:
         self._programs = find_programs(_SLURM, self._release) | find_programs({"munged": "munge", **_sshd.PROGRAMS})
         self._user = pwd.getpwuid(os.getuid()).pw_name
         self._address = _own_address()
-        self._stack = contextlib.ExitStack()
-        try:
-            # Not under TMPDIR: the path of a Unix socket must fit in 108 bytes.
-            temporary = tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp")
-            self._folder = Path(self._stack.enter_context(temporary))
-            self._bin = Path(self._programs["sbatch"]).parent
-            self._env = {
-                "SLURM_CONF": str(self._folder / "slurm.conf"),
-                "PATH": f"{self._bin}:/usr/local/bin:/usr/bin:/bin",
-                "HOME": str(self._folder),
-            }
-            self._controller_port = reserve_port(self._stack)
-            self._start_munge()
-            self._configure()
-            self._start_controller()
-            self._nodes = {name: self._start_node(name) for name in _NODES}
-            self._sshd = self._stack.enter_context(self._make_sshd())
-            for name in _NODES:
-                self._await_node(name)
-        except BaseException:
-            self._stack.close()
-            raise
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._stack.close()
+        # Not under TMPDIR: the path of a Unix socket must fit in 108 bytes.
+        temporary = tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp")
+        self._folder = Path(self._stack.enter_context(temporary))
+        self._bin = Path(self._programs["sbatch"]).parent
+        self._env = {
+            "SLURM_CONF": str(self._folder / "slurm.conf"),
+            "PATH": f"{self._bin}:/usr/local/bin:/usr/bin:/bin",
+            "HOME": str(self._folder),
+        }
+        self._controller_port = reserve_port(self._stack)
+        self._start_munge()
+        self._configure()
+        self._start_controller()
+        self._nodes = {name: self._start_node(name) for name in _NODES}
+        self._sshd = self._stack.enter_context(self._make_sshd())
+        for name in _NODES:
+            self._await_node(name)
 
     def connection(self, **extras: Any) -> dict[str, Any]:
         """An Airflow connection to the cluster, ready for ``json.dumps``. ``extras`` join its extras."""

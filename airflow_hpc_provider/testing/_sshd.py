@@ -8,16 +8,16 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import psutil  # type: ignore[import-untyped,unused-ignore]
 
-from airflow_hpc_provider.testing._daemon import LOOPBACK, Daemon, find_programs, reserve_port
+from airflow_hpc_provider.testing._daemon import LOOPBACK, Daemon, Throwaway, find_programs, reserve_port
 
 PROGRAMS = {"sshd": "openssh-server", "ssh-keygen": "openssh-client"}
 
 
-class Sshd:
+class Sshd(Throwaway):
     """A context manager: an sshd with its own keys, port and ``HOME``, and OpenSSH's default limits.
 
     Once entered it has ``folder``, ``home``, ``host``, ``port``, ``login``, ``key_file``, ``host_key``
@@ -51,25 +51,16 @@ class Sshd:
         self._parent = parent
         self._listeners: list[Daemon] = []
 
-    def __enter__(self) -> Self:
+    def _open(self) -> None:
         self._programs = find_programs(PROGRAMS)
         self.login = pwd.getpwuid(os.getuid()).pw_name
-        self._stack = contextlib.ExitStack()
-        try:
-            temporary = tempfile.TemporaryDirectory(prefix="sshd-", dir=self._parent)
-            self.folder = Path(self._stack.enter_context(temporary))
-            self.port = reserve_port(self._stack)
-            self._make_home()
-            self._make_keys()
-            (self.folder / "sshd_config").write_text("\n".join(self._configuration()) + "\n")
-            self.start()
-        except BaseException:
-            self._stack.close()
-            raise
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._stack.close()
+        temporary = tempfile.TemporaryDirectory(prefix="sshd-", dir=self._parent)
+        self.folder = Path(self._stack.enter_context(temporary))
+        self.port = reserve_port(self._stack)
+        self._make_home()
+        self._make_keys()
+        (self.folder / "sshd_config").write_text("\n".join(self._configuration()) + "\n")
+        self.start()
 
     def connection(self, conn_type: str = "ssh", **extras: Any) -> dict[str, Any]:
         """An Airflow connection to this server, ready for ``json.dumps``."""
