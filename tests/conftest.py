@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 import threading
+import traceback
 from pathlib import Path
 
 os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-home-")
@@ -43,6 +44,17 @@ def make_hook(monkeypatch, tmp_path):
     yield make
     for hook in hooks:
         hook._close()
+
+
+@pytest.fixture
+def trace(tmp_path):
+    """A `Trace`, whose waiting jobs are let go when the test ends."""
+    # The suite imports this file.
+    from tests.contract.suite import Trace
+
+    trace = Trace(tmp_path / "trace")
+    yield trace
+    trace.go()
 
 
 @pytest.fixture(scope="session")
@@ -103,9 +115,13 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtestloop(session):
+    def importing():
+        """Some libraries probe for IPv6 as they load, and an import that is cut short fails later tests."""
+        return any(frame.f_code.co_name == "_find_and_load" for frame, _ in traceback.walk_stack(None))
+
     def refuse(event, _):
         starts = event in ("subprocess.Popen", "socket.bind") and threading.current_thread() is threading.main_thread()
-        if starts and os.environ.get("PYTEST_CURRENT_TEST"):
+        if starts and os.environ.get("PYTEST_CURRENT_TEST") and not importing():
             pytest.skip("needs a daemon")
 
     if session.config.option.quick:

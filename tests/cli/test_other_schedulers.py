@@ -49,7 +49,7 @@ def test_a_site_conforms_and_its_saved_exchanges_hold_no_secret(site, check, tmp
     saved = (tmp_path / "saved").read_text()
     assert checks["cancel"]["detail"].split()[1] in json.dumps(json.loads(saved)["exchanges"])
     grants = (
-        [request.bearer or request.query["signature"] for request in site.service.requests]
+        [request.bearer or request.query["signature"] for request in site.stand_in.requests]
         if isinstance(site, BohriumSite)
         else []
     )

@@ -111,12 +111,6 @@ class Contract(Campaigns):
     def hook(self, site, make_hook):
         return make_hook(site.hook_class, site.connection(**QUICK))
 
-    @pytest.fixture
-    def trace(self, tmp_path):
-        trace = Trace(tmp_path / "trace")
-        yield trace
-        trace.go()
-
     def test_connection_test_says_what_answered(self, hook):
         ok, message = hook.test_connection()
         assert ok, message

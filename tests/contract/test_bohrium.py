@@ -4,7 +4,8 @@ import pytest
 
 from airflow_hpc_provider.hooks.bohrium import BohriumHook
 from tests.contract.profiles import only
-from tests.contract.suite import Contract, Site
+from tests.contract.standin_site import StandInSite
+from tests.contract.suite import Contract
 from tests.standins.bohrium import PROFILES, BohriumStandIn
 
 # The rest of the contract is decided inside the job, where no quirk of the service reaches.
@@ -19,35 +20,16 @@ affected_by_quirks = only(
 )
 
 
-class BohriumSite(Site):
+class BohriumSite(StandInSite):
     hook_class = BohriumHook
     impossible = {"gpus": 1}
 
     def __init__(self, service, folder):
-        self.service = service
+        super().__init__(service)
         self.results_dir = folder / "results"
 
     def connection(self, **extras):
-        return self.service.connection(results_dir=str(self.results_dir), **extras)
-
-    def live_jobs(self):
-        return self.service.live_jobs()
-
-    def lose_next_reply(self):
-        self.service.arm("lost_reply")
-
-    def refuse_next(self):
-        self.service.arm("refused")
-
-    def break_status(self, garbage):
-        self.service.arm("status_garbage" if garbage else "status_fails", None)
-
-    def mend(self):
-        self.service.lift()
-
-    def kill_from_outside(self):
-        for job in self.service.live_jobs():
-            self.service.kill(job.id)
+        return self.stand_in.connection(results_dir=str(self.results_dir), **extras)
 
 
 class TestNewerHost(Contract):

@@ -4,42 +4,24 @@ import pytest
 
 from airflow_hpc_provider.hooks.clusterx import ClusterxHook
 from tests.contract.profiles import cannot, only
-from tests.contract.suite import Contract, Site
+from tests.contract.standin_site import StandInSite
+from tests.contract.suite import Contract
 from tests.standins.clusterx import PROFILES, ClusterxStandIn
 
 
-class ClusterxSite(Site):
+class ClusterxSite(StandInSite):
     hook_class = ClusterxHook
     impossible = {"account": "physics"}
 
     def __init__(self, platform, shared=True):
-        self.platform = platform
+        super().__init__(platform)
         self.shared = shared
 
     def connection(self, **extras):
-        settings = {"python": self.platform.python, "lookup_tries": 2, "lookup_interval": 0.1, "log_delay": 0.5}
+        settings = {"python": self.stand_in.python, "lookup_tries": 2, "lookup_interval": 0.1, "log_delay": 0.5}
         if self.shared:
-            settings["work_dir"] = str(self.platform.shared)
+            settings["work_dir"] = str(self.stand_in.shared)
         return {"conn_type": "clusterx", "extra": settings | extras}
-
-    def live_jobs(self):
-        return self.platform.live_jobs()
-
-    def lose_next_reply(self):
-        self.platform.arm("lost_reply")
-
-    def refuse_next(self):
-        self.platform.arm("refused")
-
-    def break_status(self, garbage):
-        self.platform.arm("status_garbage" if garbage else "status_fails", times=None)
-
-    def mend(self):
-        self.platform.lift()
-
-    def kill_from_outside(self):
-        for job in self.platform.live_jobs():
-            self.platform.kill(job.id)
 
 
 class TestClusterx(Contract):

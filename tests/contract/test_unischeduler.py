@@ -5,39 +5,21 @@ import pytest
 from airflow_hpc_provider.hooks.unischeduler import UniSchedulerHook
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.contract.profiles import only
-from tests.contract.suite import Contract, Site
+from tests.contract.standin_site import StandInSite
+from tests.contract.suite import Contract
 from tests.standins.unischeduler import PROFILES, UniSchedulerStandIn
 
 
-class UniSchedulerSite(Site):
+class UniSchedulerSite(StandInSite):
     hook_class = UniSchedulerHook
     impossible = {"options": {"I": True}}
 
     def __init__(self, cluster, sshd):
-        self.cluster = cluster
+        super().__init__(cluster)
         self.sshd = sshd
 
     def connection(self, **extras):
-        return self.sshd.connection("unischeduler", login_setup=self.cluster.login_setup, **extras)
-
-    def live_jobs(self):
-        return self.cluster.live_jobs()
-
-    def lose_next_reply(self):
-        self.cluster.arm("lost_reply")
-
-    def refuse_next(self):
-        self.cluster.arm("refused")
-
-    def break_status(self, garbage):
-        self.cluster.arm("status_garbage" if garbage else "status_fails", times=None)
-
-    def mend(self):
-        self.cluster.lift()
-
-    def kill_from_outside(self):
-        for job in self.cluster.live_jobs():
-            self.cluster.kill(job.id)
+        return self.sshd.connection("unischeduler", login_setup=self.stand_in.login_setup, **extras)
 
 
 @pytest.fixture(scope="module")

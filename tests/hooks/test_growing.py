@@ -9,7 +9,7 @@ from airflow_hpc_provider._core.staging import budget
 from airflow_hpc_provider.exceptions import InvalidStage, StageTimeout
 from airflow_hpc_provider.hooks.local import LocalHook
 from tests.conftest import QUICK
-from tests.contract.suite import FAST, Trace, finish
+from tests.contract.suite import FAST, finish
 from tests.rigs.waiting import wait_for
 
 
@@ -18,13 +18,6 @@ def hook(make_hook, tmp_path):
     return make_hook(
         LocalHook, {"conn_type": "local", "extra": {"work_dir": str(tmp_path / "work"), "cpus": 8, **QUICK}}
     )
-
-
-@pytest.fixture
-def trace(tmp_path):
-    trace = Trace(tmp_path / "trace")
-    yield trace
-    trace.go()
 
 
 def test_a_job_has_its_results_while_its_stage_runs(hook, trace):

@@ -16,7 +16,7 @@ from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.hooks.clusterx import ClusterxHook
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.conftest import QUICK
-from tests.contract.suite import FAST, Trace, endings, finish
+from tests.contract.suite import FAST, endings, finish
 from tests.contract.test_clusterx import ClusterxSite
 from tests.rigs.waiting import wait_for
 from tests.scale.stages import ledger_of
@@ -46,11 +46,6 @@ def connect(platform, make_hook):
 @pytest.fixture
 def hook(connect):
     return connect()
-
-
-@pytest.fixture
-def trace(tmp_path):
-    return Trace(tmp_path / "trace")
 
 
 def read_log(hook, stage_id, offset):

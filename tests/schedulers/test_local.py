@@ -15,20 +15,13 @@ from airflow_hpc_provider import Job, Policy
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.local import LocalHook
 from tests.conftest import QUICK
-from tests.contract.suite import FAST, Trace, endings, finish, is_alive
+from tests.contract.suite import FAST, endings, finish, is_alive
 from tests.rigs.waiting import wait_for
 
 
 @pytest.fixture
 def hook(make_hook, tmp_path):
     return make_hook(LocalHook, {"conn_type": "local", "extra": {"work_dir": str(tmp_path / "w"), "cpus": 3, **QUICK}})
-
-
-@pytest.fixture
-def trace(tmp_path):
-    trace = Trace(tmp_path / "trace")
-    yield trace
-    trace.go()
 
 
 def test_stages_share_the_machines_cpus(hook, trace):

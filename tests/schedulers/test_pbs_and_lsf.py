@@ -16,7 +16,7 @@ from airflow_hpc_provider.hooks.lsf import LsfHook
 from airflow_hpc_provider.hooks.pbs import PbsHook
 from tests.conftest import QUICK
 from tests.contract.command_site import CommandSite
-from tests.contract.suite import FAST, Trace, endings, finish
+from tests.contract.suite import FAST, endings, finish
 from tests.rigs.waiting import wait_for
 from tests.standins.lsf import LsfStandIn
 from tests.standins.pbs import PbsStandIn
@@ -43,11 +43,6 @@ def site(kind, cluster):
 @pytest.fixture
 def hook(site, make_hook):
     return make_hook(site.hook_class, site.connection(**QUICK))
-
-
-@pytest.fixture
-def trace(tmp_path):
-    return Trace(tmp_path / "trace")
 
 
 def look(hook):

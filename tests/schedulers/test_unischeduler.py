@@ -12,7 +12,7 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 from airflow_hpc_provider.hooks.unischeduler import UniSchedulerHook
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.conftest import QUICK
-from tests.contract.suite import FAST, Trace, endings, finish
+from tests.contract.suite import FAST, endings, finish
 from tests.rigs.waiting import wait_for
 from tests.standins.unischeduler import PROFILES, UniSchedulerStandIn
 
@@ -39,11 +39,6 @@ def connect(cluster, make_hook, tmp_path):
 @pytest.fixture
 def hook(connect):
     return connect()
-
-
-@pytest.fixture
-def trace(tmp_path):
-    return Trace(tmp_path / "trace")
 
 
 def sent(cluster, hook, **job):

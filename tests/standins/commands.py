@@ -1,4 +1,4 @@
-"""What the stand-ins for PBS and LSF share: commands that ask the test process, and output that is spooled."""
+"""What the stand-ins for PBS, LSF and UniScheduler share: commands that ask the test process."""
 
 import os
 import pwd
@@ -13,14 +13,27 @@ USER = pwd.getpwuid(os.getuid()).pw_name
 # Only built-in modules: json and socket are slow to import.
 _CLIENT = """#!{python} -IS
 import _json, _socket, os, sys
-text = _json.encode_basestring_ascii
-env = ",".join(text(name) + ":" + text(value) for name, value in os.environ.items())
-call = text(os.path.basename(sys.argv[0])), ",".join(map(text, sys.argv[1:])), text(os.getcwd()), env
-connection = _socket.socket(_socket.AF_UNIX)
-connection.connect({socket!r})
-connection.sendall(('{{"name":%s,"args":[%s],"cwd":%s,"env":{{%s}}}}\\n' % call).encode())
-code, err, out = _json.scanstring(b"".join(iter(lambda: connection.recv(65536), b"")).decode(), 1)[0].split("\\0", 2)
-os.write(2, os.fsencode(err))
+
+def text(value):
+    return _json.encode_basestring_ascii(value)
+
+def ask(stdin):
+    env = ",".join(text(name) + ":" + text(value) for name, value in os.environ.items())
+    args = ",".join(map(text, sys.argv[1:]))
+    values = text(os.path.basename(sys.argv[0])), args, text(os.getcwd()), env, stdin
+    connection = _socket.socket(_socket.AF_UNIX)
+    connection.connect({socket!r})
+    connection.sendall(('{{"name":%s,"args":[%s],"cwd":%s,"env":{{%s}},"stdin":%s}}\\n' % values).encode())
+    return b"".join(iter(lambda: connection.recv(65536), b"")).decode()
+
+try:
+    reply = ask("null")
+    if reply == "null":
+        reply = ask(text(os.fsdecode(sys.stdin.buffer.read())))
+    code, err, out = _json.scanstring(reply, 1)[0].split("\\0", 2)
+except (OSError, ValueError):
+    code, err, out = {down[1]}, {down[0]!r} + "\\n", ''
+sys.stderr.buffer.write(os.fsencode(err))
 sys.stdout.buffer.write(os.fsencode(out))
 sys.exit(int(code))
 """
@@ -41,8 +54,8 @@ class CommandStandIn(StandIn):
     #: What those print and exit with when a reply is lost, a job is refused, and the server is down.
     LOST = REFUSED = DOWN = None
 
-    def __init__(self, **options):
-        super().__init__(None, **options)
+    def __init__(self, quirks=None, **options):
+        super().__init__(quirks, **options)
         self.next_id = 101
 
     @property
@@ -50,15 +63,7 @@ class CommandStandIn(StandIn):
         return Counter(call.command for call in self.faults.calls())
 
     def arm(self, fault, times=1):
-        rig, (submit, status, *_) = self.faults, self.COMMANDS
-        method, commands, words = {
-            "lost_reply": (rig.lose_reply, [submit], self.LOST),
-            "lost_request": (rig.fail, [submit], self.LOST),
-            "refused": (rig.fail, [submit], self.REFUSED),
-            "status_fails": (rig.fail, [status], self.DOWN),
-            "status_garbage": (rig.garbage, [status], ()),
-            "noise": (rig.noise, self.COMMANDS, ()),
-        }[fault]
+        method, commands, words = self._ways()[fault]
         self._faults.setdefault(fault, []).extend(method(name, *words, times=times) for name in commands)
 
     def lift(self, *faults):
@@ -70,8 +75,20 @@ class CommandStandIn(StandIn):
         """End a job for a cause such as ``preempted``, ``timeout`` or ``memory``."""
         self._stop(self.jobs[job_id], cause)
 
+    def _ways(self):
+        """By fault: the rig's method, the commands that it spoils, and what they then print and exit with."""
+        rig, (submit, status, *_) = self.faults, self.COMMANDS
+        return {
+            "lost_reply": (rig.lose_reply, [submit], self.LOST),
+            "lost_request": (rig.fail, [submit], self.LOST),
+            "refused": (rig.fail, [submit], self.REFUSED),
+            "status_fails": (rig.fail, [status], self.DOWN),
+            "status_garbage": (rig.garbage, [status], ()),
+            "noise": (rig.noise, self.COMMANDS, ()),
+        }
+
     def _open(self):
-        client = _CLIENT.format(python=LIGHT_PYTHON, socket=str(self._serve_json(self._answer)))
+        client = _CLIENT.format(python=LIGHT_PYTHON, socket=str(self._serve_json(self._answer)), down=self.DOWN)
         self.spool, self.home, real = (self.folder / name for name in ("spool", "home", "real"))
         for folder in (self.spool, self.home, real):
             folder.mkdir()

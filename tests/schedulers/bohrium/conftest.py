@@ -2,7 +2,6 @@ import pytest
 
 from airflow_hpc_provider.hooks.bohrium import BohriumHook
 from tests.conftest import QUICK
-from tests.contract.suite import Trace
 from tests.standins.bohrium import PROFILES, BohriumStandIn
 
 
@@ -26,8 +25,3 @@ def hook_with(bohrium, make_hook, tmp_path):
 @pytest.fixture
 def hook(hook_with):
     return hook_with()
-
-
-@pytest.fixture
-def trace(tmp_path):
-    return Trace(tmp_path / "trace")

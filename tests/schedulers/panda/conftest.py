@@ -1,7 +1,6 @@
 import pytest
 
 from tests.conftest import QUICK
-from tests.contract.suite import Trace
 from tests.schedulers.panda.site import panda_site
 
 
@@ -25,10 +24,3 @@ def connect(site, make_hook):
 @pytest.fixture
 def hook(connect):
     return connect()
-
-
-@pytest.fixture
-def trace(tmp_path):
-    trace = Trace(tmp_path / "trace")
-    yield trace
-    trace.go()
