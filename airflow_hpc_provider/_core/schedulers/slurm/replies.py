@@ -85,7 +85,7 @@ def queue_rows(reply: Reply) -> list[Row]:
             # Before 23.02 it is a wait status, and since then "code:signal".
             wait = int(status or 0) << 8 | int(signal[1:]) & 127 if signal else int(status or 0)
             row = Row(
-                id=leader if leader.isdigit() and int(leader) else job,
+                id=leader if leader.isdecimal() and int(leader) else job,
                 label=label,
                 observation=_observation(state, reason, start, end),
                 elements=_elements(tasks),
@@ -94,7 +94,7 @@ def queue_rows(reply: Reply) -> list[Row]:
             )
             if state != "REVOKED":
                 rows.append(row)
-            elif start != end or not end.isdigit():
+            elif start != end or not end.isdecimal():
                 # A federation's home cluster keeps this copy. Its times become equal when the job has ended.
                 revoked.append(replace(row, observation=_ON_A_SIBLING))
         elif re.search(r"hpc-[0-9a-f]{16}|/launch\.sh", line):
@@ -123,20 +123,20 @@ def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
                     observation=_observation(state, "", start, end),
                     elements=_elements(tasks or ""),
                     code=128 + int(signal) if int(signal) else int(code),
-                    cores=int(cores) if cores.isdigit() else None,
-                    cpu_seconds=(seconds(whole) or 0) + (float(f"0.{fraction}") if fraction.isdigit() else 0),
+                    cores=int(cores) if cores.isdecimal() else None,
+                    cpu_seconds=(seconds(whole) or 0) + (float(f"0.{fraction}") if fraction.isdecimal() else 0),
                 )
             )
         elif rows and rows[-1].id == job:
             with contextlib.suppress(ValueError):
-                peak = int(memory) if memory.isdigit() else parse_memory(memory)
+                peak = int(memory) if memory.isdecimal() else parse_memory(memory)
                 rows[-1] = replace(rows[-1], peak_memory_bytes=max(peak, rows[-1].peak_memory_bytes or 0) or None)
     return rows
 
 
 def _elements(text: str) -> list[int] | None:
     ranges = text.partition("%")[0]
-    if not ranges[:1].isdigit():
+    if not ranges[:1].isdecimal():
         return None
     if not re.fullmatch(r"\d+(?:[,:-]\d+)*", ranges):
         raise UnreadableReply(f"Slurm cut a list of array elements short: {text[:100]!r}")
@@ -152,5 +152,5 @@ def _observation(word: str, reason: str, start: str, end: str) -> Observation:
         note = reason if plain is None else plain if reason == "None" else f"{plain} ({reason})"
     if state == "cancelled" and reason == "DependencyNeverSatisfied":
         return Observation(state, note="was removed, as a job that it waits for has failed", unmet=True)
-    ended = end.isdigit() and state not in ("queued", "running")
-    return Observation(state, False, note, float(start) if start.isdigit() else None, float(end) if ended else None)
+    ended = end.isdecimal() and state not in ("queued", "running")
+    return Observation(state, False, note, float(start) if start.isdecimal() else None, float(end) if ended else None)
