@@ -47,6 +47,9 @@ def _form_field(key: str, info: FieldInfo) -> tuple[str, dict[str, Any]]:
     kind, default = _kind(info.annotation), info.default
     if schema.pop("kind", None) == "size":
         kind, default = "string", show_size(default)
+    elif kind == "number":
+        # A time. The form's box for numbers would drop the unit of "2h", and save two seconds.
+        kind = "string"
     elif default is True:
         # Text, since a check box that is left alone would be saved as false.
         kind, default = "string", "true"

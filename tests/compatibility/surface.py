@@ -11,6 +11,7 @@ from airflow_hpc_provider._airflow import xcom
 from airflow_hpc_provider._airflow.cli.definition import commands
 from airflow_hpc_provider._core.model import outcomes, specs
 from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.registry import SCHEDULERS
 from airflow_hpc_provider._provider import get_provider_info
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult, StageStatus
 
@@ -64,6 +65,10 @@ def schedulers():
         sensor = pkgutil.resolve_name(f"airflow_hpc_provider.sensors.{name}.{prefix}JobSensor")
         yield from parameters(f"{sensor.__module__}.{sensor.__name__}", sensor.__init__)
         yield from (f"connection {name} has {field}" for field in entry["conn-fields"])
+        for field in (
+            each for model in SCHEDULERS[name].settings for each in model.model_fields.values() if each.title
+        ):
+            yield from (f"connection {name} has {alias}" for alias in getattr(field.validation_alias, "choices", ()))
 
 
 def types():

@@ -28,7 +28,10 @@ class Settings(BaseModel):
 
 
 def shown(default: object, label: str, description: str, **form: Any) -> Any:
-    """A field that is on the connection's form. ``form`` may give its ``kind``, ``format`` and ``names``."""
+    """A field that is on the connection's form. ``form`` may give its ``kind``, ``format`` and ``names``.
+
+    The form uses the last name. Airflow hides a value by the words in its name, such as secret, token and proxy.
+    """
     names = form.pop("names", None)
     alias = AliasChoices(*names) if names else None
     hidden = form.get("format") == "password"

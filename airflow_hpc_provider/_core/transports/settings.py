@@ -86,7 +86,9 @@ class SshSettings(TransportSettings):
     disabled_algorithms: Annotated[dict[str, list[Line]], FromJson] = Field(default_factory=dict)
     conn_timeout: Seconds = Field(30, validation_alias=AliasChoices("conn_timeout", "timeout"))
     keepalive_interval: Annotated[float, Field(ge=0)] = 15
-    proxy_jump: Annotated[str, AfterValidator(_jumps)] | None = shown(None, "Jump host", "[user@]host[:port]")
+    proxy_jump: Annotated[str, AfterValidator(_jumps)] | None = shown(
+        None, "Jump host", "[user@]host[:port]", names=["proxy_jump", "jump_host"]
+    )
 
     @property
     def trusts_any_host(self) -> bool:

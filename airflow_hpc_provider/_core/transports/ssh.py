@@ -207,7 +207,7 @@ def _explained(host: str, conn_id: str | None, *, jump: bool) -> Iterator[None]:
     try:
         yield
     except asyncssh.PermissionDenied as error:
-        remedy = "the user in proxy_jump and the key" if jump else "the login and the key or password"
+        remedy = "the jump host's user and the key" if jump else "the login and the key or password"
         raise AccessDenied(
             f"{who} rejected the login ({error.reason}). Check {remedy} of {name}. Where a second factor "
             "is asked for, use the openssh transport."

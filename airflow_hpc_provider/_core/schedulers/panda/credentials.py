@@ -46,7 +46,7 @@ def read_credentials(connection: Connection) -> Credentials:
     """Blocks."""
     extras, token = connection.extras, connection.token
     if extras.token_file:
-        token = _read(extras.token_file, "token_file").decode(errors="replace").strip()
+        token = _read(extras.token_file, "oidc_file").decode(errors="replace").strip()
     if token is not None and not re.fullmatch(r"[\w.~+/=-]+", token, re.ASCII):
         raise AccessDenied("The connection's token is not a bare OIDC token. Give the ID token alone, with no JSON.")
     trusted = Path(extras.ca_path or os.environ.get("X509_CERT_DIR") or _GRID_AUTHORITIES).expanduser().absolute()
@@ -71,7 +71,7 @@ def _read(path: str, what: str) -> bytes:
 def _expiry(path: str) -> datetime:
     """A server answers an expired proxy by hanging up, which would look like an outage."""
     try:
-        expiry = min(each.not_valid_after_utc for each in x509.load_pem_x509_certificates(_read(path, "proxy_file")))
+        expiry = min(each.not_valid_after_utc for each in x509.load_pem_x509_certificates(_read(path, "x509_file")))
     except ValueError:
         raise AccessDenied(f"{path} holds no X.509 proxy. Make one with voms-proxy-init.") from None
     if expiry <= datetime.now(UTC):
