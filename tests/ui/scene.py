@@ -62,13 +62,13 @@ class Cluster:
         self.scheduler = self.staging = self
         self.site = Site(job_url=job_url)
         self.poll_seconds = 0.25
-        self.printed = {}
+        self.printed, self.left = {}, {}
 
     def native_id(self, submission, element):
         return submission.native_id if len(submission.slots) == 1 else f"{submission.native_id}_{element}"
 
     async def preview(self, ledger, attempts):
-        return {each.job.slot: JobFiles(objectives=each.job.slot) for each in attempts}
+        return {each.job.slot: self.left.get(each.job.slot) or JobFiles(objectives=each.job.slot) for each in attempts}
 
     async def read_logs(self, ledger, requests):
         texts = [self.printed.get((each.slot, each.stream), b"") for each in requests]

@@ -121,6 +121,20 @@ async def test_a_stage_gets_a_progress_line_and_its_first_failures_folded(xcom):
 
 
 @in_a_loop
+async def test_a_late_failure_has_its_code_and_stderr_at_once_and_keeps_them_when_the_task_is_stopped(xcom):
+    scene = stage_of(5200)
+    scene.cluster.left = {slot: JobFiles(42, stderr=f"cause {slot}", work_dir="/w") for slot in range(5100, 5160)}
+    for _ in range(11):
+        await scene.look(dict.fromkeys(range(5100), DONE), flush=False)
+    await scene.look(dict.fromkeys(range(5100, 5160), FAILED))
+    early = xcom.view()["early"]["5159"]
+    assert (early["return_code"], early["message"], early["stderr"]) == (42, "exited with code 42", "cause 5159")
+
+    scene.end()
+    assert xcom.view()["details"][5159] == early
+
+
+@in_a_loop
 async def test_the_worker_logs_the_cause_of_a_retry_once():
     scene = stage_of(1, retry_max=1)
     scene.cluster.printed[0, "stderr"] = b"no licence\n"

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urljoin
 
 import httpx
@@ -49,6 +50,34 @@ with DAG("stage"):
         ],
     )
 
+with DAG("campaign"):
+    LocalOperator(
+        task_id="mixed",
+        conn_id="here",
+        policy={"poll_interval": 1, "continue_on": [85], "max_slices": 9},
+        jobs=[
+            *({"name": f"code_{n}", "command": f"echo cause {n} >&2; exit {n}"} for n in (3, 42, 127)),
+            {"name": "forgetful", "command": "touch a", "outputs": ["a", "mesh.h5"]},
+            {"name": "garbled", "command": "echo '{not json' > $HPC_OBJECTIVES"},
+            {"name": "maybe", "command": "echo '!!bool maybe' > a", "outputs": {"path": "a", "format": "yaml"}},
+            *(
+                {"name": f"e{at}", "command": "cp $HPC_PARAMS $HPC_OBJECTIVES", "params": {"energy": energy, "n": at}}
+                for at, energy in enumerate([-1.5, 0.5, -76.4, 0.25, -10.25])
+            ),
+            {"name": "long", "command": "[ $HPC_SLICE = 3 ] || exit 85; sleep 600"},
+            {"name": "next", "command": "true", "after": ["long", "e0"]},
+            {"name": "doomed", "command": "true", "after": "code_3"},
+        ],
+    )
+    SlurmOperator(
+        task_id="twice",
+        conn_id="unhurried",
+        deferrable=False,
+        retries=1,
+        policy={"poll_interval": 1},
+        command="[ $HPC_ATTEMPT = 2 ] || { echo no licence >&2; exit 42; }; trap '' TERM; sleep 600",
+    )
+
 with DAG("mapped"):
     LocalOperator.partial(task_id="each", conn_id="here", policy={"poll_interval": 1}).expand(
         job=[{"name": "first", "command": "echo early"}, {"name": "second", "command": "echo so far; sleep 600"}]
@@ -62,10 +91,10 @@ with DAG("plain"):
 
     @task
     def replay(ti, dag_run):
-        for key, value in json.loads(Path(dag_run.conf["xcom"]).read_text()).items():
+        for key, value in json.loads(Path(dag_run.conf["xcom"]).read_text())[ti.task_id].items():
             ti.xcom_push(key, value)
 
-    other(), replay()
+    other(), replay(), replay.override(task_id="crowded")()
 """
 
 
@@ -90,7 +119,10 @@ def statsd():
 @pytest.fixture(scope="module")
 def airflow(statsd):
     config = {"metrics.statsd_on": True, "metrics.statsd_host": "127.0.0.1", "metrics.statsd_port": statsd[0]}
-    with AirflowRig(url_prefix="/team/a", config=config) as rig:
+    config["core.auth_manager"] = "restricting.Restricting"
+    config["core.simple_auth_manager_users"] = f"{AirflowRig.username}:admin,no_dag:viewer,no_xcom:viewer"
+    env = {"PYTHONPATH": str(Path(__file__).parents[1] / "rigs" / "plugins")}
+    with AirflowRig(url_prefix="/team/a", config=config, env=env) as rig:
         rig.write_dag("tab.py", DAGS)
         yield rig
 
@@ -182,6 +214,115 @@ def test_a_stage_is_shown_while_deferred_and_afterwards(airflow, accounted_slurm
     assert httpx.get(airflow.url + address, trust_env=False, timeout=120).status_code == 401
 
 
+def cells(tab, name):
+    return tab.locator("#rows [role=row]").filter(has=tab.get_by_role("gridcell", name=name, exact=True))
+
+
+def test_results_waits_slices_and_tries_are_true_while_jobs_run(airflow, accounted_slurm, page, tmp_path):
+    airflow.add_connection("here", {"conn_type": "local", "extra": {"work_dir": str(tmp_path), "cpus": 4, **QUICK}})
+    airflow.add_connection("unhurried", accounted_slurm.connection(min_poll_interval=2))
+    run = airflow.trigger("campaign")
+    tab = open_tab(page, airflow, run, "mixed")
+
+    expect(tab.locator("#states button")).to_have_text(
+        ["5 completed", "6 failed", "1 cancelled", "1 running", "1 queued"]
+    )
+    for name, why in {
+        "code_3": "exited with code 3",
+        "code_127": "exited with code 127",
+        "forgetful": "did not write the required output 'mesh.h5'",
+        "garbled": "the objectives file is not valid JSON",
+        "maybe": "output 'a' is not valid YAML",
+        "next": "waits for long",
+        "doomed": "comes after 'code_3', which did not complete",
+    }.items():
+        expect(cells(tab, name)).to_contain_text(why)
+    expect(tab.locator("#reasons")).to_contain_text("2 wrote a result that cannot be used")
+    tab.get_by_role("button", name="energy").click()
+    expect(names(tab).first).to_have_text("e2")
+    assert names(tab).all_inner_texts()[:5] == ["e2", "e4", "e0", "e3", "e1"]
+    tab.get_by_role("button", name="Best").click()
+    expect(tab.locator("#record")).to_have_text("-76.4 by e2")
+    tab.get_by_label("Which is best").select_option("highest")
+    tab.get_by_label("Objective", exact=True).select_option("n")
+    expect(tab.locator("#record")).to_have_text("4 by e4")
+
+    cells(tab, "next").click()
+    tab.locator("#job").get_by_role("button", name="long").click()
+    expect(tab.locator("#job dl")).to_contain_text("Slice3 of at most 9")
+    expect(tab.locator("#job .attempt")).to_contain_text(
+        ["(slice 1) was continued", "(slice 2) was continued", "(slice 3) running"]
+    )
+    expect(tab.locator("#figures")).not_to_contain_text("Retried")
+    page.evaluate("localStorage.setItem('timezone', JSON.stringify('Asia/Kolkata'))")
+    expect(tab.locator("#job dl")).to_contain_text("GMT+5:30")
+    page.set_viewport_size({"width": 1280, "height": 800})
+    tab.locator("#table").press("Escape")
+    tab.locator("#table").evaluate("table => table.scrollTo(0, 0)")
+    expect(names(tab).nth(6)).to_be_in_viewport(timeout=5000)
+
+    expect(tab.locator("#freshness")).to_have_text("Live")
+    airflow.triggerers[0].pause()
+    try:
+        expect(tab.locator("#freshness")).to_have_text(re.compile(r"As of \d+ s ago"))
+        expect(tab.locator("#notices")).to_contain_text("No triggerer has watched the jobs since")
+        ran, age = cells(tab, "long").inner_text(), tab.locator("#freshness").inner_text()
+        expect(tab.locator("#freshness")).not_to_have_text(age)
+        assert cells(tab, "long").inner_text() == ran
+    finally:
+        airflow.triggerers[0].resume()
+    expect(tab.locator("#freshness")).to_have_text("Live")
+    airflow.mark(run, "mixed", "failed")
+    expect(cells(tab, "long")).to_contain_text("cancelled")
+    cells(tab, "code_42").click()
+    expect(tab.locator("#job")).to_contain_text(re.compile("exited with code 42.*cause 42", re.DOTALL))
+
+    tab = open_tab(page, airflow, run, "twice")
+    expect(tab.locator("#place")).to_contain_text("try 2")
+    expect(tab.locator("#headline")).to_have_text("job_0: running")
+    airflow.mark(run, "twice", "failed")
+    expect(tab.locator("#freshness")).to_contain_text("Ended")
+    assert tab.locator("#headline").inner_text() == "job_0: cancelled"
+    expect(tab.locator("#job .why")).to_contain_text("was cancelled")
+    first = tab.locator("#job .attempt").first
+    expect(first).to_contain_text(re.compile(r"\(try 1\) exited with code 42.*no licence", re.DOTALL))
+
+    passwords = json.loads((airflow.home / "passwords.json").read_text())
+    for user in ("no_dag", "no_xcom"):
+        login = airflow.http.post("/auth/token", json={"username": user, "password": passwords[user]})
+        page.goto("about:blank")
+        page.context.clear_cookies()
+        page.context.add_cookies([{"name": "_token", "value": login.json()["access_token"], "url": f"{airflow.url}/"}])
+        page.goto(f"{airflow.url}/hpc-tab/index.html?dag=campaign&run={run.run_id}&task=mixed")
+        expect(page.locator("#message")).to_have_text("You may not read this task, or its XCom, which holds its jobs.")
+        assert "forgetful" not in page.content()
+
+
+def test_a_connections_form_keeps_times_and_hides_only_secrets(airflow, page):
+    def edit(conn_id, changes):
+        page.goto(f"{airflow.url}/connections?name_pattern={conn_id}")
+        page.get_by_role("row").filter(has_text=conn_id).get_by_role("button", name="Edit Connection").click()
+        page.get_by_role("button", name="Extra Fields", exact=True).click()
+        for name, value in changes.items():
+            field = page.locator(f"[name=element_{name}]")
+            field.fill(value) if value else field.click()
+            field.press("Tab")
+        with page.expect_response(lambda reply: reply.request.method == "PATCH") as saved:
+            page.get_by_role("button", name="Save").click()
+        return json.loads(saved.value.json()["extra"])
+
+    # Airflow's form shows only the fields that a stored connection has, unless it has none.
+    airflow.add_connection("form_a", {"conn_type": "bohrium"})
+    airflow.add_connection(
+        "form_b", {"conn_type": "panda", "extra": {"grace_period": "10m", "outage_limit": 60, "oidc_file": None}}
+    )
+
+    first = edit("form_a", {"outage_limit": "2h", "app_secret": "app-0123456789"})
+    assert (first["outage_limit"], first["app_secret"]) == ("2h", "***")
+    second = edit("form_b", {"grace_period": None, "outage_limit": None, "oidc_file": "/run/panda/oidc"})
+    assert second == {"grace_period": "10m", "outage_limit": 60, "oidc_file": "/run/panda/oidc"}
+
+
 def test_each_mapped_task_shows_its_own_job_until_it_is_stopped(airflow, page, tmp_path):
     airflow.add_connection("here", {"conn_type": "local", "extra": {"work_dir": str(tmp_path), "cpus": 2, **QUICK}})
     run = airflow.trigger("mapped")
@@ -199,23 +340,44 @@ def test_each_mapped_task_shows_its_own_job_until_it_is_stopped(airflow, page, t
     expect(tab.locator("#job pre")).to_have_text("early")
 
 
+def look(scene, observations):
+    with ThreadPoolExecutor() as aside:
+        aside.submit(asyncio.run, scene.look(observations)).result()
+
+
 def test_ten_thousand_jobs_in_both_themes_and_a_task_without_any(airflow, page, xcom, tmp_path):
     scene = Scene([f"point_{number}" for number in range(10_000)]).submit(ago=7200).worker()
     began = time.time() - 7000
     looks = {slot: Observation("out_of_memory" if slot % 1000 == 7 else "completed") for slot in scene.jobs}
-    with ThreadPoolExecutor() as aside:
-        aside.submit(asyncio.run, scene.look(looks)).result()
-    scene.end({at: JobFiles(started_at=began + at / 2, ended_at=began + at / 2 + 900, objectives=-at) for at in looks})
-    (tmp_path / "xcom.json").write_text(json.dumps(xcom.values))
+    looks[5] = Observation("rejected", note="no such queue")
+    look(scene, looks)
+    scene.end(
+        {
+            at: JobFiles(started_at=began + at / 2, ended_at=began + at / 2 + 900, objectives=-at, cpu_seconds=5724)
+            for at in looks
+        }
+    )
+    views, xcom.values = {"replay": xcom.values}, {}
+    crowded = Scene([f"j{number}" for number in range(5003)]).submit(ago=600).worker()
+    first = Observation("running", started_at=crowded.ledger.submissions[0].submitted_at + 0.6)
+    look(crowded, {slot: first if slot < 3 else Observation("queued") for slot in crowded.jobs})
+    (tmp_path / "xcom.json").write_text(json.dumps({**views, "crowded": xcom.values}))
     run = airflow.trigger("plain", {"xcom": str(tmp_path / "xcom.json")})
     assert airflow.wait_for_run(run) == "success"
 
     tab = open_tab(page, airflow, run, "other")
     expect(tab.locator("#message")).to_have_text("Nothing to show: this task ran no HPC jobs.")
 
+    tab = open_tab(page, airflow, run, "crowded")
+    expect(tab.locator("#figures")).to_contain_text("Median wait so far10 min")
+
     tab = open_tab(page, airflow, run, "replay")
     expect(tab.locator("#headline")).to_have_text("10,000 of 10,000 jobs have ended")
     assert tab.locator("body *").count() < 1000
+    expect(tab.locator("#figures")).to_contain_text("CPU efficiency100%")
+    cells(tab, "point_5").click()
+    expect(tab.locator("#job")).to_contain_text(re.compile("no such queue.*kept 6.4 cores busy, and was given 4"))
+    expect(tab.locator("#job")).not_to_contain_text("Exit code")
     tab.locator("#table").press("End")
     expect(names(tab).last).to_have_text("point_9999")
     expect(names(tab).last).to_be_in_viewport()

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.observations import LIVE_STATES, Observation
-from airflow_hpc_provider._core.model.outcomes import RECALLED
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED
 from airflow_hpc_provider._core.model.slots import format_ranges, parse_ranges
+from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 
 # A scheduler revises its estimates all the time. One is news if it moves by this much, and a quarter of the wait.
@@ -34,13 +36,14 @@ class Row:
     #: For a queued job, the scheduler's estimate.
     starts: list[float | None]
     ends: list[float | None]
+    try_number: int = 0
+    slice: int = 1
 
     @classmethod
     def of(cls, submission: Submission) -> Self:
-        blanks: list[list[Any]] = [[None] * len(submission.slots) for _ in range(5)]
-        return cls(
-            submission.token, submission.attempt, submission.submitted_at, sorted(submission.slots), None, *blanks
-        )
+        ids, states, notes, starts, ends = (list[Any]([None] * len(submission.slots)) for _ in range(5))
+        known = submission.token, submission.attempt, submission.submitted_at, sorted(submission.slots)
+        return cls(*known, None, ids, states, notes, starts, ends, submission.try_number, submission.slice)
 
 
 class Change(NamedTuple):
@@ -83,7 +86,8 @@ class Output:
 class Board:
     stage_id: str
     revision: str | None = None
-    #: The manifest's jobs in order: ``names``, ``slots``, and ``asks``, which are positions in ``requests``.
+    #: The manifest's jobs in order: ``names``, ``slots``, and ``asks`` and ``writes``, which are positions in
+    #: ``requests`` and ``outputs``.
     roster: dict[str, Any] = field(default_factory=dict)
     rows: dict[str, Row] = field(default_factory=dict)
     outputs: list[Output] = field(default_factory=list)
@@ -96,19 +100,30 @@ class Board:
     #: What ended jobs left, by slot as text, and the length of that as JSON.
     results: dict[str, dict[str, Any]] = field(default_factory=dict)
     results_size: int = 0
+    #: What attempts left that later ones have replaced, by token and slot.
+    earlier: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._signatures: dict[str, object] = {}
         self._handles: dict[str, object] = {}
-        self._names: dict[int, str] = {}
+        self._positions: dict[int, int] = {}
 
     def name_of(self, slot: int) -> str:
-        if not self._names and self.roster:
-            self._names = dict(zip(self.roster["slots"], self.roster["names"], strict=True))
-        return self._names.get(slot, f"#{slot}")
+        return f"#{slot}" if (at := self._position(slot)) is None else str(self.roster["names"][at])
+
+    def job_of(self, slot: int, outcome: str | None) -> FrozenJob:
+        """As much of a job as a trigger needs to tell why it has failed, or will. A trigger downloads nothing."""
+        at = self._position(slot) if "writes" in self.roster else None
+        outputs = [] if at is None else self.roster["outputs"][self.roster["writes"][at]]
+        judged = outcome == COMPLETED and any(each["format"] for each in outputs)
+        if outcome != "missing_output" and (not judged or any(each["downloaded"] for each in outputs)):
+            outputs = []
+        specs = (OutputSpec.model_construct(**each) for each in outputs)
+        # A header says that the request does not tell how many cores it had.
+        return FrozenJob(self.name_of(slot), slot, slot, "", Request(), tuple(specs), header=("",))
 
     def set_roster(self, revision: str | None, roster: dict[str, Any]) -> None:
-        self.revision, self.roster, self._names = revision, roster, {}
+        self.revision, self.roster, self._positions = revision, roster, {}
 
     def output_of(self, token: str, slot: int) -> Output | None:
         return next((each for each in self.outputs if each.slot == slot and each.token == token), None)
@@ -159,6 +174,11 @@ class Board:
     def load(cls, stored: Mapping[str, Any]) -> Self:
         rows = {row["token"]: Row(**{**row, "slots": parse_ranges(row["slots"])}) for row in stored["rows"]}
         return cls(**{**stored, "rows": rows, "outputs": [Output(**each) for each in stored["outputs"]]})
+
+    def _position(self, slot: int) -> int | None:
+        if not self._positions and self.roster:
+            self._positions = {each: at for at, each in enumerate(self.roster["slots"])}
+        return self._positions.get(slot)
 
     def _name_jobs(self, row: Row, submission: Submission, scheduler: Scheduler) -> None:
         # A service may name a submission's jobs only later, in its handle.

@@ -12,33 +12,37 @@ from airflow_hpc_provider._airflow.observer.board import Board
 from airflow_hpc_provider._core.engine import report
 from airflow_hpc_provider._core.engine.progress import progress_of
 from airflow_hpc_provider._core.model.ledger import Ledger
-from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
+from airflow_hpc_provider._core.model.outcomes import status_of
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.models.results import JobStatus
 
 # All of this is written again with each change, and a triggerer serves many tasks.
 _MOST_JOBS, _IN_ONE_LOOK, _WITH_TAILS = 5000, 500, 200
+# Beyond those, so many more may be failures, which keep their tails.
+_FOR_FAILURES = 1000
 _MOST_CHARACTERS, _TAIL = 8_000_000, 2000
 _PATIENCE = 10
 
 
-async def read(board: Board, ledger: Ledger, scheduler: Scheduler) -> bool:
-    """True if the board has changed. The worker that is about to come reads for itself."""
+async def read(board: Board, ledger: Ledger, scheduler: Scheduler, *, last: bool) -> bool:
+    """True if the board has changed. A worker that is about to come reads for itself, but none follows the ``last``."""
     progress = progress_of(ledger)
-    if progress.over or ledger.growth or not board.roster:
+    if (progress.over and not last) or ledger.growth or not board.roster:
         return False
     ended = set().union(*progress.ended.values())
     stale = [key for key in board.results if int(key) not in ended]
     for key in stale:
         del board.results[key]
-    room = min(_MOST_JOBS - len(board.results), _IN_ONE_LOOK) if board.results_size < _MOST_CHARACTERS else 0
-    fresh = sorted(ended - set(map(int, board.results)))[:room]
+    outcomes = {slot: outcome for outcome, slots in progress.ended.items() for slot in slots}
+    unread = sorted(ended - set(map(int, board.results)))
+    failed = [slot for slot in unread if status_of(outcomes[slot]) == "failed"][: _room(board, failed=True)]
+    others = [slot for slot in unread if status_of(outcomes[slot]) != "failed"]
+    fresh = (failed + others[: max(_room(board, failed=False) - len(failed), 0)])[:_IN_ONE_LOOK]
     if not fresh:
         return bool(stale)
     needed = set(fresh).union(*(ledger.graph.parents.get(slot, ()) for slot in fresh))
-    # Here, only their names are known. A header says that the request does not tell how many cores they had.
-    jobs = {slot: FrozenJob(board.name_of(slot), slot, slot, "", Request(), header=("",)) for slot in needed}
+    jobs = {slot: board.job_of(slot, outcomes.get(slot)) for slot in needed}
     attempts = report.latest_attempts(ledger, {slot: jobs[slot] for slot in fresh})
     with contextlib.suppress(HpcError, TimeoutError):
         sent = [each for each in attempts if each.submission.native_id]
@@ -46,7 +50,11 @@ async def read(board: Board, ledger: Ledger, scheduler: Scheduler) -> bool:
         statuses = report.job_statuses(ledger, jobs, fresh, files, scheduler)
         for slot, left in files.items():
             if left.fault:
-                statuses[slot].status, statuses[slot].message = "failed", left.message
+                statuses[slot].status, statuses[slot].reason, statuses[slot].message = (
+                    "failed",
+                    left.fault,
+                    left.message,
+                )
         take(board, statuses)
     return True
 
@@ -54,19 +62,39 @@ async def read(board: Board, ledger: Ledger, scheduler: Scheduler) -> bool:
 def take(board: Board, statuses: Mapping[int, JobStatus]) -> bool:
     """True if any was new."""
     before = len(board.results)
+    failures = sum(each["status"] == "failed" for each in board.results.values())
     for slot, status in statuses.items():
-        if str(slot) not in board.results and len(board.results) < _MOST_JOBS and board.results_size < _MOST_CHARACTERS:
-            kept = status.model_dump(include={"job_id", "name", "status", "message", "return_code", "work_dir"})
+        failed = status.status == "failed"
+        if str(slot) not in board.results and _room(board, failed=failed):
+            failures += failed
+            kept = status.model_dump(
+                include={"job_id", "name", "status", "reason", "message", "return_code", "work_dir"}
+            )
             kept |= {
                 "objectives": status.objectives,
                 "metrics": status.metrics,
                 "outputs": dict.fromkeys(status.outputs),
             }
-            if len(board.results) < _WITH_TAILS:
+            if len(board.results) < _WITH_TAILS or (failed and failures <= _FOR_FAILURES):
                 kept |= {"stdout": (status.stdout or "")[-_TAIL:], "stderr": (status.stderr or "")[-_TAIL:]}
             board.results[str(slot)] = kept
             board.results_size += len(json.dumps(kept))
     return len(board.results) > before
+
+
+def _room(board: Board, *, failed: bool) -> int:
+    if board.results_size >= _MOST_CHARACTERS + failed * _FOR_FAILURES * _TAIL:
+        return 0
+    return max(_MOST_JOBS + failed * _FOR_FAILURES - len(board.results), 0)
+
+
+def kept_in(final: list[dict[str, Any]], board: Board) -> list[dict[str, Any]]:
+    """A stage that was stopped has no time to read its results, but the tab need not lose those that it had."""
+    early = details(board.results)
+    return [
+        early[str(slot)] if "return_code" not in each and "return_code" in early.get(str(slot), ()) else each
+        for slot, each in zip(board.roster["slots"], final, strict=True)
+    ]
 
 
 def xcom_values(results: Mapping[str, Any]) -> dict[str, Any]:

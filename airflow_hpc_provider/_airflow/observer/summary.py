@@ -20,7 +20,7 @@ LINES_OF_A_FAILURE = 30
 
 # Characters of objectives for the tab: for the stage, and the least and most for one job.
 _OBJECTIVES, _FEWEST, _MOST = 2_000_000, 100, 20_000
-_OUTPUTS_NAMED = 20
+_OUTPUTS_NAMED, _NUMBERS = 20, 12
 
 
 def log_summary(log: Log, result: StageExecutionResult, *, single: bool) -> None:
@@ -47,13 +47,21 @@ def details_of(jobs: Sequence[JobStatus]) -> list[dict[str, Any]]:
     for job in jobs:
         objectives = "" if job.objectives is None else json.dumps(job.objectives, ensure_ascii=False)
         fields = {
-            **job.model_dump(include={"status", "message", "return_code", "stdout", "stderr", "work_dir"}),
+            **job.model_dump(include={"status", "reason", "message", "return_code", "stdout", "stderr", "work_dir"}),
             **{key: value for key, value in job.metrics.items() if not key.endswith("_time")},
             "objectives": objectives[:room] + "…" * (len(objectives) > room) or None,
+            "numbers": _numbers(job.objectives) if len(objectives) > room else None,
+            "codes": [each["return_code"] for each in job.history] or None,
             "outputs": list(job.outputs)[:_OUTPUTS_NAMED] or None,
         }
         details.append({key: value for key, value in fields.items() if value is not None})
     return details
+
+
+def _numbers(objectives: Any) -> dict[str, Any] | None:
+    """The tab's columns, for objectives that are too long for it."""
+    items = objectives.items() if isinstance(objectives, dict) else ()
+    return dict([(key[:80], value) for key, value in items if type(value) in (int, float)][:_NUMBERS]) or None
 
 
 def observation_of(job: JobStatus) -> Observation:
@@ -94,7 +102,8 @@ def _figures(jobs: Sequence[JobStatus]) -> Iterator[str]:
     used = having("cpu_seconds", "core_hours")
     if held := 3600 * sum(each["core_hours"] for each in used):
         busy = sum(each["cpu_seconds"] for each in used)
-        yield f"CPU efficiency: {busy / held:.0%} ({span(busy)} of CPU time in {span(held)} of core time)"
+        # A site may let a job use cores that it was not given.
+        yield f"CPU efficiency: {min(busy / held, 1):.0%} ({span(busy)} of CPU time in {span(held)} of core time)"
     if peaks := having("peak_memory_bytes"):
         top = max(peaks, key=lambda each: (each.get("memory_efficiency", 0), each["peak_memory_bytes"]))
         peak, asked = top["peak_memory_bytes"], top.get("requested_memory_bytes")

@@ -10,20 +10,28 @@ from concurrent.futures import Future
 from typing import Any
 from urllib.parse import quote
 
-from airflow_hpc_provider._airflow.observer import early_results, metrics, narration, publishing, summary
+from airflow_hpc_provider._airflow.observer import (
+    earlier_attempts,
+    early_results,
+    metrics,
+    narration,
+    publishing,
+    summary,
+)
 from airflow_hpc_provider._airflow.observer.board import Board, Change
 from airflow_hpc_provider._airflow.observer.output import OutputReader
 from airflow_hpc_provider._airflow.observer.pacing import Pacer
 from airflow_hpc_provider._airflow.observer.wording import log_fold, request_text
-from airflow_hpc_provider._core.engine.progress import progress_of, stage_status
+from airflow_hpc_provider._core.engine.progress import cancelling, progress_of, stage_status
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.tracker import Log, Observer
 from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Observation
-from airflow_hpc_provider._core.model.outcomes import status_of
+from airflow_hpc_provider._core.model.outcomes import UPSTREAM_FAILED, status_of
 from airflow_hpc_provider._core.model.slots import format_ranges
+from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.models.results import StageExecutionResult
 
@@ -47,6 +55,8 @@ class TaskObserver(Observer):
         self._place: dict[str, str | None] = {}
         self._published_status: dict[str, Any] | None = None
         self._on_worker = self._complained = self._write_failed = self._new_results = False
+        self._outlives_task = self._recalled = False
+        self._told_to_stop: set[int] = set()
         # Airflow logs an error for each read of an XCom that is not there.
         self._in_xcom = not first_turn
         # From Airflow 3.4 it says which task a trigger speaks for, and so which pass of a loop.
@@ -65,18 +75,20 @@ class TaskObserver(Observer):
         with self._harmless():
             self._ledger = ledger
             metrics.time_poll(ledger, watcher)
+            # A look is given only once the scheduler has taken the cancels that it led to.
+            self._told_to_stop = {slot for slot in cancelling(ledger) if slot in observations}
             if not ledger.current.opening:
                 await self._see(ledger, observations, watcher)
 
     async def hand_over(self) -> None:
         """In a trigger, before its event. The worker of a stage that is over will find the rest in its result."""
-        if progress_of(self._ledger).over:
+        if progress_of(self._ledger).over and not self._recalled:
             self._pacer.behind = False
         await self.flush()
 
     def outlive_task(self) -> None:
         """In a trigger whose task has ended, and which so speaks for no task any more."""
-        self._context = contextvars.Context()
+        self._context, self._outlives_task = contextvars.Context(), True
 
     async def flush(self) -> None:
         """Write now what is waiting to be written."""
@@ -112,9 +124,13 @@ class TaskObserver(Observer):
             self._note(ledger, observations, stage.tracker.watcher.scheduler)
             self._board.correct_times(observations)
             self._take_tally().send(ledger)
+            details = early_results.kept_in(summary.details_of(result.job_statuses), self._board)
+            for slot, each in zip(self._board.roster["slots"], details, strict=True):
+                if each["status"] == "unknown" and slot in self._told_to_stop:
+                    each.update(status="cancelled", message="was cancelled, and was still stopping when the task ended")
             self._board.results = {}
             edition = self._edition()
-            edition.view["details"] = summary.details_of(result.job_statuses)
+            edition.view["details"] = details
             if edition.status["status"] in ("queued", "running"):
                 edition.status["status"] = "failed"
             self._in_lane(publishing.write_as_worker, edition, self._link(), last=True).result()
@@ -138,7 +154,9 @@ class TaskObserver(Observer):
             ended = [each for each in changes if each.ends]
             printed = await self._reader.sample(ledger, _failures(ended), ended, watcher)
             self._tell(ledger, changes)
-            self._new_results |= await early_results.read(board, ledger, watcher.scheduler)
+            self._new_results |= await early_results.read(board, ledger, watcher.scheduler, last=self._outlives_task)
+        if await earlier_attempts.read(board, ledger, watcher.scheduler):
+            self._recalled = printed = True
         if changes or printed or self._new_results or board.outage_since or self._write_failed:
             board.outage_since, self._write_failed = None, False
             self._pacer.touch()
@@ -243,6 +261,12 @@ class TaskObserver(Observer):
             if ledger.growth
             else {},
             "max_concurrent": ledger.rules.max_concurrent,
+            "try": ledger.current.number,
+            "grows": ledger.growth is not None,
+            "after": {distance: format_ranges(slots) for distance, slots in ledger.after.items()},
+            "doomed": format_ranges(progress.ended.get(UPSTREAM_FAILED, ())),
+            "max_slices": ledger.rules.max_slices if ledger.rules.continue_on else None,
+            "continuing": format_ranges(progress.continuing),
             "board": self._board.dump(),
         }
         return publishing.Edition(
@@ -301,9 +325,17 @@ def _failures(changes: Sequence[Change]) -> list[Change]:
 def _roster(jobs: Sequence[FrozenJob]) -> dict[str, Any]:
     requests: dict[str, int] = {}
     asks = [requests.setdefault(request_text(job.request), len(requests)) for job in jobs]
+    outputs: dict[tuple[OutputSpec, ...], int] = {}
+    writes = [outputs.setdefault(job.outputs, len(outputs)) for job in jobs]
     return {
         "names": [job.name for job in jobs],
         "slots": [job.slot for job in jobs],
         "requests": list(requests),
         "asks": asks,
+        # Not where they are downloaded to, which may hold a secret.
+        "outputs": [
+            [each.model_dump(exclude={"download_to"}) | {"downloaded": bool(each.download_to)} for each in some]
+            for some in outputs
+        ],
+        "writes": writes,
     }

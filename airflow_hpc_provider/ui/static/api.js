@@ -11,6 +11,7 @@ export class Source {
   #region;
   #stamps = null;
   #stage = null;
+  #skew = 0;
 
   constructor(query) {
     const [dag, run, task] = ["dag", "run", "task"].map((key) => encodeURIComponent(query.get(key) ?? ""));
@@ -42,6 +43,11 @@ export class Source {
     return { task, stage: this.#stage };
   }
 
+  /** By the server's clock, in seconds. */
+  now() {
+    return (Date.now() + this.#skew) / 1000;
+  }
+
   async #xcom(key) {
     const value = (await this.#get(`/xcomEntries/${encodeURIComponent(key)}?map_index=${this.#index}`))?.value;
     if (value && value.version !== FORMAT) {
@@ -54,8 +60,11 @@ export class Source {
     const url = new URL(this.#task + path, location.href);
     for (const pair of this.#region) url.searchParams.set(...pair);
     const reply = await fetch(url, { cache: "no-store", signal: AbortSignal.timeout(60000) });
+    // The header is in whole seconds, and a reply takes time.
+    const skew = Date.parse(reply.headers.get("Date")) - Date.now();
+    this.#skew = Math.abs(skew) > 5000 ? skew : 0;
     if (reply.status === 401) throw new Refusal("Log in to Airflow to see this task's jobs.");
-    if (reply.status === 403) throw new Refusal("You may not read this task's XCom, which holds its jobs.");
+    if (reply.status === 403) throw new Refusal("You may not read this task, or its XCom, which holds its jobs.");
     if (reply.status === 404) return null;
     if (!reply.ok) throw new Error(`status ${reply.status}`);
     return reply.json();

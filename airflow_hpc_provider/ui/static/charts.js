@@ -1,13 +1,14 @@
 // The grid and the timeline. They are canvases because ten thousand elements would not be smooth.
 
 import { byId, dot, el, fill } from "./dom.js";
-import { span } from "./format.js";
+import { amount, span } from "./format.js";
 import { STATUSES } from "./jobs.js";
 
 const FADED = 0.16;
 const LARGEST_CELL = 26;
 const TALLEST_BAR = 18;
 const AXIS = 18;
+const MARGIN = 5;
 const STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
 
 /** `paint(pen, width, height, colours, scene)` draws, and returns a function that finds the job at a point. */
@@ -25,13 +26,13 @@ export function chart(canvas, paint, onSelect) {
   };
   return (scene) => {
     const { clientWidth: width, clientHeight: height } = canvas.parentElement;
-    if (!width || !height) return;
+    if (!width || !height || canvas.hidden) return;
     Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
     const pen = canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
     const style = getComputedStyle(canvas);
     pen.font = `11px ${style.fontFamily}`;
-    const colours = [...STATUSES, "text", "quiet", "line"].map((name) => [name, style.getPropertyValue(`--${name}`)]);
+    const colours = [...STATUSES, "text", "quiet", "line", "accent"].map((name) => [name, style.getPropertyValue(`--${name}`)]);
     jobAt = paint(pen, width, height, Object.fromEntries(colours), scene);
   };
 }
@@ -41,6 +42,7 @@ export function paintGrid(pen, width, height, colours, { jobs, shown, selected }
   const pixel = 1 / devicePixelRatio;
   let cell = Math.round(LARGEST_CELL / pixel) * pixel;
   while (cell > 1.5 * pixel && Math.floor(width / cell) * Math.floor(height / cell) < jobs.length) cell -= pixel;
+  if (Math.floor(width / cell) * Math.floor(height / cell) < jobs.length) cell = 0.98 * Math.sqrt((width * height) / jobs.length);
   const across = Math.floor(width / cell);
   const side = cell - (cell >= 12 ? 2 : cell >= 4 ? 1 : 0);
   const corner = (job) => [(job.index % across) * cell, Math.floor(job.index / across) * cell];
@@ -70,17 +72,7 @@ export function paintTimeline(pen, width, height, colours, { shown, selected }) 
     last = Math.max(last, attempt.submitted + attempt.queued + attempt.ran);
   }
   if (!jobs.length) return () => null;
-  const length = Math.max(last - first, 1);
-  const scale = width / length;
-  const step = STEPS.find((each) => each * scale >= 80) ?? Math.ceil(80 / scale / 86400) * 86400;
-  for (let at = 0; at <= length; at += step) {
-    pen.fillStyle = colours.line;
-    pen.fillRect(Math.round(at * scale), 0, 1, height - 2);
-    pen.fillStyle = colours.quiet;
-    const label = at === 0 ? "0" : at < 10 ? `${at} s` : span(at);
-    if (at * scale + 4 + pen.measureText(label).width < width) pen.fillText(label, at * scale + 4, height - 3);
-  }
-
+  const scale = paintAxis(pen, width, height, colours, last - first);
   const pitch = Math.min((height - AXIS) / jobs.length, TALLEST_BAR);
   const thickness = pitch >= 4 ? pitch * 0.8 : Math.max(pitch, 1);
   // Where rows share a pixel, failures are drawn last so that they stay in sight.
@@ -103,6 +95,55 @@ export function paintTimeline(pen, width, height, colours, { shown, selected }) 
   return (x, y) => jobs[Math.floor(y / pitch)];
 }
 
+/** Each job's number where it ended, and a line along the best so far. */
+export function paintBest(pen, width, height, colours, { points, steps, began, now, selected }) {
+  if (!points.length) return () => null;
+  const last = Math.max(points.at(-1).at, now);
+  const [low, high] = points.reduce(([min, max], { value }) => [Math.min(min, value), Math.max(max, value)], [Infinity, -Infinity]);
+  const gutter = Math.max(...[low, high].map((value) => pen.measureText(amount(value)).width)) + MARGIN;
+  pen.translate(gutter, 0);
+  const scale = paintAxis(pen, width - gutter - MARGIN, height, colours, last - began);
+  const depth = height - AXIS - 2 * MARGIN;
+  const place = ({ at, value }) => [(at - began) * scale, MARGIN + (high > low ? (high - value) / (high - low) : 0.5) * depth];
+  const mark = (point, radius) => {
+    pen.beginPath();
+    pen.arc(...place(point), radius, 0, 7);
+    pen.fill();
+  };
+  Object.assign(pen, { fillStyle: colours.completed, globalAlpha: 0.55 });
+  for (const point of points) mark(point, points.length > 500 ? 1.2 : 2.5);
+  Object.assign(pen, { globalAlpha: 1, strokeStyle: colours.accent, lineWidth: 2, fillStyle: colours.text });
+  pen.beginPath();
+  steps.forEach((step, at) => {
+    pen.lineTo(...place(step));
+    pen.lineTo(...place({ ...step, at: steps[at + 1]?.at ?? last }));
+  });
+  pen.stroke();
+  points.filter((point) => point.job === selected).forEach((point) => mark(point, 4));
+  Object.assign(pen, { fillStyle: colours.quiet, textAlign: "right", textBaseline: "middle" });
+  for (const value of new Set([low, high])) pen.fillText(amount(value), -MARGIN, place({ at: began, value })[1]);
+  return (x, y) => {
+    const distance = (point) => Math.hypot(place(point)[0] + gutter - x, place(point)[1] - y);
+    const nearest = points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
+    return distance(nearest) < 10 ? nearest.job : null;
+  };
+}
+
+/** Returns the pixels for a second. */
+function paintAxis(pen, width, height, colours, seconds) {
+  const length = Math.max(seconds, 1);
+  const scale = width / length;
+  const step = STEPS.find((each) => each * scale >= 80) ?? Math.ceil(80 / scale / 86400) * 86400;
+  for (let at = 0; at <= length; at += step) {
+    pen.fillStyle = colours.line;
+    pen.fillRect(Math.round(at * scale), 0, 1, height - 2);
+    pen.fillStyle = colours.quiet;
+    const label = at === 0 ? "0" : at < 10 ? `${at} s` : span(at);
+    if (at * scale + 4 + pen.measureText(label).width < width) pen.fillText(label, at * scale + 4, height - 3);
+  }
+  return scale;
+}
+
 /** Failure is not told by colour alone. */
 function cross(pen, x, y, side) {
   const [near, far] = [side * 0.3, side * 0.7];
@@ -119,6 +160,7 @@ function showTip(job, event) {
     tip,
     el("div", {}, dot(job.status), el("b", {}, job.name), ` ${job.status}`),
     job.why && el("div", {}, job.why.slice(0, 200)),
+    job.objectives && el("div", {}, job.objectives.slice(0, 200)),
     el("div.quiet", {}, times.filter(Boolean).join(", ")),
   );
   const left = Math.min(event.clientX + 14, document.documentElement.clientWidth - tip.offsetWidth - 6);

@@ -19,18 +19,35 @@ export function size(bytes) {
   return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
-export const percent = (share) => (share == null ? "" : `${Math.round(share * 100)}%`);
+/** A site may let a job use more than it was given, which is no greater efficiency. */
+export const percent = (share) => (share == null ? "" : `${Math.round(Math.min(share, 1) * 100)}%`);
 
 export function hours(amount) {
   if (amount == null) return "";
   return amount < 0.001 ? "< 0.001" : amount.toLocaleString("en", { maximumFractionDigits: amount < 10 ? 3 : 1 });
 }
 
-const CLOCK = new Intl.DateTimeFormat("en", {
-  month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23", timeZoneName: "short",
-});
+/** Six digits at most, for an objective. */
+export function amount(number) {
+  if (number == null) return "";
+  const rounded = Number(number.toPrecision(6));
+  if (Number.isInteger(number) && Math.abs(number) < 1e9) return String(number);
+  return rounded && (Math.abs(rounded) < 1e-3 || Math.abs(rounded) >= 1e9) ? rounded.toExponential() : String(rounded);
+}
 
-export const moment = (at) => (at ? CLOCK.format(at * 1000) : "");
+const PARTS = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23", timeZoneName: "short" };
+let clock;
+
+/** Airflow's page keeps the user's choice in the browser. With none, both show the browser's own zone. */
+export function followTimeZone() {
+  try {
+    clock = new Intl.DateTimeFormat("en", { ...PARTS, timeZone: JSON.parse(localStorage.getItem("timezone")) ?? undefined });
+  } catch {
+    clock = new Intl.DateTimeFormat("en", PARTS);
+  }
+}
+
+export const moment = (at) => (at ? clock.format(at * 1000) : "");
 
 /** A log as a terminal would leave it: without colour codes, and with only the last form of a redrawn line. */
 export function terminalText(text) {

@@ -1,23 +1,29 @@
 // Keeps the page's state, and redraws when that, the stage, the theme or the size changes.
 
 import { Refusal, Source } from "./api.js";
-import { chart, paintGrid, paintTimeline } from "./charts.js";
+import { chart, paintGrid } from "./charts.js";
 import { byId, el, fill } from "./dom.js";
-import { count, moment } from "./format.js";
-import { advance, jobsOf } from "./jobs.js";
+import { count, followTimeZone, moment, span } from "./format.js";
+import { advance, jobsOf, objectiveKeys } from "./jobs.js";
 import { drawOverview } from "./overview.js";
 import { drawPanel } from "./panel.js";
 import { Table } from "./table.js";
+import { Views } from "./views.js";
 
 const TASK_ENDED = ["success", "failed", "skipped", "upstream_failed", "removed"];
 const [WHILE_LIVE, AFTERWARDS] = [3000, 15000];
+// In seconds. A triggerer reports to Airflow every five.
+const SILENCE = 20;
 
 const source = new Source(new URLSearchParams(location.search));
 const filter = { status: null, reason: null, search: "" };
 const table = new Table(select, draw);
-const charts = [chart(byId("grid"), paintGrid, select), chart(byId("timeline"), paintTimeline, select)];
+const grid = chart(byId("grid"), paintGrid, select);
+const views = new Views(select, draw);
 let stage = null;
 let jobs = [];
+let keys = [];
+let now = 0;
 let selection = null;
 
 function draw() {
@@ -29,16 +35,19 @@ function draw() {
       (!filter.reason || job.reason === filter.reason) &&
       words.every((word) => job.text.includes(word)),
   );
-  const scene = { jobs, shown, selected: jobs[jobs.length === 1 ? 0 : selection] };
+  const shape = stage.outcomes ? "large" : jobs.length > 1 ? "" : jobs.length ? "single" : "empty";
+  const scene = { stage, jobs, keys, now, shown, selected: jobs[shape === "single" ? 0 : selection] };
   const filtered = Boolean(filter.status || filter.reason || words.length);
-  byId("stage").className = jobs.length > 1 ? "" : jobs.length ? "single" : "empty";
-  byId("stage").style.setProperty("--plot", `${jobs.length > 5000 ? 200 : jobs.length > 40 ? 140 : jobs.length > 1 ? 90 : 38}px`);
+  byId("stage").className = shape;
+  byId("tools").hidden = byId("lower").hidden = !jobs.length;
+  byId("stage").style.setProperty("--plot", `${jobs.length > 5000 || stage.outcomes ? 200 : jobs.length > 40 ? 140 : jobs.length > 1 ? 90 : 38}px`);
   byId("reset").hidden = !filtered;
-  fill(byId("shown"), `${filtered ? `${count(shown.length)} of ` : ""}${count(jobs.length)} jobs`);
-  drawOverview(stage, jobs, filter, setFilter);
-  drawPanel(stage, scene.selected, () => select(null));
+  fill(byId("shown"), `${filtered ? `${count(shown.length)} of ` : ""}${count(jobs.length)} ${stage.outcomes ? "first failures" : "jobs"}`);
+  drawOverview(stage, jobs, now, filter, setFilter);
+  drawPanel(stage, scene.selected, select);
   table.draw(scene);
-  charts.forEach((redraw) => redraw(scene));
+  grid(scene);
+  views.draw(scene);
 }
 
 function select(index) {
@@ -66,6 +75,13 @@ function notify(...notices) {
   fill(byId("notices"), notices.filter(Boolean).map((notice) => el("p", {}, notice)));
 }
 
+/** A trigger writes only after a change, so it is its triggerer's heartbeat that shows a view to be current. */
+function lastWatched(task) {
+  if (task.state === "running") return source.now();
+  const beat = task.state === "deferred" ? task.triggerer_job?.latest_heartbeat : task.scheduled_when;
+  return Date.parse(beat) / 1000 || 0;
+}
+
 /** Returns whether more is to be expected. */
 function show(task, fresh) {
   const going = Boolean(task) && !TASK_ENDED.includes(task.state);
@@ -73,24 +89,31 @@ function show(task, fresh) {
     say(going ? "Nothing to show: this task has no HPC jobs so far." : "Nothing to show: this task ran no HPC jobs.");
     return going;
   }
-  const live = going && !fresh.ended;
-  const now = live ? Math.max(Date.now() / 1000, fresh.at) : fresh.at;
+  const open = going && !fresh.ended;
+  const outage = open && fresh.board.outage_since;
+  const watched = open ? Math.max(lastWatched(task), fresh.at) : fresh.at;
+  const silent = open && source.now() - watched > SILENCE;
+  const live = open && !silent && !outage;
+  // The jobs' clocks stop when nobody sees the jobs.
+  now = live ? Math.max(source.now(), fresh.at) : outage || watched;
   const changed = fresh !== stage;
-  if (changed) jobs = jobsOf(fresh, now);
-  else if (live) advance(jobs, now);
+  if (changed) keys = objectiveKeys((jobs = jobsOf(fresh, now)));
+  else if (open) advance(jobs, now);
   stage = fresh;
   byId("message").hidden = true;
   byId("stage").hidden = false;
   byId("freshness").classList.toggle("live", live);
-  fill(byId("freshness"), live ? "Live" : `${stage.ended ? "Ended" : "Last seen"} ${moment(stage.at)}`);
-  const outage = stage.board.outage_since;
-  const unsettled = jobs.some((job) => job.status === "queued" || job.status === "running");
+  const age = `As of ${span(Math.max(source.now() - now, 0))} ago`;
+  fill(byId("freshness"), live ? "Live" : open ? age : `${stage.ended ? "Ended" : "Last seen"} ${moment(stage.at)}`);
+  const unsettled = stage.status.completed_jobs < stage.status.total_jobs;
   notify(
-    live && outage && `The cluster has been out of reach since ${moment(outage)}. The jobs are shown as they were last seen.`,
+    silent && task.state === "deferred" && `No triggerer has watched the jobs since ${moment(watched)}. They are shown as they were then.`,
+    stage.outcomes && !stage.ended && "This stage is too large to list. Its first failures are shown when it has ended.",
+    outage && `The cluster has been out of reach since ${moment(outage)}. The jobs are shown as they were last seen.`,
     !going && !stage.ended && unsettled && "The task ended before its jobs did. They are shown as they were last seen.",
     going && (!task.state || task.state === "up_for_retry") && "The task is about to run again. These are its last try's jobs.",
   );
-  if (changed || live) draw();
+  if (changed || open) draw();
   return going;
 }
 
@@ -104,8 +127,12 @@ async function refresh() {
   } catch (error) {
     soon = !(error instanceof Refusal);
     const message = soon ? `The jobs could not be read from Airflow (${error.message}). Trying again.` : error.message;
-    if (soon && stage) notify(message);
-    else say(message);
+    if (!soon || !stage) say(message);
+    else {
+      notify(message);
+      byId("freshness").classList.remove("live");
+      if (!stage.ended) fill(byId("freshness"), `As of ${span(Math.max(source.now() - now, 0))} ago`);
+    }
   }
   setTimeout(refresh, soon ? WHILE_LIVE : AFTERWARDS);
 }
@@ -128,5 +155,11 @@ byId("search").oninput = ({ target }) => setFilter({ search: target.value });
 byId("reset").onclick = () => setFilter({ status: null, reason: null, search: "" });
 addEventListener("keydown", ({ key }) => key === "Escape" && select(null));
 addEventListener("resize", draw);
+addEventListener("storage", () => {
+  followTimeZone();
+  if (stage?.ended) fill(byId("freshness"), `Ended ${moment(stage.at)}`);
+  draw();
+});
+followTimeZone();
 followTheme();
 refresh();

@@ -1,28 +1,34 @@
 // All that is known of the selected job.
 
 import { byId, dot, el, fill } from "./dom.js";
-import { hours, moment, percent, span, terminalText } from "./format.js";
+import { count, hours, moment, percent, span, terminalText } from "./format.js";
 import { inWords } from "./jobs.js";
 import { memoryOf } from "./overview.js";
 
-export function drawPanel(stage, job, onClose) {
+const PARENTS_LISTED = 50;
+
+export function drawPanel(stage, job, onSelect) {
   const panel = byId("job");
   panel.hidden = !job;
   if (!job) return fill(panel);
   if (panel.dataset.index !== String(job.index)) panel.scrollTop = 0;
   panel.dataset.index = job.index;
-  const close = el("button.close", { type: "button", ariaLabel: "Close", onclick: onClose }, "×");
+  const close = el("button.close", { type: "button", ariaLabel: "Close", onclick: () => onSelect(null) }, "×");
   // One child for each part, present or not, so that a part that grows leaves the others as they are.
   const parts = [
     job.why && el(`p.why.${job.status}`, {}, job.why),
     job.status === "failed" && tail(job, job.attempts.at(-1), "stderr"),
     facts(stage, job),
+    job.parents.length > 0 && parents(job, onSelect),
     efficiency(job),
     job.objectives && [el("h3", {}, "Objectives"), el("pre", {}, indented(job.objectives))],
     tail(job, job.attempts.at(-1), "stdout"),
     job.status !== "failed" && tail(job, job.attempts.at(-1), "stderr"),
     !printed(job) && el("p.quiet", {}, stage.ended ? "No output was kept." : "No output has been read yet."),
-    job.attempts.length > 1 && [el("h3", {}, "Attempts"), ...job.attempts.map((attempt) => history(stage, job, attempt))],
+    job.attempts.length > 1 && [
+      el("h3", {}, job.slice > 1 ? "Slices and attempts" : "Attempts"),
+      ...job.attempts.map((attempt) => history(stage, job, attempt)),
+    ],
   ];
   fill(
     panel,
@@ -35,8 +41,10 @@ function facts(stage, job) {
   const last = job.attempts.at(-1);
   const pairs = [
     ["Id", identity(stage, job.id)],
-    ["Attempt", last?.number],
-    ["Exit code", job.return_code?.toString()],
+    ["Attempt", last && last.number - last.slice + 1],
+    ["Slice", stage.max_slices && job.slice && `${job.slice} of at most ${stage.max_slices}`],
+    // A job that was refused has -1, and never ran.
+    ["Exit code", job.return_code >= 0 && job.return_code.toString()],
     ["Submitted", moment(last?.submitted)],
     ["Expected", moment(job.expected)],
     ["Queued", span(job.queued)],
@@ -48,6 +56,15 @@ function facts(stage, job) {
   ];
   const known = pairs.filter(([, value]) => value);
   return el("dl", {}, known.map(([label, value]) => el("div", {}, el("dt", {}, label), el("dd", {}, value))));
+}
+
+function parents(job, onSelect) {
+  const open = job.parents.toSorted((a, b) => (a.status === "completed") - (b.status === "completed") || a.index - b.index);
+  const chips = open.slice(0, PARENTS_LISTED).map(({ index, name, status }) =>
+    el("button.chip", { type: "button", title: status, onclick: () => onSelect(index) }, dot(status), name),
+  );
+  const more = open.length > PARENTS_LISTED && `and ${count(open.length - PARENTS_LISTED)} more`;
+  return [el("h3", {}, "Comes after"), el("div.chips", {}, chips, more)];
 }
 
 function identity(stage, id) {
@@ -64,14 +81,16 @@ function identity(stage, id) {
 function efficiency(job) {
   const gauge = (label, share, text) =>
     text && el("label.gauge", {}, el("span.quiet", {}, label), share != null && el("progress", { value: share }), el("span", {}, text));
+  const beyond = job.cpu_efficiency > 1.05 ? `; it kept ${(job.cpu_efficiency * job.cores).toFixed(1)} cores busy, and was given ${job.cores}` : "";
   return [
-    gauge("CPU efficiency", job.cpu_efficiency, percent(job.cpu_efficiency)),
+    gauge("CPU efficiency", job.cpu_efficiency, percent(job.cpu_efficiency) + beyond),
     gauge("Peak memory", job.memory_efficiency, memoryOf(job)),
   ];
 }
 
 function textOf(job, attempt, stream) {
-  return terminalText((attempt === job.attempts.at(-1) && job[stream]) || attempt?.output?.tails[stream] || "");
+  const own = attempt === job.attempts.at(-1) && job[stream] !== job.message && job[stream];
+  return terminalText(own || attempt?.tails?.[stream] || attempt?.output?.tails[stream] || "");
 }
 
 const printed = (job) => ["stdout", "stderr"].some((stream) => textOf(job, job.attempts.at(-1), stream));
@@ -83,7 +102,9 @@ function tail(job, attempt, stream) {
 }
 
 function history(stage, job, attempt) {
-  const outcome = [inWords(attempt.state), attempt.ran != null && `after ${span(attempt.ran)}`].filter(Boolean).join(" ");
+  const how = attempt.message ?? (attempt.state === "exit_code" && attempt.code ? `exited with code ${attempt.code}` : inWords(attempt.state));
+  const where = [stage.try > 1 && attempt.try && `try ${attempt.try}`, stage.max_slices && `slice ${attempt.slice}`].filter(Boolean).join(", ");
+  const outcome = [where && `(${where})`, how, attempt.ran != null && `after ${span(attempt.ran)}`].filter(Boolean).join(" ");
   const line = [dot(attempt.status), `${attempt.number}. `, outcome, attempt.id && " · id ", identity(stage, attempt.id)];
   const tails = attempt === job.attempts.at(-1) ? [] : ["stderr", "stdout"].flatMap((stream) => tail(job, attempt, stream));
   return el("div.attempt", {}, el("p", {}, line), attempt.note && el("p.quiet", {}, attempt.note), tails);

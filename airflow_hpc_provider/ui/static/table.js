@@ -1,29 +1,46 @@
 // The table of jobs. Only the rows in sight exist.
 
 import { byId, dot, el, fill } from "./dom.js";
-import { moment, percent, size, span } from "./format.js";
+import { amount, moment, percent, size, span } from "./format.js";
+import { numberOf } from "./jobs.js";
 
-const ROW_HEIGHT = 30;
+const ROW_HEIGHT = 28;
 const SPARE_ROWS = 6;
 const URGENCY = ["failed", "unknown", "running", "queued", "cancelled", "completed"];
 const NATURAL = new Intl.Collator("en", { numeric: true });
 
 const figure = (title, key, show, width = 84) => ({ title, width: `${width}px`, numeric: true, value: (job) => job[key], show });
-const asNumber = (text) => (text != null && Number.isFinite(Number(text)) ? Number(text) : text);
 
 // A column without a value in any job is left out, and a `wide` one gives way to the selected job's panel.
 const COLUMNS = [
   { title: "Job", width: "minmax(110px, 1.2fr)", value: (job) => job.name },
   { title: "State", width: "108px", value: (job) => URGENCY.indexOf(job.status), cell: (job) => [dot(job.status), job.status] },
-  { title: "Id", width: "minmax(76px, 0.6fr)", value: (job) => job.id || null, wide: true },
+  { title: "Id", width: "minmax(92px, 0.7fr)", value: (job) => job.id || null, wide: true },
   { title: "Reason", width: "minmax(120px, 2.2fr)", value: (job) => job.why || null, cell: reason },
-  { title: "Attempts", width: "82px", numeric: true, value: (job) => job.attempts.at(-1)?.number, wide: true },
+  { title: "Attempts", width: "82px", numeric: true, value: (job) => (job.failures ? job.failures + 1 : null), wide: true },
+  { title: "Slice", width: "60px", numeric: true, value: (job) => (job.slice > 1 ? job.slice : null) },
   { ...figure("Queued", "queued", span, 96), wide: true },
   figure("Ran", "ran", span, 96),
   { ...figure("CPU", "cpu_efficiency", percent, 60), wide: true },
   { ...figure("Memory", "peak_memory_bytes", size), wide: true },
-  { title: "Objectives", width: "minmax(96px, 1fr)", value: (job) => asNumber(job.objectives), cell: (job) => job.objectives, wide: true },
 ];
+const AFTER_REASON = 4;
+
+/** One column for each number, or else one for the whole text. */
+function objectiveColumns(keys) {
+  if (!keys.length) return [{ title: "Objectives", width: "minmax(96px, 1fr)", value: (job) => job.objectives, wide: true }];
+  return keys.map((key) => ({
+    id: `objective ${key}`,
+    title: key || "Objectives",
+    width: `${Math.min(Math.max(7 * key.length + 36, 100), 200)}px`,
+    numeric: true,
+    value: (job) => numberOf(job, key),
+    show: amount,
+    wide: true,
+  }));
+}
+
+const idOf = (column) => column.id ?? column.title;
 
 function reason(job) {
   return job.expected ? `${job.why} · expected ${moment(job.expected)}` : job.why;
@@ -39,9 +56,9 @@ export class Table {
   constructor(onSelect, onSort) {
     this.#element.onscroll = () => this.#paint();
     byId("columns").onclick = ({ target }) => {
-      const column = COLUMNS.find((each) => each.title === target.closest("button")?.value);
+      const column = this.#columns.find((each) => idOf(each) === target.closest("button")?.value);
       if (!column) return;
-      this.#order = { column, sign: column === this.#order.column ? -this.#order.sign : 1 };
+      this.#order = { column, sign: idOf(column) === idOf(this.#order.column) ? -this.#order.sign : 1 };
       this.rewind();
       onSort();
     };
@@ -59,9 +76,11 @@ export class Table {
     };
   }
 
-  draw({ jobs, shown, selected }) {
+  draw({ jobs, shown, selected, keys }) {
     const roomy = !selected || this.#element.clientWidth > 960;
-    this.#columns = COLUMNS.filter((each) => (roomy || !each.wide) && jobs.some((job) => each.value(job) != null));
+    const all = COLUMNS.toSpliced(AFTER_REASON, 0, ...objectiveColumns(keys));
+    const fits = (column) => roomy || !column.wide || idOf(column) === idOf(this.#order.column);
+    this.#columns = all.filter((each) => fits(each) && jobs.some((job) => each.value(job) != null));
     this.#selected = selected;
     this.#rows = sorted(shown, this.#order);
     this.#element.ariaRowCount = shown.length + 1;
@@ -82,8 +101,8 @@ export class Table {
   }
 
   #heading(column) {
-    const ariaSort = column !== this.#order.column ? "none" : this.#order.sign > 0 ? "ascending" : "descending";
-    const button = el("button", { type: "button", value: column.title }, column.title);
+    const ariaSort = idOf(column) !== idOf(this.#order.column) ? "none" : this.#order.sign > 0 ? "ascending" : "descending";
+    const button = el("button", { type: "button", value: idOf(column), title: column.title }, column.title);
     return el(column.numeric ? "span.numeric" : "span", { role: "columnheader", ariaSort }, button);
   }
 
