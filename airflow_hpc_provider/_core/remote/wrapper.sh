@@ -163,13 +163,18 @@ hpc_list_files() {
 
 # Lists one output's files, for as long as somebody reads.
 hpc_list_output() {
-    local hpc_pattern=./${hpc_outputs[$1]#?} hpc_from hpc_matches IFS=
+    local hpc_pattern=./${hpc_outputs[$1]#?} hpc_path hpc_some=() hpc_matches IFS=
     shopt -s nullglob globstar 2>/dev/null
     # shellcheck disable=SC2206
     if [ -e "$hpc_pattern" ]; then hpc_matches=("$hpc_pattern"); else hpc_matches=($hpc_pattern); fi
-    for ((hpc_from = 0; hpc_from < ${#hpc_matches[@]}; hpc_from += 500)); do
-        hpc_list_files "$1" "${hpc_matches[@]:hpc_from:500}" || (($? < 128)) || return
+    # Not by slices, each of which would take as long as the whole array.
+    for hpc_path in "${hpc_matches[@]}"; do
+        hpc_some+=("$hpc_path")
+        ((${#hpc_some[@]} == 500)) || continue
+        hpc_list_files "$1" "${hpc_some[@]}" || (($? < 128)) || return
+        hpc_some=()
     done
+    [ "${#hpc_some[@]}" = 0 ] || hpc_list_files "$1" "${hpc_some[@]}"
 }
 
 hpc_has_outputs() {

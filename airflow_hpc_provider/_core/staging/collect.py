@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import logging
 import posixpath
@@ -18,7 +19,7 @@ from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.staging import budget, formats, layout, records
 from airflow_hpc_provider._core.staging.files import Files, Read
 from airflow_hpc_provider._core.staging.records import Record
-from airflow_hpc_provider._core.staging.storage import Storage
+from airflow_hpc_provider._core.staging.storage import NO_STORAGE, Storage
 from airflow_hpc_provider._core.staging.text import NAME_THE_ENCODING, Unusable, as_log
 from airflow_hpc_provider._core.transports.base import Sink
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
@@ -30,6 +31,8 @@ _OBJECTIVES_LIMITS = (
     f"the limits are {show_size(budget.OBJECTIVES_EACH)} a job and {show_size(budget.OBJECTIVES_IN_ALL)} a stage. "
     "Write the bulk to a file, and list that in outputs"
 )
+# Bytes of outputs that a preview reads, since it may run in a triggerer. YAML is slow, and counts tenfold.
+_PREVIEWED = 2 * budget.MIB
 # In bytes, on nearly every file system.
 _LONGEST_NAME = 255
 
@@ -164,6 +167,10 @@ class _Collector:
         def fitting(files: Iterable[_Wanted], one: int, in_all: int) -> set[_Wanted]:
             return budget.fitting(((each, each.size) for each in files), one, in_all)
 
+        if self._storage is NO_STORAGE:
+            costs = ((each, each.size * (10 if each.spec.format == "yaml" else 1)) for each in wanted if each.spec)
+            cheap = budget.fitting(costs, _PREVIEWED, _PREVIEWED)
+            wanted = [each for each in wanted if not each.spec or each in cheap]
         objectives = (each for each in wanted if not each.spec)
         inline = (each for each in wanted if each.spec and not each.destination)
         small = fitting(objectives, budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
@@ -196,7 +203,7 @@ class _Collector:
             elif not each.size <= len(data) < _limit(each.size):
                 self._changed(each, gone=not data)
             else:
-                self._take(each, data)
+                await self._take(each, data)
 
     def _changed(self, each: _Wanted, *, gone: bool) -> None:
         """What was read may be a part of the file, which must not pass for the whole."""
@@ -208,7 +215,7 @@ class _Collector:
             if not each.spec or each.spec.format or each.destination:
                 each.fail("bad_output", "changed after the job had ended; do other jobs write the same file?")
 
-    def _take(self, each: _Wanted, data: bytes) -> None:
+    async def _take(self, each: _Wanted, data: bytes) -> None:
         left, spec, allowance = each.left, each.spec, self._inline if each.spec else self._objectives
         if not spec and not data.strip():
             return
@@ -217,7 +224,8 @@ class _Collector:
             if not spec and data.startswith(b"!"):
                 raise Unusable(f"was not written: {as_log(data[1:500])}")
             encoding = (spec and spec.encoding) or self._encoding
-            parsed = formats.parse(data, spec.format if spec else "json", allowance.each, encoding)
+            parse = functools.partial(formats.parse, data, spec.format if spec else "json", allowance.each, encoding)
+            parsed = await asyncio.to_thread(parse) if spec and spec.format == "yaml" else parse()
         except budget.TooLarge:
             self._give_way(each)
             return

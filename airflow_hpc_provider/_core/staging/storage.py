@@ -86,5 +86,5 @@ class Storage:
             raise
 
 
-#: For collecting jobs that have nothing to download.
+#: For a preview, which downloads nothing.
 NO_STORAGE = Storage(Path(), Path)
