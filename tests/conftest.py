@@ -22,7 +22,7 @@ from tests.rigs.gridengine import GridEngineRig  # noqa: E402
 from tests.rigs.htcondor import HTCondorRig  # noqa: E402
 from tests.rigs.slurm import SlurmRig  # noqa: E402
 
-pytest.register_assert_rewrite("tests.contract.suite", "tests.contract.random_faults")
+pytest.register_assert_rewrite("tests.contract.suite", "tests.contract.packing", "tests.contract.random_faults")
 
 EXAMPLES = Path(__file__).parents[1] / "dags_examples"
 # Short waits, for the extras of a connection.

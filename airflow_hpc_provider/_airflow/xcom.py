@@ -14,7 +14,10 @@ STAGE_STATUS = "stage_status"
 def side_values(ledger: Ledger, result: StageExecutionResult) -> dict[str, Any]:
     """All but the result itself."""
     values = results_by_name(result.job_statuses)
-    if ledger.single:
+    if ledger.large:
+        # So that nobody takes a part for the whole.
+        values = dict.fromkeys(values)
+    elif ledger.single:
         values = {key: next(iter(by_name.values()), None) for key, by_name in values.items()}
     status = stage_status(ledger)
     if status.status in ("queued", "running"):

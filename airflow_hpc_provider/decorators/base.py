@@ -25,7 +25,8 @@ class FunctionTask(DecoratedOperator, BaseHpcOperator):
     _result_key = "stage_result"
 
     def _declared_jobs(self) -> tuple[object, bool]:
-        if self.command is not None or self.jobs is not None or self.propose or not isinstance(self.job or {}, Mapping):
+        given = self.command is not None or self.jobs is not None or self.jobs_from or self.propose
+        if given or not isinstance(self.job or {}, Mapping):
             raise InvalidStage("The decorated function is the job. Describe the rest of it in job_defaults.")
         signature = inspect.signature(self.python_callable)
         try:

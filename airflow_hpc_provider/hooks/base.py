@@ -6,7 +6,7 @@ import importlib
 import threading
 import uuid
 import weakref
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -16,21 +16,23 @@ from airflow_hpc_provider._airflow import job_contexts, portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
 from airflow_hpc_provider._core.engine.arrivals import Arrivals
 from airflow_hpc_provider._core.engine.dry_run import dry_run
+from airflow_hpc_provider._core.engine.large import large_results
 from airflow_hpc_provider._core.engine.progress import stage_status
-from airflow_hpc_provider._core.engine.report import job_id as job_id_of
 from airflow_hpc_provider._core.engine.shared_stage import SharedStage, SharedStages
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.model.defaults import MAX_JOBS
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.registry import SCHEDULERS
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider.exceptions import HpcError, StageTimeout
+from airflow_hpc_provider.exceptions import HpcError, InvalidStage, StageTimeout
 from airflow_hpc_provider.models.plans import PlannedSubmission
 from airflow_hpc_provider.models.results import JobStatus, Progress, StageExecutionResult, StageStatus
 
 _Jobs = Sequence[Mapping[str, Any]]
 _Policy = Mapping[str, Any] | None
+_JobsFrom = Callable[[], Iterable[Mapping[str, Any]]] | None
 _Result = TypeVar("_Result")
 
 # Not on the hook, which users copy and pickle.
@@ -73,11 +75,13 @@ class BaseHpcHook(BaseHook):
         *,
         propose: Callable[[Progress], _Jobs | None] | None = None,
         timeout: float | None = None,
+        jobs_from: _JobsFrom = None,
     ) -> StageExecutionResult:
         """Run a stage to its end. Failed jobs are a result; an error, Ctrl-C or SIGTERM cancels the stage first.
 
         :param propose: is called at the start and as jobs end, and returns jobs to add.
         :param timeout: the seconds after which the stage is cancelled, and ``StageTimeout`` raised.
+        :param jobs_from: yields the jobs, instead of ``jobs``.
         """
         stage_id, stages = uuid.uuid4().hex, self._stages
 
@@ -85,8 +89,8 @@ class BaseHpcHook(BaseHook):
             limit = asyncio.timeout(timeout)
             try:
                 async with limit:
-                    declared = [] if jobs is None and propose else jobs
-                    await self._submit(stage_id, stage_name, declared, policy, working_dir, propose)
+                    declared = [] if jobs is None and propose and not jobs_from else jobs
+                    await self._submit(stage_id, stage_name, declared, policy, working_dir, propose, jobs_from)
                     return await stages.get(stage_id, storage_at(Path.cwd())).run()
             except TimeoutError:
                 if not limit.expired():
@@ -100,11 +104,19 @@ class BaseHpcHook(BaseHook):
         assert result
         return result
 
-    def submit_stage(self, stage_name: str, jobs: _Jobs, policy: _Policy = None, working_dir: str | None = None) -> str:
+    def submit_stage(
+        self,
+        stage_name: str,
+        jobs: _Jobs | None = None,
+        policy: _Policy = None,
+        working_dir: str | None = None,
+        *,
+        jobs_from: _JobsFrom = None,
+    ) -> str:
         """Submit a stage, and return its id. ``working_dir`` is for the jobs that name none."""
         stage_id = uuid.uuid4().hex
         with self._cancelling_on_error(stage_id):
-            portal.run(self._submit(stage_id, stage_name, jobs, policy, working_dir))
+            portal.run(self._submit(stage_id, stage_name, jobs, policy, working_dir, None, jobs_from))
         return stage_id
 
     def submit_job(self, job: Mapping[str, Any]) -> str:
@@ -144,6 +156,8 @@ class BaseHpcHook(BaseHook):
             result = await self._check(stage)
             status = stage_status(stage.ledger)
             status.job_statuses = result.job_statuses if result else stage.statuses(whole=True)
+            if stage.ledger.large:
+                status.job_statuses = None
             if result is None and status.status not in ("queued", "running"):
                 status.status = "running"
             elif result and not result.success and not result.job_statuses:
@@ -159,6 +173,21 @@ class BaseHpcHook(BaseHook):
             raise RuntimeError(f"Stage {stage_id} has not ended. Call check_stage_status until it has.")
         return result
 
+    def iter_results(self, location: str) -> Iterator[JobStatus]:
+        """Every job of a stage that is too large for XCom, from its result's ``results_location``."""
+        folder = self._watcher.scheduler.shared_folder
+        if folder is None or not isinstance(location, str) or not location:
+            raise InvalidStage(
+                f"Only a packed stage of over {MAX_JOBS:,} jobs has a results_location. Use job_statuses."
+            )
+        pieces = large_results.stored(folder, location)
+
+        async def following() -> list[bytes] | None:
+            return await anext(pieces, None)
+
+        while (lines := portal.run(following())) is not None:
+            yield from map(JobStatus.model_validate_json, lines)
+
     def cancel_stage(self, stage_id: str) -> bool:
         """Cancel every job. False if the stage had already ended, or the cancel could not be confirmed."""
         return self._with_stage(stage_id, lambda stage: stage.cancel())
@@ -167,7 +196,10 @@ class BaseHpcHook(BaseHook):
         """One job, by its id or name; ``unknown`` if there is none. Logs and outputs come when it has ended."""
 
         async def check(stage: SharedStage) -> list[JobStatus]:
-            return result.job_statuses if (result := await self._check(stage)) else stage.statuses(whole=True)
+            result = await self._check(stage)
+            if stage.ledger.large:
+                return await stage.read_job(job_id)
+            return result.job_statuses if result else stage.statuses(whole=True)
 
         known = (each for each in self._with_stage(stage_id, check) if job_id in (each.job_id, each.name))
         return next(known, JobStatus(job_id=job_id, status="unknown"))
@@ -176,10 +208,7 @@ class BaseHpcHook(BaseHook):
         """Cancel one job. False if it had already ended, or the cancel could not be confirmed."""
 
         async def cancel(stage: SharedStage) -> bool:
-            jobs = stage.jobs.items()
-            return await stage.cancel(
-                {slot for slot, job in jobs if job_id in (job_id_of(stage.ledger, job), job.name)}
-            )
+            return await stage.cancel(set(await stage.slots_named(job_id)))
 
         return self._with_stage(stage_id, cancel)
 
@@ -220,10 +249,22 @@ class BaseHpcHook(BaseHook):
             portal.run(stages.close())
 
     async def _submit(
-        self, stage_id: str, name: str, jobs: Any, policy: _Policy, working_dir: str | None, propose: Any = None
+        self,
+        stage_id: str,
+        name: str,
+        jobs: Any,
+        policy: _Policy,
+        working_dir: str | None,
+        propose: Any,
+        jobs_from: Any,
     ) -> None:
+        if jobs is not None and jobs_from is not None:
+            raise InvalidStage("Give either jobs or jobs_from, not both.")
         jobs = job_contexts.taken_from(stage_id, jobs)
-        declaration = Declaration(jobs, {"working_dir": working_dir} if working_dir else None, policy, propose=propose)
+        if isinstance(jobs, list | tuple) and len(jobs) > MAX_JOBS:
+            jobs_from = jobs.__iter__
+        defaults = {"working_dir": working_dir} if working_dir else None
+        declaration = Declaration(jobs, defaults, policy, propose=propose, jobs_from=jobs_from)
         folder = str(working_dir) if working_dir else None
         await self._stages.submit(stage_id, name, declaration, storage_at(Path.cwd()), folder)
 

@@ -57,6 +57,8 @@ class _PolicyFields(TypedDict, total=False):
     continue_on: Any
     max_slices: Any
     warn_before: Any
+    pack: Any
+    max_allocations: Any
 
 
 class Job(dict[str, Any]):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
@@ -28,7 +28,7 @@ from airflow_hpc_provider.ui.link import JobPageLink
 
 # The trigger keeps the deadline itself. Airflow's limit on it is for when no triggerer is running.
 _TRIGGER_SLACK = 10
-_JOB_ARGUMENTS = ("command", "job", "jobs")
+_JOB_ARGUMENTS = ("command", "job", "jobs", "jobs_from")
 # Airflow writes its own default, False, into every airflow.cfg that it makes. Only the variable shows a choice.
 _DEFERRABLE = "AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE" not in os.environ or conf.getboolean(
     "operators", "default_deferrable"
@@ -36,12 +36,13 @@ _DEFERRABLE = "AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE" not in os.environ or conf
 
 
 class BaseHpcOperator(BaseOperator):
-    """What every scheduler's operator does. Give one of ``command``, ``job`` and ``jobs``, or ``propose``.
+    """What every scheduler's operator does. Give ``command``, ``job``, ``jobs`` or ``jobs_from``, or ``propose``.
 
     :param conn_id: the connection to the cluster.
     :param command: short for ``job={"command": ...}``.
     :param job: one ``Job``, or a dict.
     :param jobs: a list of them, run as one stage.
+    :param jobs_from: a function that yields them on the worker. It is never templated.
     :param propose: a function that takes a ``Progress`` and returns jobs to add, with or without ``jobs``. It is
         called on a worker, at the start and as jobs end.
     :param job_defaults: a ``Job`` whose fields every job starts from.
@@ -84,6 +85,7 @@ class BaseHpcOperator(BaseOperator):
         command: Any = None,
         job: Any = None,
         jobs: Any = None,
+        jobs_from: Callable[[], Iterable[Any]] | None = None,
         propose: Callable[[Progress], Any] | None = None,
         job_defaults: Any = None,
         policy: Any = None,
@@ -94,13 +96,14 @@ class BaseHpcOperator(BaseOperator):
         **kwargs: Any,
     ) -> None:
         arguments = {**kwargs.get("default_args", {}), **kwargs, "command": command, "job": job, "jobs": jobs}
-        arguments |= {"propose": propose, "job_defaults": job_defaults, "policy": policy}
+        arguments |= {"jobs_from": jobs_from, "propose": propose, "job_defaults": job_defaults, "policy": policy}
         _refuse_mistakes(arguments, complete=self._takes_jobs_as_given())
         super().__init__(**kwargs)
         self.conn_id = conn_id
         self.command = command
         self.job = job
         self.jobs = jobs
+        self.jobs_from = jobs_from
         self.propose = propose
         self.job_defaults = job_defaults
         self.policy = policy
@@ -226,12 +229,14 @@ class BaseHpcOperator(BaseOperator):
         if self._render_error is not None:
             raise self._render_error
         jobs, single = self._declared_jobs()
-        return Declaration(jobs, self.job_defaults, self.policy, single, self.reuse_completed, self.propose)
+        return Declaration(
+            jobs, self.job_defaults, self.policy, single, self.reuse_completed, self.propose, self.jobs_from
+        )
 
     def _declared_jobs(self) -> tuple[object, bool]:
         """The jobs, and whether they were declared as just one."""
         _refuse_mistakes({name: getattr(self, name) for name in (*_JOB_ARGUMENTS, "propose")}, complete=True)
-        if self.jobs is not None or self.propose:
+        if self.jobs is not None or self.jobs_from or self.propose:
             return [] if self.jobs is None else self.jobs, False
         return [{"command": self.command} if self.job is None else self.job], True
 
@@ -258,12 +263,14 @@ def _refuse_mistakes(arguments: Mapping[str, Any], *, complete: bool) -> None:
         )
     elif propose and not callable(propose):
         mistake = "propose must be a function, which takes a Progress and returns a list of jobs."
+    elif "jobs_from" in given and not callable(arguments["jobs_from"]):
+        mistake = "jobs_from must be a function that takes no arguments, and yields jobs. Pass it without calling it."
     elif propose and {"command", "job"}.intersection(given):
         mistake = f"propose cannot be used with {given[0]}. Give the first jobs as jobs=[...]."
     elif propose and isinstance(policy, Mapping) and policy.get("fail_fast") is True:
         mistake = "fail_fast cannot be used with propose. Raise StopStage in propose instead."
     elif len(given) > 1 or (complete and not given and not propose):
-        mistake = f"Give exactly one of command, job and jobs (found {' and '.join(given) or 'none'})."
+        mistake = f"Give exactly one of command, job, jobs and jobs_from (found {' and '.join(given) or 'none'})."
     elif not (mistake := _too_deep(arguments)):
         return
     raise for_airflow(InvalidStage(mistake))

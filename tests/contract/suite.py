@@ -12,6 +12,7 @@ from airflow_hpc_provider import Job, Policy
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 from tests.conftest import QUICK
 from tests.contract.campaigns import Campaigns
+from tests.contract.packing import Packing
 from tests.rigs.waiting import wait_for
 
 AWKWARD = 'it\'s "odd" $(touch pwned) `id` ${HOME} \\n; & é 景 * %j !x'
@@ -106,7 +107,7 @@ def explode():
     raise ValueError("the mesh is tangled")
 
 
-class Contract(Campaigns):
+class Contract(Campaigns, Packing):
     @pytest.fixture
     def hook(self, site, make_hook):
         return make_hook(site.hook_class, site.connection(**QUICK))

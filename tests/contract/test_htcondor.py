@@ -33,6 +33,7 @@ class TestHTCondor(RigContract, RandomFaults):
     "missing_and_unusable",
     "files_pass",
     "slices",
+    "packed_jobs",
     "remote_input",
 )
 class TestHTCondorWithParcels(RigContract, RandomFaults):

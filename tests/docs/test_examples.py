@@ -4,13 +4,15 @@ import json
 import re
 
 import pytest
-from airflow.sdk import DAG, BaseSensorOperator
+from airflow.sdk import DAG
 
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.model.defaults import job_specs
 from airflow_hpc_provider._provider import get_provider_info
+from airflow_hpc_provider.operators.base import BaseHpcOperator
 from tests.compatibility.surface import DECLARED, JobStatus, StageExecutionResult, StageStatus, outcomes
 from tests.docs.blocks import PAGES, ROOT, blocks
+from tests.engine.memory import MemoryScheduler
 
 EXAMPLES = {f"{page.relative_to(ROOT)}-{at}": text for page in PAGES for at, text in enumerate(blocks(page))}
 del EXAMPLES["docs/adding-a-scheduler.md-0"]  # It has test_worked_dialect.py to itself.
@@ -26,12 +28,12 @@ def test_example_runs_and_declares_valid_jobs(name, slurm, monkeypatch, tmp_path
     monkeypatch.setattr(DAG, "__enter__", lambda dag: dags.append(dag) or enter(dag))
     with DAG("around"):
         exec(compile(EXAMPLES[name], name, "exec"), {})
-    made = [task for dag in dags for task in dag.tasks if not isinstance(task, BaseSensorOperator)]
+    made = [task for dag in dags for task in dag.tasks if isinstance(task, BaseHpcOperator)]
     assert bool(made) == ("Operator(" in EXAMPLES[name])
     for operator in made:
         jobs, _ = operator._declared_jobs()
         assert len(job_specs(jobs, operator.job_defaults)) == len(jobs)
-        Declaration(jobs, policy=operator.policy).rules()
+        Declaration(jobs, policy=operator.policy).rules(MemoryScheduler())
 
 
 def test_whole_dags_run_under_airflow(airflow, slurm, tmp_path):

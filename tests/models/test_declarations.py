@@ -6,6 +6,7 @@ from airflow_hpc_provider import Job, Policy, Resources
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.model.defaults import job_specs
 from airflow_hpc_provider.exceptions import InvalidStage
+from tests.engine.memory import MemoryScheduler
 
 GB = 1024**3
 
@@ -41,7 +42,7 @@ def test_walltime_spellings(value, seconds):
 
 def test_numbers_that_jinja_rendered_as_text():
     assert (resources(cpus="8").cpus, resources(account=1234).account) == (8, "1234")
-    rules = Declaration([], policy=Policy(retry_max="2", fail_fast="True", timeout_sec="1.5")).rules()
+    rules = Declaration([], policy=Policy(retry_max="2", fail_fast="True", timeout_sec="1.5")).rules(MemoryScheduler())
     assert (rules.retry_max, rules.fail_fast, rules.timeout_sec) == (2, True, 1.5)
 
 
@@ -87,7 +88,7 @@ def test_bad_job_is_refused_with_its_cause(job, cause):
 )
 def test_bad_policy_is_refused_with_its_cause(policy, cause):
     with pytest.raises(InvalidStage, match=cause):
-        Declaration([], policy=policy).rules()
+        Declaration([], policy=policy).rules(MemoryScheduler())
 
 
 def test_an_error_does_not_show_a_secret():

@@ -56,7 +56,7 @@ def rendered(**arguments):
     [({}, "none"), ({"command": "x", "jobs": []}, "command and jobs"), ({"job": {}, "jobs": []}, "job and jobs")],
 )
 def test_wrong_combination_is_refused_when_the_dag_is_parsed(arguments, found):
-    with pytest.raises(InvalidStage, match=rf"exactly one of command, job and jobs \(found {found}\)"):
+    with pytest.raises(InvalidStage, match=rf"exactly one of command, job, jobs and jobs_from \(found {found}\)"):
         SlurmOperator(task_id="t", **arguments)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from airflow_hpc_provider._core.engine.packing import demand
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.observations import LIVE_STATES, Observation
@@ -134,20 +135,25 @@ class Board:
         """Catch up with the ledger, a submission at a time. ``now`` stands in for times that a look does not give."""
         latest: dict[int, str] = {}
         for submission in ledger.submissions:
-            if submission.native_id is None and submission.is_live:
+            if (submission.native_id is None and submission.is_live) or submission.allocation or ledger.large:
                 continue
             row = self.rows.get(submission.token)
             if row is None:
                 row = self.rows[submission.token] = Row.of(submission)
                 if submission.try_number < ledger.current.number:
                     _inherit(row, submission, ledger.current.adopted)
-            self._name_jobs(row, submission, scheduler)
+            if not submission.queue:
+                self._name_jobs(row, submission, scheduler)
             # Most looks find nothing new, and jobs share their observations, so this is far cheaper than a diff.
             column = list(map(observations.get, row.slots)) if submission.is_live else []
             distinct = list(dict(zip(map(id, column), column, strict=True)).values())
             ended = {outcome: len(slots) for outcome, slots in submission.ended.items()}
             if self._signatures.get(row.token) != (distinct, submission.running, ended):
                 self._signatures[row.token] = distinct, set(submission.running), ended
+                if submission.queue:
+                    hosts = demand.allocation_ids(ledger, submission.slots)
+                    row.ids = [hosts.get((row.token, slot)) for slot in row.slots]
+                    row.native_id = next(filter(None, row.ids), None)
                 if submission.ended and not latest:
                     latest = {slot: each.token for each in ledger.submissions for slot in each.slots}
                 # A observation is of a job's latest attempt.

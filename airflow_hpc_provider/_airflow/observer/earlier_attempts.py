@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator
 
 from airflow_hpc_provider._airflow.observer.board import Board
+from airflow_hpc_provider._core.engine.packing import returns
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import status_of
@@ -23,16 +24,15 @@ async def read(board: Board, ledger: Ledger, scheduler: Scheduler) -> bool:
     with contextlib.suppress(HpcError, TimeoutError):
         for _ in range(_READS):
             chosen: dict[int, Attempt] = {}
-            for submission, slot in _replaced(ledger) if board.roster else ():
+            for submission, slot in _replaced(ledger) if board.roster and not ledger.large else ():
                 if len(board.earlier) + len(chosen) >= _MOST:
                     break
                 if slot not in chosen and f"{submission.token} {slot}" not in board.earlier:
-                    outcome = next(outcome for outcome, slots in submission.ended.items() if slot in slots)
-                    element = sorted(submission.slots).index(slot) + 1
+                    outcome, element = str(submission.outcome_of(slot)), submission.slots.rank(slot)
                     chosen[slot] = Attempt(board.job_of(slot, outcome), submission, element, outcome)
             if not chosen:
                 break
-            files = await asyncio.wait_for(scheduler.staging.preview(ledger, list(chosen.values())), _PATIENCE)
+            files = await asyncio.wait_for(returns.preview(scheduler, ledger, list(chosen.values())), _PATIENCE)
             for slot, attempt in chosen.items():
                 left = files.get(slot) or JobFiles()
                 board.earlier[f"{attempt.submission.token} {slot}"] = {

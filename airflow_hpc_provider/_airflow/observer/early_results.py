@@ -10,6 +10,7 @@ from airflow_hpc_provider._airflow import xcom
 from airflow_hpc_provider._airflow.observer import summary
 from airflow_hpc_provider._airflow.observer.board import Board
 from airflow_hpc_provider._core.engine import report
+from airflow_hpc_provider._core.engine.packing import returns
 from airflow_hpc_provider._core.engine.progress import progress_of
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.outcomes import status_of
@@ -28,7 +29,7 @@ _PATIENCE = 10
 async def read(board: Board, ledger: Ledger, scheduler: Scheduler, *, last: bool) -> bool:
     """True if the board has changed. A worker that is about to come reads for itself, but none follows the ``last``."""
     progress = progress_of(ledger)
-    if (progress.over and not last) or ledger.growth or not board.roster:
+    if (progress.over and not last) or ledger.growth or ledger.large or not board.roster:
         return False
     ended = set().union(*progress.ended.values())
     stale = [key for key in board.results if int(key) not in ended]
@@ -46,7 +47,7 @@ async def read(board: Board, ledger: Ledger, scheduler: Scheduler, *, last: bool
     attempts = report.latest_attempts(ledger, {slot: jobs[slot] for slot in fresh})
     with contextlib.suppress(HpcError, TimeoutError):
         sent = [each for each in attempts if each.submission.native_id]
-        files = await asyncio.wait_for(scheduler.staging.preview(ledger, sent), _PATIENCE) if sent else {}
+        files = await asyncio.wait_for(returns.preview(scheduler, ledger, sent), _PATIENCE) if sent else {}
         statuses = report.job_statuses(ledger, jobs, fresh, files, scheduler)
         for slot, left in files.items():
             if left.fault:

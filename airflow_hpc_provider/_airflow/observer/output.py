@@ -36,7 +36,7 @@ class OutputReader:
 
     async def stream(self, ledger: Ledger, changes: Sequence[Change], watcher: Watcher) -> bool:
         """Log what a single job has printed since the last look. True if there was anything."""
-        jobs = [(sub, slot) for sub in ledger.watched() for slot in sub.running]
+        jobs = [(sub, slot) for sub in ledger.watched() if not sub.allocation for slot in sub.running]
         jobs += [(each.submission, each.slot) for each in changes if each.ends and each.submission.native_id]
         found = False
         for job, output, stream, piece in await self._read(ledger, jobs, watcher, _STREAMED):
@@ -64,7 +64,7 @@ class OutputReader:
         fresh += [each for each in ended if (each.row.token, each.slot) in followed and each not in fresh]
         jobs = [(each.submission, each.slot) for each in fresh]
         if ledger.looked_at >= self._sampled_at + _SAMPLE_EVERY:
-            running = ((sub, slot) for sub in ledger.watched() for slot in sorted(sub.running))
+            running = ((sub, slot) for sub in ledger.watched() if sub.token in board.rows for slot in sub.running)
             if sampled := list(itertools.islice(running, _SAMPLED)):
                 jobs += sampled
                 self._sampled_at = ledger.looked_at

@@ -34,9 +34,12 @@ def log_summary(log: Log, result: StageExecutionResult, *, single: bool) -> None
         for job in [job for job in jobs if job.status == "failed"][:FAILURES_IN_LOG]:
             log_fold(log, _ending(job), _tails(job), LINES_OF_A_FAILURE)
         counts = Counter(job.status if job.status != "failed" else f"failed ({job.reason})" for job in jobs)
+        counts = counts if result.counts is None else Counter(result.counts)
         tally = ", ".join(f"{count:,} {what}" for what, count in counts.most_common()) or "it has no jobs"
         log.info("%s", inert(f"Stage {result.stage_name!r} has ended: {tally}."))
-    for line in _figures(jobs):
+    if result.results_location:
+        log.info("Every job's result is in %s, which a hook's iter_results reads.", inert(result.results_location))
+    for line in _figures(jobs if result.counts is None else []):
         log.info("%s", line)
 
 

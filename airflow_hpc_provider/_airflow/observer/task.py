@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from airflow_hpc_provider._airflow.observer import (
+    allocations,
     earlier_attempts,
     early_results,
     metrics,
@@ -30,7 +31,7 @@ from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider._core.model.outcomes import UPSTREAM_FAILED, status_of
-from airflow_hpc_provider._core.model.slots import format_ranges
+from airflow_hpc_provider._core.model.slots import Slots, format_ranges
 from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.models.results import StageExecutionResult
@@ -52,6 +53,7 @@ class TaskObserver(Observer):
         self._reader = OutputReader(self._board, log)
         self._pacer = Pacer(self._publish)
         self._tally = metrics.Tally()
+        self._allocations: list[dict[str, Any]] = []
         self._place: dict[str, str | None] = {}
         self._published_status: dict[str, Any] | None = None
         self._on_worker = self._complained = self._write_failed = self._new_results = False
@@ -119,18 +121,23 @@ class TaskObserver(Observer):
             summary.log_summary(self._log, result, single=stage.ledger.single)
         with self._harmless():
             ledger = self._take_up(stage)
-            observations = dict(zip(stage.jobs, map(summary.observation_of, result.job_statuses), strict=True))
+            jobs = [] if ledger.large else result.job_statuses
+            observations = dict(zip(_listed(stage), map(summary.observation_of, jobs), strict=True))
             self._board.outage_since = None
             self._note(ledger, observations, stage.tracker.watcher.scheduler)
             self._board.correct_times(observations)
             self._take_tally().send(ledger)
-            details = early_results.kept_in(summary.details_of(result.job_statuses), self._board)
+            details = early_results.kept_in(summary.details_of(jobs), self._board)
             for slot, each in zip(self._board.roster["slots"], details, strict=True):
                 if each["status"] == "unknown" and slot in self._told_to_stop:
                     each.update(status="cancelled", message="was cancelled, and was still stopping when the task ended")
             self._board.results = {}
             edition = self._edition()
             edition.view["details"] = details
+            if ledger.large:
+                names = (job.model_dump(include={"name", "reason", "native_id"}) for job in result.job_statuses)
+                details = summary.details_of(result.job_statuses)
+                edition.view["failures"] = [name | each for name, each in zip(names, details, strict=True)]
             if edition.status["status"] in ("queued", "running"):
                 edition.status["status"] = "failed"
             self._in_lane(publishing.write_as_worker, edition, self._link(), last=True).result()
@@ -157,6 +164,8 @@ class TaskObserver(Observer):
             self._new_results |= await early_results.read(board, ledger, watcher.scheduler, last=self._outlives_task)
         if await earlier_attempts.read(board, ledger, watcher.scheduler):
             self._recalled = printed = True
+        shown, self._allocations = self._allocations, allocations.rows(ledger)
+        printed |= shown != self._allocations
         if changes or printed or self._new_results or board.outage_since or self._write_failed:
             board.outage_since, self._write_failed = None, False
             self._pacer.touch()
@@ -180,7 +189,7 @@ class TaskObserver(Observer):
                     board.untold.append((change.row.token, change.slot))
             elif board.failures == summary.FAILURES_IN_LOG + 1:
                 self._log.info("More jobs have failed. They are only counted here; the HPC tab lists them all.")
-        if changes and not ledger.single:
+        if (changes or ledger.large) and not ledger.single:
             line = narration.progress_line(board, stage_status(ledger))
             if line != board.progress:
                 board.progress = line
@@ -205,9 +214,9 @@ class TaskObserver(Observer):
             self._adopt(self._in_lane(self._read_view).result())
         if not ledger.current.opening and (self._board.revision, len(self._board.roster.get("slots", ()))) != (
             ledger.revision,
-            len(ledger.slots),
+            0 if ledger.large else len(ledger.slots),
         ):
-            self._board.set_roster(ledger.revision, _roster(list(stage.jobs.values())))
+            self._board.set_roster(ledger.revision, _roster(list(_listed(stage).values())))
         return ledger
 
     async def _load(self) -> None:
@@ -248,14 +257,17 @@ class TaskObserver(Observer):
         ledger = self._ledger
         status = stage_status(ledger).model_dump()
         progress, with_results, self._new_results = progress_of(ledger), self._new_results, False
-        unsent = {slot for submission in ledger.unconfirmed() for slot in submission.slots}
+        unsent = Slots.joined(submission.slots for submission in ledger.unconfirmed()) & ledger.slots
         view = {
             "name": ledger.stage_name,
             "place": self._place,
             "status": status,
             "at": time.time(),
             "opening": ledger.current.opening,
-            "due": format_ranges(progress.due | progress.waiting | unsent),
+            "due": "" if ledger.large else format_ranges(progress.due | progress.waiting | unsent),
+            "allocations": allocations.rows(ledger),
+            # A large stage's board has no jobs.
+            "outcomes": {outcome: len(slots) for outcome, slots in progress.ended.items()} if ledger.large else None,
             "waiting": format_ranges(progress.waiting),
             "settled": {outcome: format_ranges(slots) for outcome, slots in ledger.growth.settled.items()}
             if ledger.growth
@@ -320,6 +332,10 @@ class TaskObserver(Observer):
 
 def _failures(changes: Sequence[Change]) -> list[Change]:
     return [each for each in changes if each.ends and status_of(each.state) == "failed"]
+
+
+def _listed(stage: Stage) -> Mapping[int, FrozenJob]:
+    return {} if stage.ledger.large else stage.jobs
 
 
 def _roster(jobs: Sequence[FrozenJob]) -> dict[str, Any]:

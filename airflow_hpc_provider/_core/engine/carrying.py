@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from airflow_hpc_provider._core.engine.try_setup import new_revision
-from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.engine.packing import returns
+from airflow_hpc_provider._core.model.ledger import Ledger, new_revision
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Attempt
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
@@ -32,7 +32,7 @@ async def carrying(
         yield batches
         return
     with tempfile.TemporaryDirectory(prefix="airflow-hpc-") as folder:
-        carrier = _Carrier(scheduler, workspace, ledger, jobs, Path(folder))
+        carrier = Carrier(scheduler, workspace, ledger, jobs, Path(folder))
         for token, batch in needy.items():
             needy[token] = replace(batch, jobs=[await carrier.load(job) for job in batch.jobs])
         revision = new_revision()
@@ -43,11 +43,11 @@ async def carrying(
         yield [needy.get(batch.submission.token, batch) for batch in batches]
 
 
-class _Carrier:
+class Carrier:
     def __init__(
         self, scheduler: Scheduler, workspace: Workspace, ledger: Ledger, jobs: Mapping[int, FrozenJob], folder: Path
     ) -> None:
-        self._staging, self._workspace, self._ledger, self._jobs = scheduler.staging, workspace, ledger, jobs
+        self._scheduler, self._workspace, self._ledger, self._jobs = scheduler, workspace, ledger, jobs
         self._folder = folder
         self._inputs = Inputs(workspace.storage)
         self._fetched: dict[int, dict[str, str]] = {}
@@ -74,7 +74,7 @@ class _Carrier:
                 job = replace(
                     self._jobs[slot], outputs=tuple(o.model_copy(update=here) for o in self._jobs[slot].outputs)
                 )
-                attempt = Attempt(job, sub, sub.elements()[slot], sub.outcomes()[slot])
-                left = (await self._staging.collect(self._workspace, [attempt]))[slot]
+                attempt = Attempt(job, sub, sub.slots.rank(slot), sub.outcome_of(slot))
+                left = (await returns.collect(self._scheduler, self._workspace, self._ledger, [attempt]))[slot]
                 self._fetched[slot] = {path: value["location"] for path, value in left.outputs.items()}
         return self._fetched[slot]

@@ -16,6 +16,9 @@ from airflow_hpc_provider._core.model.slots import Slots
 _MOST_SUBMISSIONS_OF_A_KIND = 20
 _MOST_NAMED = 100
 
+#: The kind of dependency that runners know: each packed job waits for its own parents, if those are packed too.
+ANY = "any"
+
 After = dict[str, Slots]
 
 
@@ -50,7 +53,7 @@ class Lookahead:
         for turn, (submission, own) in enumerate(_latest(ledger)):
             turns.update(dict.fromkeys(own, turn))
             free -= (own & submission.tried) - submission.ended_by([UPSTREAM_FAILED])
-            if submission.native_id:
+            if submission.native_id and submission.is_queue == (ANY in kinds):
                 queued = (own & submission.live) - submission.cancelling
                 self._places.update((s, (submission, at)) for s, at in submission.elements().items() if s in queued)
         completed = progress.ended.get(COMPLETED, Slots())
@@ -67,6 +70,9 @@ class Lookahead:
 
     def split(self, alike: Sequence[int]) -> Iterator[tuple[list[int], After]]:
         """Jobs that could share a submission, in groups that can wait together. The rest is left out."""
+        if ANY in self._kinds:
+            yield list(alike), self._elements({parent for slot in alike for parent in self._parents[slot]})
+            return
         by_tokens = defaultdict(list)
         for slot in sorted(alike):
             by_tokens[frozenset(self._places[each][0].token for each in self._parents[slot])].append(slot)
@@ -85,18 +91,22 @@ class Lookahead:
         places = ((at, *self._places[each]) for at, slot in enumerate(slots, 1) for each in self._parents[slot])
         return len(slots) > 1 and all(at == element and len(sub.slots) == len(slots) for at, sub, element in places)
 
-    def _naming(self, parents: Collection[int]) -> After | None:
-        after, sizes = defaultdict[str, Slots](Slots), {}
+    def _elements(self, parents: Collection[int]) -> After:
+        after: After = {}
         for submission, element in map(self._places.__getitem__, parents):
-            after[submission.token].add(element)
-            sizes[submission.token] = len(submission.slots)
+            after.setdefault(submission.token, Slots()).add(element)
+        return after
+
+    def _naming(self, parents: Collection[int]) -> After | None:
+        after = self._elements(parents)
+        sizes = {submission.token: len(submission.slots) for submission, _ in map(self._places.__getitem__, parents)}
         named = 0
         for token, elements in after.items():
             whole = "array" in self._kinds and len(elements) == sizes[token]
             if not whole and ("job" if sizes[token] == 1 else "element") not in self._kinds:
                 return None
             named += 1 if whole else len(elements)
-        return dict(after) if named <= _MOST_NAMED else None
+        return after if named <= _MOST_NAMED else None
 
 
 def _latest(ledger: Ledger) -> Iterator[tuple[Submission, Slots]]:

@@ -1,12 +1,14 @@
 """Works out the submissions that a stage would make if every job completed, and makes none."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
+from airflow_hpc_provider._core.engine.handing_out import plan_allocations
+from airflow_hpc_provider._core.engine.packing import allocations, demand
 from airflow_hpc_provider._core.engine.planning import batch_of, plan, plan_ahead, sendable, shares
 from airflow_hpc_provider._core.engine.progress import progress_of
-from airflow_hpc_provider._core.engine.try_setup import Declaration, new_revision
-from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._core.model.ledger import Ledger, new_revision
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.slots import Slots
@@ -21,7 +23,8 @@ async def dry_run(
     scheduler: Scheduler, storage: Storage, ledger: Ledger, declaration: Declaration
 ) -> list[PlannedSubmission]:
     """``ledger`` is a new one, which is never stored."""
-    ledger.rules = declaration.rules()
+    ledger.rules = declaration.rules(scheduler)
+    ledger.deals = ledger.packs and scheduler.shared_folder is None
     frozen = await declaration.frozen(scheduler, storage, ledger.rules, {})
     if not frozen:
         return []
@@ -30,14 +33,33 @@ async def dry_run(
     ledger.revision, ledger.slots, ledger.current.opening = new_revision(), Slots(jobs), False
     for parent, child in dependencies.edges(frozen, {}):
         ledger.link(parent, child)
-    ledger.batch_limit = await scheduler.foresee(ledger, frozen)
-    batches, workspace = list(_batches(scheduler, ledger, jobs)), Workspace(ledger, storage, lambda *_: None)
+    stage = allocations.for_scheduler(ledger)
+    if ledger.rules.pack:
+        planned = list(_allocations(scheduler, ledger, jobs))
+        await scheduler.foresee(stage, planned[0][0].jobs)
+    else:
+        ledger.batch_limit = await scheduler.foresee(stage, frozen)
+        planned = [(batch, batch.jobs) for batch in _batches(scheduler, ledger, jobs)]
+    rehearsals = await scheduler.rehearse(Workspace(stage, storage, lambda *_: None), [batch for batch, _ in planned])
     return [
-        PlannedSubmission(
-            id=str(batch.submission.native_id), jobs={job.name: _text(job) for job in batch.jobs}, **shown._asdict()
-        )
-        for batch, shown in zip(batches, await scheduler.rehearse(workspace, batches), strict=True)
+        PlannedSubmission(id=str(batch.submission.native_id), jobs={j.name: _text(j) for j in own}, **shown._asdict())
+        for (batch, own), shown in zip(planned, rehearsals, strict=True)
     ]
+
+
+def _allocations(
+    scheduler: Scheduler, ledger: Ledger, jobs: Mapping[int, FrozenJob]
+) -> Iterator[tuple[Batch, Sequence[FrozenJob]]]:
+    """The first ones, each with the jobs that it may take."""
+    ledger.next_slot, now = len(jobs), time.time()
+    while queues := plan(ledger, progress_of(ledger), jobs, len(jobs), now):
+        ledger.submissions += [each.model_copy(update={"native_id": "packed"}) for each in queues]
+    for number, submission in enumerate(plan_allocations(ledger, now), 1):
+        assert submission.allocation
+        submission.native_id, job = f"ID{number}", allocations.job_of(ledger, submission, scheduler)
+        scheduler.admit(job)
+        hand = Slots.joined(held for _, held in demand.held_by(ledger, submission.allocation))
+        yield Batch(submission, [job], job.request), [jobs[slot] for slot in hand or jobs]
 
 
 def _batches(scheduler: Scheduler, ledger: Ledger, jobs: Mapping[int, FrozenJob]) -> Iterator[Batch]:

@@ -4,13 +4,16 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from airflow_hpc_provider._core.engine import handing_out
+from airflow_hpc_provider._core.engine.packing.allocations import workspace_for_scheduler
 from airflow_hpc_provider._core.engine.progress import mark_cancelling, progress_of
 from airflow_hpc_provider._core.engine.report import job_id
 from airflow_hpc_provider._core.engine.roster import Report, Roster, Spare
-from airflow_hpc_provider._core.engine.try_setup import Declaration, keeps_payloads_in_manifest, new_revision
-from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.engine.try_setup import Declaration, keeps_payloads_in_manifest
+from airflow_hpc_provider._core.model.ledger import Ledger, new_revision
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.sources import dependencies
 from airflow_hpc_provider._core.staging.base import Workspace
@@ -63,7 +66,11 @@ async def add(roster: Roster, scheduler: Scheduler, workspace: Workspace, declar
             job.slot, following = following, following + 1
         job.revision = revision
     dependencies.bind(jobs, roster.named)
-    ledger.batch_limit = await (scheduler.extend if ledger.slots else scheduler.prepare)(workspace, revision, jobs)
+    if ledger.rules.pack:
+        await handing_out.define(scheduler, workspace, revision, jobs)
+    else:
+        define = scheduler.extend if ledger.slots else scheduler.prepare
+        ledger.batch_limit = await define(workspace_for_scheduler(workspace, ledger), revision, jobs)
     roster.add(jobs, payloads=keeps_payloads_in_manifest(scheduler, ledger.rules, jobs))
     ledger.slots.update(job.slot for job in jobs)
     ledger.next_slot = following
@@ -105,6 +112,10 @@ def compact(roster: Roster, *, shares_files: bool) -> None:
             if slot in ledger.slots and roster.jobs[slot].outputs
         }
     awaited = {token for submission in ledger.submissions if submission.is_live for token in submission.after}
+    needed = {sub.token for sub in ledger.submissions if sub.queue and (sub.is_live or not sub.slots <= forgettable)}
+    forgettable |= Slots.joined(
+        s.slots for s, own in ledger.allocations() if own.released and needed.isdisjoint(own.held)
+    )
     ledger.submissions[:-1] = [
         each
         for each in ledger.submissions[:-1]

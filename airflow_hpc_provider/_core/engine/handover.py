@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat, require_format
-from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.ledger import Allocation, Ledger, Queue
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
@@ -28,6 +28,8 @@ class _Progress(BaseModel):
     cancelling: Slots = Field(default_factory=Slots)
     throttle: int | None = None
     handle: dict[str, Any] = Field(default_factory=dict)
+    queue: Queue | None = None
+    allocation: Allocation | None = None
 
 
 class _Event(BaseModel):
@@ -37,6 +39,8 @@ class _Event(BaseModel):
     withdrawn: Slots = Field(default_factory=Slots)
     cancelled_at: float | None = None
     throttle_refusal: str | None = None
+    barren: int = 0
+    gave_up: tuple[str, str] | None = None
     error: tuple[str, str] | None = None
 
 
@@ -54,6 +58,8 @@ def event_of(ledger: Ledger, tokens: set[str], error: HpcError | None) -> dict[s
         withdrawn=ledger.current.withdrawn,
         cancelled_at=ledger.current.cancelled_at,
         throttle_refusal=ledger.throttle_refusal,
+        barren=ledger.current.barren,
+        gave_up=ledger.current.gave_up,
         error=None if error is None else (kind, str(error)),
     )
     return {"version": FORMAT, **event.model_dump(mode="json", exclude_defaults=True)}
@@ -73,5 +79,7 @@ def take_event(ledger: Ledger, payload: dict[str, Any]) -> None:
     ledger.current.withdrawn |= event.withdrawn
     ledger.current.cancelled_at = event.cancelled_at or ledger.current.cancelled_at
     ledger.throttle_refusal = event.throttle_refusal or ledger.throttle_refusal
+    ledger.current.barren, ledger.current.gave_up = event.barren, event.gave_up or ledger.current.gave_up
+    ledger.current.closed |= event.gave_up is not None
     if event.error:
         raise _ERRORS.get(event.error[0], HpcError)(event.error[1])

@@ -39,6 +39,8 @@ async def ledger_for(scheduler: Scheduler, folder: StageFolder) -> Ledger | str:
 async def census(scheduler: Scheduler, stages: Sequence[tuple[Ledger, Set[str]]]) -> list[list[Presence] | HpcError]:
     """What is live, for each ledger and the further tokens that its folder holds."""
     copies = [ledger.model_copy(deep=True) for ledger, _ in stages]
+    for ledger in copies:
+        ledger.submissions = [each for each in ledger.submissions if not each.queue]
     for submission in (sub for ledger in copies if root_of(ledger) for sub in ledger.submissions):
         # Of jobs so marked, a scheduler tells even if their folder has gone. Only ``cancel`` acts on the mark.
         submission.cancelling |= submission.live

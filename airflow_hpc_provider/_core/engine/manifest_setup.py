@@ -1,17 +1,24 @@
 """Makes a declaration the stage's manifest, at the start of a try."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import time
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from airflow_hpc_provider._core.engine import growing, try_setup
-from airflow_hpc_provider._core.engine.progress import live_slots, progress_of
+from airflow_hpc_provider._core.engine import growing, handing_out, try_setup
+from airflow_hpc_provider._core.engine.large import large_manifest
+from airflow_hpc_provider._core.engine.packing.allocations import workspace_for_scheduler
+from airflow_hpc_provider._core.engine.progress import live_slots, mark_cancelling, progress_of
 from airflow_hpc_provider._core.engine.roster import Roster
 from airflow_hpc_provider._core.engine.store import Store, manifest_key
 from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration
-from airflow_hpc_provider._core.model.ledger import Growth, Ledger
+from airflow_hpc_provider._core.model.faults import StageGone
+from airflow_hpc_provider._core.model.ledger import Growth, Ledger, new_revision
 from airflow_hpc_provider._core.model.manifest import FrozenJob, dump_manifest
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.sources import dependencies
 from airflow_hpc_provider._core.sources.freeze import require_distinct
 from airflow_hpc_provider._core.staging.base import Workspace
@@ -25,13 +32,15 @@ async def open_try(
     ledger, scheduler = tracker.ledger, tracker.watcher.scheduler
     old, cleared = Roster(store, ledger), ledger.current.cleared
     outdated, grown = ledger.revision, ledger.growth
-    ledger.rules, ledger.single = declaration.rules(), declaration.single
-    jobs = await declaration.frozen(scheduler, storage, ledger.rules, {})
+    _take_rules(ledger, declaration, scheduler)
+    if not isinstance(listed := await large_manifest.jobs_of(declaration, ledger.rules), Declaration):
+        return await _open_large(tracker, old, storage, save, declaration, listed)
+    jobs = await listed.frozen(scheduler, storage, ledger.rules, {})
 
     reusing = not cleared or declaration.reuse_completed
-    earlier = {job.digest: slot for slot, job in old.jobs.items()} if reusing else {}
+    earlier = await _slots_by_digest(old, scheduler) if reusing else {}
     # A retry keeps the jobs that were added, and a clear forgets them.
-    added = [] if cleared else [job for job in old.jobs.values() if job.revision]
+    added = [] if cleared or not grown else [job for job in old.jobs.values() if job.revision]
     if ledger.archived and earlier and [job.digest for job in jobs + added] == list(earlier):
         ledger.current.opening = ledger.current.cleared = False
         return old
@@ -42,23 +51,21 @@ async def open_try(
     if grown and cleared:
         earlier = {digest: spare.slot for digest, spare in spares.items()}
     keep = Slots(earlier[job.digest] for job in jobs + added if job.digest in earlier)
-    tracker.require_cancel_in_time()
-    if not await try_setup.retire(tracker, Slots() if cleared else keep):
+    if not await _make_way(tracker, keep, reuses=bool(earlier)):
         return None
-    if not earlier and (ledger.submissions or outdated):
-        ledger = tracker.ledger = try_setup.afresh(ledger)
-    try_setup.assign_slots(ledger, jobs, earlier)
+    ledger = tracker.ledger
+    for job, slot in zip(jobs, try_setup.slots_for(ledger, (job.digest for job in jobs), earlier), strict=True):
+        job.slot = slot
     dependencies.bind(jobs, {})
 
-    slots, revision = Slots(job.slot for job in jobs + added), try_setup.new_revision()
-    completed, live = progress_of(ledger).ended.get(COMPLETED, Slots()), live_slots(ledger)
-    if slots & completed or live:
-        tracker.log.info(
-            "Keeping %d completed job(s) and attaching to %d live one(s).", len(slots & completed), len(live)
-        )
+    slots, revision = Slots(job.slot for job in jobs + added), new_revision()
+    completed, workspace = _completed(tracker, slots), Workspace(ledger, storage, save)
     if jobs:
         save()
-        ledger.batch_limit = await scheduler.prepare(Workspace(ledger, storage, save), revision, jobs)
+        if ledger.rules.pack:
+            await handing_out.define(scheduler, workspace, revision, jobs)
+        else:
+            ledger.batch_limit = await scheduler.prepare(workspace_for_scheduler(workspace, ledger), revision, jobs)
     payloads = try_setup.keeps_payloads_in_manifest(scheduler, ledger.rules, jobs)
     store.write(manifest_key(revision), dump_manifest(jobs, payloads=payloads))
 
@@ -66,19 +73,97 @@ async def open_try(
     if growth is None and (declaration.propose or spares):
         growth = Growth()
         old.write_spares(growth, spares)
-    ledger.revision, ledger.slots, ledger.growth = revision, slots, growth
-    ledger.next_slot = max(ledger.next_slot, max(slots, default=-1) + 1)
+    _begin(ledger, revision, slots, growth, large=False)
     _link(ledger, jobs, added, completed)
     roster = Roster(store, ledger)
-    roster.jobs = {job.slot: job for job in jobs + added}
+    roster.listed = {job.slot: job for job in jobs + added}
     if growth:
         growth.proposing = declaration.propose is not None
         growing.reuse(roster, jobs)
-    ledger.current.adopted = live
-    ledger.current.opening = ledger.current.cleared = False
     save()
     old.discard(outdated, None if grown is growth else grown)
     return roster
+
+
+async def _open_large(
+    tracker: Tracker,
+    old: Roster,
+    storage: Storage,
+    save: Callable[..., None],
+    declaration: Declaration,
+    jobs: Iterable[object],
+) -> Roster | None:
+    ledger, scheduler = tracker.ledger, tracker.watcher.scheduler
+    outdated, grown = ledger.revision, ledger.growth
+    with large_manifest.Draft(new_revision()) as draft:
+        await draft.freeze(jobs, declaration, scheduler, storage, ledger.rules)
+        reusing = (not ledger.current.cleared or declaration.reuse_completed) and not (ledger.archived or grown)
+        earlier = await _slots_by_digest(old, scheduler) if await try_setup.take_stock(tracker) and reusing else {}
+        keep = Slots(earlier[digest] for digest in draft.digests() if digest in earlier)
+        if not await _make_way(tracker, keep, reuses=bool(earlier)):
+            return None
+        ledger, folder = tracker.ledger, scheduler.shared_folder
+        assert folder
+        order = array("I", try_setup.slots_for(ledger, draft.digests(), earlier))
+        earlier.clear()
+        manifest, slots = draft.finish(order), Slots(order)
+        _completed(tracker, slots)
+        save()
+        await folder.fill(Workspace(ledger, storage, save), draft.revision, list(draft.entries()))
+    _begin(ledger, draft.revision, slots, None, large=True)
+    ledger.unlink_all()
+    save()
+    old.discard(outdated, grown)
+    roster = Roster(old.store, ledger)
+    roster.large = manifest
+    return roster
+
+
+def _take_rules(ledger: Ledger, declaration: Declaration, scheduler: Scheduler) -> None:
+    rules = declaration.rules(scheduler)
+    if rules.pack != ledger.rules.pack:
+        # The jobs that wait might not fit in the new allocations.
+        packed = (sub.live for sub in ledger.submissions if sub.queue or sub.allocation)
+        mark_cancelling(ledger, Slots.joined(packed), time.time())
+    ledger.rules, ledger.single = rules, declaration.single
+    ledger.deals = ledger.packs and scheduler.shared_folder is None
+
+
+async def _slots_by_digest(old: Roster, scheduler: Scheduler) -> dict[str, int]:
+    with contextlib.suppress(StageGone):
+        await large_manifest.load(old, scheduler)
+    slots, old.large = {job.digest: slot for slot, job in old.jobs.items()}, {}
+    return slots
+
+
+async def _make_way(tracker: Tracker, keep: Slots, *, reuses: bool) -> bool:
+    """True once the earlier tries' jobs, but for ``keep``, have ended. The tracker may have a new ledger then."""
+    ledger = tracker.ledger
+    keep = Slots() if ledger.current.cleared else keep
+    allocations = (submission.slots for submission, _ in ledger.allocations() if keep)
+    tracker.require_cancel_in_time()
+    if not await try_setup.retire(tracker, keep | Slots.joined(allocations)):
+        return False
+    if not reuses and (ledger.submissions or ledger.revision):
+        tracker.ledger = try_setup.afresh(ledger)
+    return True
+
+
+def _completed(tracker: Tracker, slots: Slots) -> Slots:
+    """All the jobs that earlier tries have completed. Tells how many of ``slots`` need not be sent."""
+    completed, live = progress_of(tracker.ledger).ended.get(COMPLETED, Slots()), live_slots(tracker.ledger) & slots
+    if slots & completed or live:
+        tracker.log.info(
+            "Keeping %d completed job(s) and attaching to %d live one(s).", len(slots & completed), len(live)
+        )
+    return completed
+
+
+def _begin(ledger: Ledger, revision: str, slots: Slots, growth: Growth | None, *, large: bool) -> None:
+    ledger.revision, ledger.slots, ledger.growth, ledger.large = revision, slots, growth, large
+    ledger.next_slot = max(ledger.next_slot, max(slots, default=-1) + 1)
+    ledger.current.adopted = live_slots(ledger)
+    ledger.current.opening = ledger.current.cleared = False
 
 
 def _link(ledger: Ledger, jobs: Sequence[FrozenJob], added: Sequence[FrozenJob], completed: Slots) -> None:

@@ -6,12 +6,15 @@ from dataclasses import replace
 from itertools import chain, islice
 
 from airflow_hpc_provider._core.engine.dependencies import After, Lookahead
+from airflow_hpc_provider._core.engine.packing import demand, fitting
 from airflow_hpc_provider._core.engine.progress import SlotProgress, awaits_proposal, cancelling, stranded, unreported
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.defaults import MAX_PACKED_JOBS
+from airflow_hpc_provider._core.model.ledger import Ledger, Queue, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
-from airflow_hpc_provider._core.model.references import SubmissionRef
+from airflow_hpc_provider._core.model.packing import QueuePlan
+from airflow_hpc_provider._core.model.references import SubmissionRef, revision_of
 from airflow_hpc_provider._core.model.site import Site
-from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.model.slots import Slots, format_ranges
 from airflow_hpc_provider._core.schedulers.base import Batch
 
 # The ledger is stored before and after each round of submissions.
@@ -48,18 +51,16 @@ def _submissions(
     rules, wanted = ledger.rules, Slots(due)
     past = [sub for sub in ledger.submissions if not wanted.isdisjoint(sub.slots)]
     attempts = Counter(chain.from_iterable(sub.tried & wanted for sub in past))
-    slices, *shortages = (
-        Counter(chain.from_iterable(sub.ended_by(causes) for sub in past))
-        for causes in (rules.continue_on, *([reason] for reason in _SHORTAGES))
-    )
-    spelled: dict[int, str] = {}
+    slices = Counter(chain.from_iterable(sub.ended_by(rules.continue_on) for sub in past))
+    shortages = [Counter(chain.from_iterable(_short_of(reason, sub) for sub in past)) for reason in _SHORTAGES]
+    spelled: dict[int, tuple[Request, str]] = {}
     kinds: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for slot in due:
         job = jobs[slot]
         if id(job.request) not in spelled:
-            spelled[id(job.request)] = repr(job.request)
+            spelled[id(job.request)] = job.request, repr(job.request)
         history = tuple(count[slot] for count in (attempts, slices, *shortages)) if slot in attempts else ()
-        kinds[history, spelled[id(job.request)], job.revision, slot if job.header is not None else None].append(slot)
+        kinds[history, spelled[id(job.request)][1], job.revision, slot if job.header is not None else None].append(slot)
 
     def submission(slots: list[int], after: After) -> Submission:
         job = jobs[slots[0]]
@@ -69,13 +70,15 @@ def _submissions(
         made.revision, made.after, made.slice = job.revision, after, slices[job.slot] + 1
         if rules.warn_before and (walltime := request_in(ledger, made, job).walltime):
             made.warn_after = max(walltime - rules.warn_before, 1)
+        if rules.pack:
+            made.queue = Queue(width=fitting.width(rules, request_in(ledger, made, job)))
         return made
 
-    size = ledger.batch_limit
+    size = MAX_PACKED_JOBS if rules.pack else ledger.batch_limit
     groups = (group for alike in kinds.values() for group in split(alike))
     # Elements that wait for their namesakes cannot be renumbered.
-    fitting = ((slots, after) for slots, after in groups if len(slots) <= size or all(after.values()))
-    made = (submission(slots[at : at + size], after) for slots, after in fitting for at in range(0, len(slots), size))
+    whole = ((slots, after) for slots, after in groups if len(slots) <= size or all(after.values()))
+    made = (submission(slots[at : at + size], after) for slots, after in whole for at in range(0, len(slots), size))
     return list(islice(made, _ROUND))
 
 
@@ -84,10 +87,38 @@ def batch_of(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJo
     return Batch(submission, members, request_in(ledger, submission, members[0]))
 
 
+def queue_plan(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJob]) -> QueuePlan:
+    request = request_in(ledger, submission, jobs[min(submission.slots)])
+    awaited = {
+        slot: sub.token
+        for sub in ledger.submissions
+        if sub.token in submission.after
+        for slot, element in sub.elements().items()
+        if element in submission.after[sub.token]
+    }
+    return QueuePlan(
+        revision=revision_of(ledger, submission),
+        at=submission.submitted_at,
+        slots=format_ranges(submission.slots),
+        attempt=submission.attempt,
+        slice=submission.slice,
+        cpus=request.cpus or 1,
+        memory=request.memory or 0,
+        gpus=request.gpus or 0,
+        walltime=request.walltime or 0,
+        timeout=ledger.timeout or 0,
+        warn_after=submission.warn_after or 0,
+        parents={
+            slot: [(awaited[each], each) for each in ledger.graph.parents[slot] if each in awaited]
+            for slot in (submission.slots if awaited else ())
+        },
+    )
+
+
 def request_in(ledger: Ledger, submission: SubmissionRef, job: FrozenJob) -> Request:
     """What a job asks for in one of its attempts."""
     earlier = [sub for sub in ledger.submissions if sub.attempt < submission.attempt] if submission.attempt > 1 else ()
-    memory, time = (sum(job.slot in sub.ended.get(reason, ()) for sub in earlier) for reason in _SHORTAGES)
+    memory, time = (sum(job.slot in _short_of(reason, sub) for sub in earlier) for reason in _SHORTAGES)
     if not memory and not time:
         return job.request
     return replace(
@@ -107,7 +138,7 @@ def shares(ledger: Ledger) -> list[tuple[Submission, int | None]]:
     changes: list[tuple[Submission, int | None]] = []
     for submission in () if ledger.throttle_refusal else ledger.submissions:
         live = len(submission.live)
-        if not live:
+        if not live or submission.queue or submission.allocation:
             continue
         has = live if submission.throttle is None else min(submission.throttle, live)
         share = live if left is None else min(live, left)
@@ -142,6 +173,8 @@ def needs_worker(
         return True
     if unreported(ledger, progress) or awaits_proposal(ledger, progress):
         return True
+    if demand.allocations_due(ledger) or demand.unreleased(ledger):
+        return True
     ready = sendable(ledger, progress, throttles)
     # Each waking costs a worker some seconds, so what has become due is gathered for a poll_interval.
     rested = not gather or bool(progress.continuing) or now >= current.worked_at + ledger.rules.poll_interval
@@ -161,11 +194,15 @@ def may_probe(ledger: Ledger, site: Site, now: float) -> bool:
 def sendable(ledger: Ledger, progress: SlotProgress, throttles: bool) -> int:
     """How many of the due jobs ``max_concurrent`` lets go out."""
     limit = ledger.rules.max_concurrent
-    if limit is None or (throttles and not ledger.throttle_refusal):
+    if limit is None or ledger.rules.pack or (throttles and not ledger.throttle_refusal):
         return len(progress.due)
     live = ((len(sub.live), sub.throttle) for sub in ledger.submissions if sub.is_live)
     taken = sum(count if throttle is None else min(count, throttle) for count, throttle in live)
     return min(max(limit - taken, 0), len(progress.due))
+
+
+def _short_of(reason: str, submission: Submission) -> Slots:
+    return submission.ended_by([reason]) - submission.excused
 
 
 def _doubled(asked: int | None, times: int, ceiling: int | None) -> int | None:

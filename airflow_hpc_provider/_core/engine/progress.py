@@ -33,6 +33,8 @@ class SlotProgress:
     continuing: Slots = field(default_factory=Slots)
     #: Not in the queue, and what becomes of them is up to other jobs.
     waiting: Slots = field(default_factory=Slots)
+    #: An allocation has yet to end.
+    allocated: bool = False
 
     @property
     def unfinished(self) -> Slots:
@@ -40,7 +42,7 @@ class SlotProgress:
 
     @property
     def over(self) -> bool:
-        return not (self.due or self.waiting or self.live)
+        return not (self.due or self.waiting or self.live or self.allocated)
 
     @property
     def completed(self) -> int:
@@ -57,6 +59,7 @@ def progress_of(ledger: Ledger) -> SlotProgress:
     unseen, withdrawn = ledger.slots - settled, ledger.current.withdrawn | dropped
     ended: dict[str, Slots] = defaultdict(Slots)
     progress = SlotProgress(Slots(), Slots(), Slots(), ended, len(ledger.slots))
+    progress.allocated = any(submission.is_live for submission, _ in ledger.allocations())
     for submission in reversed(ledger.submissions):
         if not (latest := unseen & submission.tried):
             continue
@@ -91,7 +94,7 @@ def _to_run_again(ledger: Ledger, failed: Slots) -> tuple[Slots, Slots]:
     for submission in reversed(ledger.submissions) if failed else ():
         if own := failed & submission.tried:
             latest, cut = own & unseen, own & submission.ended_by(rules.continue_on)
-            void = submission.ended_by([UPSTREAM_FAILED])
+            void = submission.ended_by([UPSTREAM_FAILED]) | submission.excused
             unseen -= latest
             again |= latest & void
             retried |= latest & submission.ended_by(rules.retry_on)
@@ -166,7 +169,7 @@ def note_look(ledger: Ledger, observations: Mapping[int, Observation], now: floa
     # A cancel is sent after the first look that finds the job marked.
     sent = ledger.looked_at > (ledger.current.cancelled_at or 0)
     codes = ledger.rules.codes
-    for submission in list(ledger.watched()):
+    for submission in [each for each in ledger.watched() if not each.queue]:
         first_doubted = {slot: since for since, slots in submission.doubted.items() for slot in slots}
         doubted: dict[int, Slots] = defaultdict(Slots)
         endings: dict[tuple[str, str | None], Slots] = defaultdict(Slots)
@@ -223,8 +226,9 @@ def mark_cancelling(ledger: Ledger, slots: Set[int], now: float) -> None:
 
 def live_ids(ledger: Ledger, slots: Slots | None = None) -> str:
     """Names live jobs, all or some, as a user would look them up."""
-    live = (sub for sub in ledger.submissions if (sub.is_live if slots is None else sub.live & slots))
-    return ", ".join(sub.native_id or f"a job named *{sub.label}" for sub in live)
+    live = [sub for sub in ledger.submissions if (sub.is_live if slots is None else sub.live & slots)]
+    packed = ["the packed jobs"] if any(sub.queue for sub in live) else []
+    return ", ".join([*(sub.native_id or f"a job named *{sub.label}" for sub in live if not sub.queue), *packed])
 
 
 def stranded(ledger: Ledger) -> Slots:

@@ -8,12 +8,13 @@ from itertools import chain
 from typing import Any
 
 from airflow_hpc_provider import exceptions
+from airflow_hpc_provider._core.engine.packing import demand
 from airflow_hpc_provider._core.engine.planning import request_in
-from airflow_hpc_provider._core.engine.progress import progress_of
+from airflow_hpc_provider._core.engine.progress import progress_of, stage_status
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
-from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS, RECALLED, UPSTREAM_FAILED, status_of
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS, UPSTREAM_FAILED, status_of
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
@@ -40,12 +41,11 @@ def defused(text: str) -> str:
 
 def attempts_of(ledger: Ledger, jobs: Mapping[int, FrozenJob]) -> dict[int, list[Attempt]]:
     """By slot and oldest first, for those of the jobs that have been submitted."""
-    attempts = defaultdict(list)
+    attempts, wanted = defaultdict(list), Slots(jobs)
     for submission in ledger.submissions:
-        outcomes = submission.outcomes()
-        for slot, element in submission.elements().items():
-            if slot in jobs and (outcome := outcomes.get(slot)) != RECALLED:
-                attempts[slot].append(Attempt(jobs[slot], submission, element, outcome, slot in submission.downloaded))
+        for slot in submission.tried & wanted:
+            element, outcome = submission.slots.rank(slot), submission.outcome_of(slot)
+            attempts[slot].append(Attempt(jobs[slot], submission, element, outcome, slot in submission.downloaded))
     return dict(attempts)
 
 
@@ -62,8 +62,15 @@ def job_statuses(
 ) -> dict[int, JobStatus]:
     """For ``slots``, in their order. ``jobs`` holds at least them and their parents."""
     progress = progress_of(ledger)
-    outcomes = {slot: outcome for outcome, slots in progress.ended.items() for slot in slots}
     chosen = {slot: jobs[slot] for slot in slots}
+    outcomes = {slot: outcome for outcome, ended in progress.ended.items() for slot in ended & chosen}
+    hosts = demand.allocation_ids(ledger, Slots(chosen))
+
+    def id_of(attempt: Attempt) -> str | None:
+        if attempt.submission.is_queue:
+            return hosts.get((attempt.submission.token, attempt.job.slot))
+        return scheduler.native_id(attempt.submission, attempt.element)
+
     attempts = attempts_of(ledger, chosen)
     statuses = []
     for slot, job in chosen.items():
@@ -84,10 +91,10 @@ def job_statuses(
             fields.update(status="unknown", message="was asked to stop, which the scheduler has not confirmed")
         if attempt:
             fields.update(
-                native_id=scheduler.native_id(attempt.submission, attempt.element),
+                native_id=id_of(attempt),
                 attempts=attempt.submission.attempt,
                 metrics=_metrics(ledger, attempt, left),
-                history=[_earlier(ledger, each, left, scheduler) for each in past[:-1]],
+                history=[_earlier(ledger, each, left, id_of(each)) for each in past[:-1]],
             )
             runs = (fields["metrics"], *(each["metrics"] for each in fields["history"]))
             if hours := [each["core_hours"] for each in runs if "core_hours" in each]:
@@ -115,13 +122,31 @@ def stage_result(
 ) -> StageExecutionResult:
     """``cause`` is what ended the stage early, if something did. ``dropped`` names the jobs that do not count."""
     failed = [status for status in statuses if status.status != COMPLETED and status.name not in dropped]
-    message = "\n".join(filter(None, [cause, *(_account(ledger, failed, len(statuses)) if failed else ())]))
+    reasons = Counter(each.reason or each.status for each in failed)
+    message = "\n".join(filter(None, [cause, *(_account(ledger, failed, reasons, len(statuses)) if failed else ())]))
     return StageExecutionResult(
         stage_name=ledger.stage_name,
         success=not failed and cause is None,
         error_message=defused(message) or None,
         artifacts={f"{each.name}/{path}": value for each in statuses for path, value in each.outputs.items()},
         job_statuses=statuses,
+    )
+
+
+def large_result(
+    ledger: Ledger, failed: list[JobStatus], location: str | None, cause: str | None
+) -> StageExecutionResult:
+    """``failed`` are the first of those that did not complete."""
+    progress = progress_of(ledger)
+    reasons = Counter({outcome: len(slots) for outcome, slots in progress.ended.items() if outcome != COMPLETED})
+    account = _account(ledger, failed, reasons, progress.total) if reasons else ()
+    return StageExecutionResult(
+        stage_name=ledger.stage_name,
+        success=progress.completed == progress.total and cause is None,
+        error_message=defused("\n".join(filter(None, [cause, *account]))) or None,
+        job_statuses=failed,
+        counts=stage_status(ledger).counts,
+        results_location=location,
     )
 
 
@@ -153,10 +178,10 @@ def _blame(ledger: Ledger, jobs: Mapping[int, FrozenJob], slot: int, completed: 
     return f"comes after {jobs[min(parents)].name!r}, which did not complete" if parents else REASONS[UPSTREAM_FAILED]
 
 
-def _earlier(ledger: Ledger, attempt: Attempt, latest: JobFiles, scheduler: Scheduler) -> dict[str, Any]:
+def _earlier(ledger: Ledger, attempt: Attempt, latest: JobFiles, native_id: str | None) -> dict[str, Any]:
     left, outcome = latest.earlier.get(attempt.submission.token) or JobFiles(), str(attempt.outcome)
     return {
-        "native_id": scheduler.native_id(attempt.submission, attempt.element),
+        "native_id": native_id,
         "status": status_of(outcome),
         "reason": None if outcome == COMPLETED else outcome,
         "return_code": left.return_code,
@@ -190,10 +215,9 @@ def _metrics(ledger: Ledger, attempt: Attempt, left: JobFiles) -> dict[str, Any]
     return {key: value for key, value in figures.items() if value is not None}
 
 
-def _account(ledger: Ledger, failed: Sequence[JobStatus], total: int) -> Iterator[str]:
-    reasons = Counter(each.reason or each.status for each in failed)
+def _account(ledger: Ledger, failed: Sequence[JobStatus], reasons: Counter[str], total: int) -> Iterator[str]:
     tally = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
-    yield f"Some jobs failed in stage '{ledger.stage_name}': {len(failed)} of {total} ({tally})."
+    yield f"Some jobs failed in stage '{ledger.stage_name}': {reasons.total()} of {total} ({tally})."
     # One of each reason comes first, and the cancelled last, so that a rare cause is not buried.
     firsts = {each.reason: each for each in reversed(failed) if each.status == "failed"}
     rest = sorted(failed, key=lambda each: each.status != "failed")
@@ -212,5 +236,6 @@ def _account(ledger: Ledger, failed: Sequence[JobStatus], total: int) -> Iterato
             yield from (f"    {line}" for line in each.stderr.rstrip()[-2000:].splitlines()[-_STDERR_LINES:])
     if others := ordered[_IN_FULL:]:
         named = ", ".join(f"{each.name} ({each.reason or each.status})" for each in others[:_BY_NAME])
-        more = f", and {len(others) - _BY_NAME} more" if len(others) > _BY_NAME else ""
+        unnamed = reasons.total() - _IN_FULL - len(others[:_BY_NAME])
+        more = f", and {unnamed} more" if unnamed > 0 else ""
         yield f"- also: {named}{more}"

@@ -4,18 +4,27 @@ import contextlib
 from collections.abc import Collection, Sequence
 
 from airflow_hpc_provider._core.engine import report
+from airflow_hpc_provider._core.engine.packing import returns
+from airflow_hpc_provider._core.engine.packing.allocations import for_scheduler
 from airflow_hpc_provider._core.engine.roster import Report, Roster
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging import budget
 from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider._core.staging.packs.files import EndIndex
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 from airflow_hpc_provider.models.results import JobStatus
 
 
 async def collect(
-    roster: Roster, scheduler: Scheduler, workspace: Workspace, attempts: Sequence[Attempt], *, final: bool
+    roster: Roster,
+    scheduler: Scheduler,
+    workspace: Workspace,
+    attempts: Sequence[Attempt],
+    *,
+    final: bool,
+    index: EndIndex | None = None,
 ) -> dict[int, JobFiles]:
     """A completed job whose results cannot be used has failed after all, and may then be retried.
 
@@ -25,14 +34,14 @@ async def collect(
     attempts = sorted((each for each in attempts if each.submission.native_id), key=lambda each: each.job.index)
     if not attempts:
         return {}
-    files = dict(await scheduler.staging.collect(workspace, attempts))
+    files = await returns.collect(scheduler, workspace, ledger, attempts, index)
     # The result does not wait for mere figures.
     with contextlib.suppress(ClusterUnreachable):
-        if final:
-            await scheduler.add_usage(ledger, attempts, files)
+        if final and (plain := [each for each in attempts if not each.submission.is_queue]):
+            await scheduler.add_usage(for_scheduler(ledger), plain, files)
         repeated = {each.job.slot: each.job for each in attempts if each.submission.attempt > 1}
         earlier = [each for past in report.attempts_of(ledger, repeated).values() for each in past[:-1]]
-        records = await scheduler.staging.read_records(ledger, earlier) if earlier else {}
+        records = await returns.read_records(scheduler, ledger, earlier, index)
         for each in earlier:
             if (record := records.get((each.submission.token, each.element))) and (left := files.get(each.job.slot)):
                 left.earlier[each.submission.token] = JobFiles(

@@ -36,13 +36,19 @@ class Roster:
     """Reads each list when it is first asked for. Its changes to the ledger are for the caller to store."""
 
     def __init__(self, store: Store, ledger: Ledger) -> None:
-        self._store, self.ledger = store, ledger
+        self.store, self.ledger = store, ledger
+        #: A large stage's jobs, once ``large_manifest.load`` has fetched them.
+        self.large: Mapping[int, FrozenJob] = {}
+
+    @property
+    def jobs(self) -> Mapping[int, FrozenJob]:
+        """By slot, in the order of definition."""
+        return self.large if self.ledger.large else self.listed
 
     @functools.cached_property
-    def jobs(self) -> dict[int, FrozenJob]:
-        """By slot, in the order of definition."""
+    def listed(self) -> dict[int, FrozenJob]:
         revision, growth = self.ledger.revision, self.ledger.growth
-        text = "[]" if revision is None else self._store.read(manifest_key(revision))
+        text = "[]" if revision is None else self.store.read(manifest_key(revision))
         if text is None:
             raise HpcError("The stage's manifest has been deleted from its store. Clear the task to start afresh.")
         added = self._added(growth).read() if growth else []
@@ -64,11 +70,11 @@ class Roster:
     @functools.cached_property
     def spares(self) -> dict[str, Spare]:
         """By digest."""
-        text = self.ledger.growth and self._store.read(_spares_key(self.ledger.growth))
+        text = self.ledger.growth and self.store.read(_spares_key(self.ledger.growth))
         return {digest: Spare.model_validate(each) for digest, each in json.loads(text or "{}").items()}
 
     def add(self, jobs: Sequence[FrozenJob], *, payloads: bool) -> None:
-        growth, by_slot, named, params = self._growth, self.jobs, self.named, self.params
+        growth, by_slot, named, params = self._growth, self.listed, self.named, self.params
         self._added(growth).append(json.loads(dump_manifest(list(jobs), payloads=payloads)))
         growth.added += len(jobs)
         for job in jobs:
@@ -85,16 +91,16 @@ class Roster:
 
     def write_spares(self, growth: Growth, spares: Mapping[str, Spare]) -> None:
         stored = {digest: each.model_dump(mode="json", exclude_defaults=True) for digest, each in spares.items()}
-        self._store.write(_spares_key(growth), json.dumps(stored))
+        self.store.write(_spares_key(growth), json.dumps(stored))
 
     def discard(self, revision: str | None, growth: Growth | None) -> None:
         """Delete what the stored ledger no longer names."""
         if revision:
-            self._store.delete(manifest_key(revision))
+            self.store.delete(manifest_key(revision))
         if growth:
             self._added(growth).delete()
             self._reports(growth).delete()
-            self._store.delete(_spares_key(growth))
+            self.store.delete(_spares_key(growth))
 
     @property
     def _growth(self) -> Growth:
@@ -102,10 +108,10 @@ class Roster:
         return self.ledger.growth
 
     def _added(self, growth: Growth) -> Journal:
-        return Journal(self._store, f"jobs-{growth.id}", growth.added)
+        return Journal(self.store, f"jobs-{growth.id}", growth.added)
 
     def _reports(self, growth: Growth) -> Journal:
-        return Journal(self._store, f"reports-{growth.id}", growth.reported)
+        return Journal(self.store, f"reports-{growth.id}", growth.reported)
 
 
 def _spares_key(growth: Growth) -> str:

@@ -3,7 +3,11 @@
 import time
 from collections.abc import Mapping, Sequence
 
+from airflow_hpc_provider._core.engine import handing_out
 from airflow_hpc_provider._core.engine.carrying import carrying
+from airflow_hpc_provider._core.engine.dependencies import ANY
+from airflow_hpc_provider._core.engine.packing import demand
+from airflow_hpc_provider._core.engine.packing.allocations import workspace_for_scheduler
 from airflow_hpc_provider._core.engine.planning import batch_of, may_probe, plan, plan_ahead, sendable, shares
 from airflow_hpc_provider._core.engine.progress import SlotProgress, accept, live_slots, progress_of
 from airflow_hpc_provider._core.engine.report import defused
@@ -12,7 +16,6 @@ from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full, Not
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.outcomes import RECALLED
-from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider.exceptions import OutcomeUnknown
 
@@ -52,11 +55,14 @@ class Sender:
                 return postpone(ledger, self._scheduler.site.min_poll_interval, ledger.rules.poll_interval)
             self._tracker.draw_conclusions()
             progress = progress_of(ledger)
-            if not progress.due:
+            if not progress.due and not ledger.rules.pack:
                 ledger.current.room, ledger.current.setbacks = None, 0
             submissions = plan(ledger, progress, self._jobs, self._offer(progress), time.time())
             if not submissions and progress.waiting and not progress.due and self._may_send_ahead():
-                submissions = plan_ahead(ledger, progress, self._jobs, self._scheduler.dependencies, time.time())
+                kinds = [ANY] if ledger.rules.pack else self._scheduler.dependencies
+                submissions = plan_ahead(ledger, progress, self._jobs, kinds, time.time())
+            if not submissions and ledger.rules.pack and not self._found_full:
+                submissions = handing_out.plan_allocations(ledger, time.time())
             if not submissions:
                 return None
             ledger.submissions += submissions
@@ -67,6 +73,8 @@ class Sender:
     def _may_send_ahead(self) -> bool:
         """Not where a waiting job would take a place from one that can run, or be withdrawn at each slice."""
         ledger, scheduler = self._ledger, self._scheduler
+        if ledger.rules.pack:
+            return not (ledger.deals or ledger.rules.continue_on)
         counted = ledger.rules.max_concurrent is not None and (not scheduler.throttles or ledger.throttle_refusal)
         return bool(scheduler.dependencies) and not (counted or self._found_full or ledger.rules.continue_on)
 
@@ -93,18 +101,15 @@ class Sender:
         return again
 
     async def _send(self, submissions: Sequence[Submission]) -> None:
-        batches = [batch_of(self._ledger, submission, self._jobs) for submission in submissions]
         try:
-            async with carrying(self._scheduler, self._workspace, self._ledger, self._jobs, batches) as loaded:
-                self._workspace.save(*submissions)
-                answers = await self._scheduler.submit(self._workspace, loaded)
+            answers = await self._submit(submissions)
         except OutcomeUnknown as doubt:
             answers = {submission.token: Unknown(str(doubt)) for submission in submissions}
         answered = [(submission, answers.get(submission.token)) for submission in submissions]
         for submission, answer in answered:
             self._note(submission, answer)
         self._workspace.save()
-        self._report([batch for batch in batches if batch.submission.native_id])
+        self._report([submission for submission in submissions if submission.native_id])
         for _, answer in answered:
             if isinstance(answer, NotSent | Unknown) and answer.error:
                 raise answer.error
@@ -113,6 +118,15 @@ class Sender:
             if isinstance(answer, Full):
                 self._learn_room(len(submission.slots), answer)
                 break
+
+    async def _submit(self, submissions: Sequence[Submission]) -> Mapping[str, Answer]:
+        ledger, scheduler, workspace = self._ledger, self._scheduler, self._workspace
+        if ledger.rules.pack:
+            return await handing_out.send(scheduler, workspace, ledger, self._jobs, submissions)
+        batches = [batch_of(ledger, submission, self._jobs) for submission in submissions]
+        async with carrying(scheduler, workspace, ledger, self._jobs, batches) as loaded:
+            workspace.save(*submissions)
+            return await scheduler.submit(workspace_for_scheduler(workspace, ledger), loaded)
 
     def _note(self, submission: Submission, answer: Answer | None) -> None:
         ledger = self._ledger
@@ -125,6 +139,9 @@ class Sender:
                 submission.end(submission.live, RECALLED)
             case Rejected(reason):
                 submission.end(submission.live, "rejected", reason)
+                if submission.allocation:
+                    submission.allocation.held, submission.allocation.released = {}, True
+                    ledger.current.barren = demand.MOST_BARREN
             case Unknown(reason, error):
                 if error is None:
                     self._tracker.log.warning("%s Looking the job up by its token.", sentence(reason))
@@ -139,6 +156,8 @@ class Sender:
         """How many jobs to send next."""
         current, ceiling = self._ledger.current, self._scheduler.site.max_submitted
         ready, live = sendable(self._ledger, progress, self._scheduler.throttles), len(progress.live)
+        if self._ledger.rules.pack:
+            return ready
         if ready and self._growth and current.room is not None and current.room <= live:
             current.room, self._growth = live + self._growth, 2 * self._growth
         if ceiling and live + ready > ceiling:
@@ -151,6 +170,10 @@ class Sender:
     def _learn_room(self, refused: int, full: Full) -> None:
         """A site that does not say how much room it has is offered half of what is in doubt, until none is."""
         ledger, current = self._ledger, self._ledger.current
+        if ledger.rules.pack:
+            self._found_full = True
+            self._tracker.log.info("%s The allocation will be sent when there is room.", sentence(full.reason))
+            return postpone(ledger, ledger.rules.poll_interval, 8 * ledger.rules.poll_interval)
         if current.room is None:
             self._tracker.log.info("%s The rest will be fed in as room appears.", sentence(full.reason))
         free = min(refused if full.room is None else full.room, refused - 1)
@@ -159,15 +182,20 @@ class Sender:
         self._growth, self._searching, self._found_full = 0, full.room is None, True
         current.probe_at = time.time() + ledger.rules.poll_interval * 2 ** min(current.setbacks, 3)
         current.setbacks += not free
+        return None
 
-    def _report(self, sent: Sequence[Batch]) -> None:
-        if count := sum(len(batch.jobs) for batch in sent):
-            self._tracker.observer.submitted(self._ledger, count)
-            attempt = max(batch.submission.attempt for batch in sent)
-            self._tracker.log.info(
-                "Submitted %s to %s as %s%s.",
-                f"job {defused(sent[0].jobs[0].name)!r}" if count == 1 else f"{count} jobs",
-                self._scheduler.title,
-                ", ".join(str(batch.submission.native_id) for batch in sent),
-                f" (attempt {attempt})" if attempt > 1 else "",
-            )
+    def _report(self, sent: Sequence[Submission]) -> None:
+        if not sent:
+            return
+        log, title, ids = self._tracker.log, self._scheduler.title, ", ".join(str(each.native_id) for each in sent)
+        if sent[0].allocation:
+            log.info("Asked %s for %s: %s.", title, "an allocation" if len(sent) == 1 else "allocations", ids)
+            return
+        count, attempt = sum(len(each.slots) for each in sent), max(each.attempt for each in sent)
+        self._tracker.observer.submitted(self._ledger, count)
+        what = f"job {defused(self._jobs[min(sent[0].slots)].name)!r}" if count == 1 else f"{count} jobs"
+        again = f" (attempt {attempt})" if attempt > 1 else ""
+        if sent[0].queue:
+            log.info("Queued %s for the allocations%s.", what, again)
+        else:
+            log.info("Submitted %s to %s as %s%s.", what, title, ids, again)

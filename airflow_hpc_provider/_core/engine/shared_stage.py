@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Set
 from pathlib import Path
 
 from airflow_hpc_provider._core.engine import growing, report
+from airflow_hpc_provider._core.engine.large import large_results
 from airflow_hpc_provider._core.engine.progress import awaits_proposal, progress_of, stage_status
 from airflow_hpc_provider._core.engine.roster import Report
 from airflow_hpc_provider._core.engine.stage import Declare, Stage
@@ -18,6 +19,7 @@ from airflow_hpc_provider._core.engine.timetable import FIRST_LOOK
 from airflow_hpc_provider._core.engine.tracker import Log, Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.model.defaults import MAX_JOBS
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Growth, Ledger
 from airflow_hpc_provider._core.model.references import SubmissionRef
@@ -94,13 +96,29 @@ class SharedStage(Stage):
     async def read_ended(self) -> None:
         """So that ``statuses`` knows what the ended jobs left. An outage only puts that off."""
         async with self._holding():
-            if not self.ledger.current.opening and self.ledger.current.stalled_since is None:
+            if not (self.ledger.current.opening or self.ledger.large) and self.ledger.current.stalled_since is None:
                 with contextlib.suppress(ClusterUnreachable):
                     await self._read_ended()
                 if self._watching and self.tracker.needs_worker():
                     self.stop_watching()
 
+    async def slots_named(self, job_id: str) -> list[int]:
+        await self.load_jobs()
+        return [slot for slot, job in self.jobs.items() if job_id in (report.job_id(self.ledger, job), job.name)]
+
+    async def read_job(self, job_id: str) -> list[JobStatus]:
+        """Of a large stage, which keeps no job's status at hand."""
+        async with self._holding():
+            return await large_results.read(
+                self.roster, self._scheduler, self._workspace(), await self.slots_named(job_id)
+            )
+
     def _start_reporting(self) -> None:
+        if self.ledger.large:
+            raise InvalidStage(
+                f"A stage of over {MAX_JOBS:,} jobs takes no more, and gives its verdicts only at its end. Use "
+                "get_stage_results and iter_results."
+            )
         if self.ledger.growth is None:
             self.stop_watching()
             self.ledger.growth, self._files = Growth(), {}

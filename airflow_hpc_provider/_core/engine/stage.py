@@ -6,8 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from airflow_hpc_provider._core.engine import growing, report, results
+from airflow_hpc_provider._core.engine import dealing, growing, report, results
+from airflow_hpc_provider._core.engine.large import large_manifest, large_results
 from airflow_hpc_provider._core.engine.manifest_setup import open_try
+from airflow_hpc_provider._core.engine.packing import demand, returns
+from airflow_hpc_provider._core.engine.packing.allocations import for_scheduler
 from airflow_hpc_provider._core.engine.progress import (
     awaits_proposal,
     mark_cancelling,
@@ -47,6 +50,9 @@ class Stage:
         self._roster: Roster | None = None
         #: What has been read of ended attempts before the stage's end, by token and slot.
         self._files: dict[tuple[str, int], JobFiles] = {}
+        #: Of a large stage that has been collected: its first failures, and where all its results are.
+        self._failures: list[JobStatus] = []
+        self._location: str | None = None
 
     @property
     def ledger(self) -> Ledger:
@@ -59,7 +65,7 @@ class Stage:
         return self._roster
 
     @property
-    def jobs(self) -> dict[int, FrozenJob]:
+    def jobs(self) -> Mapping[int, FrozenJob]:
         return self.roster.jobs
 
     def save(self, *sending: SubmissionRef) -> None:
@@ -80,8 +86,14 @@ class Stage:
             await self._watch()
         return result
 
+    async def load_jobs(self) -> None:
+        """Until then, a large stage seems to have none."""
+        await large_manifest.load(self.roster, self._scheduler)
+
     def statuses(self, *, whole: bool = False) -> list[JobStatus]:
         """With all that has been read so far. For ``whole`` ones, a job counts as running until it has been read."""
+        if self.ledger.large:
+            return []
         known = {each.slot: each.status for each in self.roster.reports}
         rest = {slot: job for slot, job in self.jobs.items() if slot not in known}
         known |= report.job_statuses(self.ledger, self.jobs, rest, self._read(rest), self._scheduler)
@@ -111,7 +123,8 @@ class Stage:
             return
         self.archive(result)
         try:
-            await self._scheduler.staging.remove(self.ledger)
+            returns.remove(self._scheduler, self.ledger)
+            await self._scheduler.staging.remove(for_scheduler(self.ledger))
         except HpcError as error:
             self.tracker.log.warning("The stage's files were not removed: %s", error)
 
@@ -124,7 +137,7 @@ class Stage:
         files: Mapping[int, JobFiles] = {}
         if confirmed and patience is None:
             with contextlib.suppress(HpcError, TimeoutError):
-                files = await asyncio.wait_for(self._collect(), _LAST_COLLECT)
+                files = await asyncio.wait_for(self._collect(whole=False), _LAST_COLLECT)
         return self._result(files, cause)
 
     async def _watch(self) -> None:
@@ -160,6 +173,7 @@ class Stage:
                 self.tracker.log.info("%s Jobs will be sent as others end instead.", ledger.throttle_refusal)
                 mark_cancelling(ledger, held, time.time())
             while True:
+                await dealing.release_ended(self._scheduler, self._workspace(), ledger)
                 self.tracker.draw_conclusions()
                 await self._settle()
                 if declare and awaits_proposal(ledger, progress_of(ledger)):
@@ -168,7 +182,9 @@ class Stage:
                 if progress.due and ledger.after and not self._scheduler.staging.shares_files:
                     # A parent's files may not have come back, which only reading them shows.
                     await self._read_ended()
-                if progress.due or progress.waiting or ledger.unconfirmed():
+                if progress.due or ledger.unconfirmed():
+                    await self.load_jobs()
+                if progress.due or progress.waiting or ledger.unconfirmed() or demand.allocations_due(ledger):
                     await Sender(self.tracker, self._workspace(), self.jobs).send_due()
                     progress = progress_of(ledger)
                 unanswered = awaits_proposal(ledger, progress)
@@ -252,8 +268,14 @@ class Stage:
         attempts = report.latest_attempts(self.ledger, jobs) if self._files else ()
         return {e.job.slot: left for e in attempts if (left := self._files.get((e.submission.token, e.job.slot)))}
 
-    async def _collect(self) -> Mapping[int, JobFiles]:
+    async def _collect(self, *, whole: bool = True) -> Mapping[int, JobFiles]:
         """All jobs without a report together, so that they share the limits of a stage fairly."""
+        if self.ledger.large:
+            await self.load_jobs()
+            reader = self.roster, self._scheduler, self._workspace()
+            self._location = await large_results.write(*reader) if whole else None
+            self._failures = await large_results.read(*reader, large_results.first_failures(self.roster))
+            return {}
         jobs = {slot: self.jobs[slot] for slot in self.ledger.slots - self.ledger.settled}
         attempts = report.latest_attempts(self.ledger, jobs)
         files = await results.collect(self.roster, self._scheduler, self._workspace(), attempts, final=True)
@@ -262,6 +284,8 @@ class Stage:
 
     def _result(self, files: Mapping[int, JobFiles], cause: str | None = None) -> StageExecutionResult:
         ledger, roster = self.ledger, self.roster
+        if ledger.large:
+            return report.large_result(ledger, self._failures, self._location, cause)
         reports = {each.slot: each for each in roster.reports if each.slot in ledger.slots}
         rest = {slot: job for slot, job in self.jobs.items() if slot not in reports}
         own = report.job_statuses(ledger, self.jobs, rest, files, self._scheduler)

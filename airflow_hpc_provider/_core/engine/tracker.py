@@ -7,6 +7,7 @@ from collections.abc import Mapping, Set
 from typing import Any, Protocol
 
 from airflow_hpc_provider._core.engine.dependencies import withdraw_descendants
+from airflow_hpc_provider._core.engine.packing import demand, looking
 from airflow_hpc_provider._core.engine.planning import cancel_overdue, needs_worker
 from airflow_hpc_provider._core.engine.progress import accept, cancelling, live_ids, live_slots, progress_of, withdraw
 from airflow_hpc_provider._core.engine.watcher import Watcher
@@ -72,9 +73,10 @@ class Tracker:
             withdraw_descendants(ledger, time.time())
         if ledger.rules.fail_fast and not ledger.current.opening and ledger.current.withdrawn != ledger.slots:
             progress = progress_of(ledger)
-            if progress.hopeless and not progress.over:
+            if progress.hopeless and progress.unfinished:
                 self.log.warning("Too many jobs have failed and fail_fast is set, so the rest are cancelled.")
                 withdraw(ledger, ledger.slots, time.time())
+        demand.conclude(ledger, time.time())
 
     async def until_worker_is_needed(self) -> None:
         """Waits outages out, up to the site's limit."""
@@ -116,7 +118,7 @@ class Tracker:
 
     async def find(self, submission: Submission, *, abandon: bool) -> Accepted | Unknown | None:
         """Look up a submission whose reply was lost, and write what is found into the ledger."""
-        found = await self.watcher.scheduler.find(self.ledger, submission, abandon=abandon)
+        found = await looking.find(self.watcher.scheduler, self.ledger, submission, abandon=abandon)
         if isinstance(found, Accepted):
             accept(submission, found)
         elif found is None and abandon:
@@ -137,7 +139,8 @@ class Tracker:
         if not cancelling(ledger):
             return True
         marked = [(sub, sub.cancelling & sub.live) for sub in ledger.submissions if sub.cancelling]
-        count, why = len(cancelling(ledger)), "the scheduler still lists them"
+        allocations = Slots.joined(submission.slots for submission, _ in ledger.allocations())
+        count, why = len(cancelling(ledger) - allocations), "the scheduler still lists them"
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience or max(2 * site.grace_period, 30)):
                 why = await self._confirm_cancel() or why

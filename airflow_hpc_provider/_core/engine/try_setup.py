@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
-import secrets
+import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from airflow_hpc_provider._core.engine.packing import fitting
 from airflow_hpc_provider._core.engine.progress import cancelling, live_slots, mark_cancelling
 from airflow_hpc_provider._core.engine.tracker import Tracker
-from airflow_hpc_provider._core.model.defaults import job_specs, without_collecting
+from airflow_hpc_provider._core.model.defaults import MAX_JOBS, job_specs, without_collecting
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.ledger import Ledger, Rules, Try
 from airflow_hpc_provider._core.model.manifest import FrozenJob
@@ -18,7 +19,8 @@ from airflow_hpc_provider._core.model.specs import PolicySpec
 from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.sources import dependencies
-from airflow_hpc_provider._core.sources.freeze import freeze
+from airflow_hpc_provider._core.sources.freeze import Part, freeze
+from airflow_hpc_provider._core.sources.inputs import Inputs
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.models.results import Progress
@@ -37,36 +39,55 @@ class Declaration:
     single: bool = False
     reuse_completed: bool = False
     propose: Callable[[Progress], object] | None = None
+    #: Gives the jobs instead, each time that it is called.
+    jobs_from: Callable[[], object] | None = None
 
-    def rules(self) -> Rules:
+    def rules(self, scheduler: Scheduler) -> Rules:
         policy = validated(PolicySpec, {} if self.policy is None else self.policy, "The policy")
         if self.propose is not None and not callable(self.propose):
             raise InvalidStage("propose must be a function, which takes a Progress and returns a list of jobs.")
         if self.propose and policy.fail_fast:
             raise InvalidStage("fail_fast cannot be used with propose. Raise StopStage in propose instead.")
-        return Rules(**dict(policy))
+        rules = Rules(**dict(policy) | {"pack": None})
+        if policy.pack is None and policy.max_allocations > 1:
+            raise InvalidStage("max_allocations is for packed jobs. Say in policy.pack what each allocation asks for.")
+        return rules if policy.pack is None else fitting.with_pack(rules, policy.pack, scheduler, self.job_defaults)
 
     async def frozen(
-        self, scheduler: Scheduler, storage: Storage, rules: Rules, known: Mapping[str, FrozenJob]
+        self,
+        scheduler: Scheduler,
+        storage: Storage,
+        rules: Rules,
+        known: Mapping[str, FrozenJob],
+        part: Part | None = None,
     ) -> list[FrozenJob]:
         """``known`` are the jobs that the stage already has."""
-        staging = scheduler.staging
+        staging, part = scheduler.staging, part or Part(len(known), MAX_JOBS, Inputs(storage))
 
         def admit(job: FrozenJob) -> None:
-            scheduler.admit(job)
+            if rules.pack:
+                fitting.admit(job, rules.pack, scheduler)
+            else:
+                scheduler.admit(job)
             _require_sliceable(job, rules, staging.shares_files)
 
         def make() -> list[FrozenJob]:
-            jobs = freeze(specs, storage, scripts, admit, single=self.single, remote_inputs=inputs, known=known)
+            jobs = freeze(
+                specs, storage, scripts, admit, single=self.single, remote_inputs=inputs, known=known, part=part
+            )
             dependencies.check_and_digest(jobs, known)
             if not staging.shares_files:
-                dependencies.bring_home(jobs, known, scheduler.admit)
+                dependencies.bring_home(jobs, known, admit)
             for job in jobs if self.propose else ():
                 job.params = job.definition.params
+            if rules.pack:
+                fitting.require_few(jobs)
             return jobs
 
         with without_collecting():
-            declared = job_specs(self.jobs, scheduler.site.job_defaults, self.job_defaults, first=len(known))
+            declared = job_specs(
+                self.jobs, scheduler.site.job_defaults, self.job_defaults, first=part.first, limit=part.limit
+            )
             specs = list(map(staging.complete, declared))
             patterns = sorted({spec.remote_script for spec in specs if spec.remote_script})
             scripts = await staging.read_scripts(patterns) if patterns else {}
@@ -92,12 +113,10 @@ def _require_sliceable(job: FrozenJob, rules: Rules, shares_files: bool) -> None
 
 def keeps_payloads_in_manifest(scheduler: Scheduler, rules: Rules, jobs: Sequence[FrozenJob]) -> bool:
     """They are needed for each submission, or else to pack a job again with the files that are carried to it."""
-    carried = not scheduler.staging.shares_files and (rules.continue_on or any(job.definition.links for job in jobs))
+    carried = not scheduler.staging.shares_files and (
+        rules.continue_on or rules.pack or any(job.definition.links for job in jobs)
+    )
     return bool(carried) or not scheduler.staging.keeps_payloads
-
-
-def new_revision() -> str:
-    return secrets.token_hex(4)
 
 
 def begin_try(ledger: Ledger, current: Try) -> None:
@@ -113,7 +132,7 @@ def begin_try(ledger: Ledger, current: Try) -> None:
 def afresh(ledger: Ledger) -> Ledger:
     """A new stage for the same task and try."""
     current = ledger.current.model_copy(update={"cleared": False, "cancelled_at": None})
-    kept = ("stage_name", "scheduler", "conn_id", "origin", "rules", "single", "working_dir")
+    kept = ("stage_name", "scheduler", "conn_id", "origin", "rules", "single", "working_dir", "deals")
     return Ledger(current=current, **{field: getattr(ledger, field) for field in kept})
 
 
@@ -143,18 +162,16 @@ def _reconsider_lost(ledger: Ledger) -> None:
     for submission in reversed(ledger.submissions):
         if lost := submission.ended.get("lost", Slots()) - later:
             submission.revive(lost)
-            submission.doubted[0] = lost
+            submission.doubted = {} if submission.queue else {0: lost}
+            if submission.allocation:
+                submission.allocation.released = False
         later |= submission.slots
 
 
-def assign_slots(ledger: Ledger, jobs: Sequence[FrozenJob], earlier: Mapping[str, int]) -> None:
+def slots_for(ledger: Ledger, digests: Iterable[str], earlier: Mapping[str, int]) -> Iterator[int]:
     """An unchanged job keeps its slot, and with it its attempts and its folder."""
-    following = ledger.next_slot
-    for job in jobs:
-        if job.digest in earlier:
-            job.slot = earlier[job.digest]
-        else:
-            job.slot, following = following, following + 1
+    following = itertools.count(ledger.next_slot)
+    return (earlier[digest] if digest in earlier else next(following) for digest in digests)
 
 
 async def retire(tracker: Tracker, keep: Slots) -> bool:

@@ -7,19 +7,21 @@ import math
 import random
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
 
 from airflow_hpc_provider._core.engine import timetable
+from airflow_hpc_provider._core.engine.packing import looking
+from airflow_hpc_provider._core.engine.packing.allocations import for_scheduler
 from airflow_hpc_provider._core.engine.planning import shares
-from airflow_hpc_provider._core.engine.progress import cancelling, note_look
+from airflow_hpc_provider._core.engine.progress import cancelling
 from airflow_hpc_provider._core.engine.timetable import Appointment
 from airflow_hpc_provider._core.model.faults import AccessDenied
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest, Look, Observation
-from airflow_hpc_provider._core.schedulers.base import Cancel, Scheduler
+from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 _LONGEST_BACKOFF = 60
@@ -159,7 +161,7 @@ class Watcher:
             asked, self._log_requests, self._log_reading = self._log_requests, [], None
             self._logs_overdue_at = time.time() + _WAIT_FOR_LOGS
             try:
-                return await self.scheduler.staging.read_logs(asked)
+                return await looking.read_logs(self.scheduler, asked)
             except Exception:
                 return [None] * len(asked)
             finally:
@@ -200,7 +202,7 @@ class Watcher:
             # Those that were just served count too: most are only on their way back.
             requests = {request.ledger.stage_id: request for request in (*self._last_served, *self._requests)}.values()
             young = [
-                request.ledger
+                for_scheduler(request.ledger)
                 for request in requests
                 if began < request.when.young_until and not request.answer.cancelled()
             ]
@@ -226,9 +228,8 @@ class Watcher:
         del self._requests[: self._width]
         began = time.time()
         try:
-            looks = list(
-                zip(requests, await self.scheduler.poll([request.ledger for request in requests]), strict=True)
-            )
+            found = await looking.poll(self.scheduler, [request.ledger for request in requests])
+            looks = list(zip(requests, found, strict=True))
         except Exception as error:
             self._polled_at = time.time()
             if isinstance(error, HpcError):
@@ -257,7 +258,7 @@ class Watcher:
             ledger = request.ledger
             try:
                 if isinstance(look, dict) and not request.answer.done():
-                    note_look(ledger, look, self._polled_at, self.scheduler.site.grace_period)
+                    looking.note(ledger, look, self._polled_at, self.scheduler.site.grace_period)
                     moves = shares(ledger) if self.scheduler.throttles and not ledger.current.opening else ()
                     if due := [(ledger, sub, share) for sub, share in moves if sub.native_id]:
                         held[request], changes[request] = look, due
@@ -282,9 +283,7 @@ class Watcher:
         """Whatever fails here is tried again after the next look."""
 
         async def cancel(requests: list[_Request]) -> None:
-            await self.scheduler.cancel(
-                [each for request in requests for each in _cancels(request.ledger, held[request])]
-            )
+            await looking.cancel(self.scheduler, [(request.ledger, held[request]) for request in requests])
 
         async def throttle(requests: list[_Request]) -> None:
             moves = [change for request in requests for change in changes[request]]
@@ -312,14 +311,6 @@ class Watcher:
         self._denial = error if isinstance(error, AccessDenied) else None
         pause = min(site.min_poll_interval * 1.5 ** min(self._failures, 30), _LONGEST_BACKOFF) * random.uniform(0.8, 1)
         self._quiet_until = time.time() + (_AFTER_DENIAL if self._denial else pause)
-
-
-def _cancels(ledger: Ledger, look: dict[int, Observation]) -> Iterator[Cancel]:
-    for submission in ledger.watched():
-        if submission.cancelling & submission.live:
-            live = {slot: look[slot] for slot in submission.live if slot in look and look[slot].is_live}
-            seen = {slot: live[slot] for slot in live.keys() & submission.cancelling}
-            yield Cancel(ledger, submission, seen, len(seen) == len(live))
 
 
 async def _grant_all(requests: list[_Request], error: Exception) -> None:

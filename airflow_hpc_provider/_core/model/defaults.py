@@ -10,21 +10,20 @@ from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider.exceptions import InvalidStage
 
 MAX_JOBS = 50_000
+MAX_PACKED_JOBS = 1_000_000
 
 _LIST_FIELDS = ("setup", "inputs", "outputs", "after")
 
 
-def job_specs(jobs: object, *defaults: object, first: int = 0) -> list[JobSpec]:
+def job_specs(jobs: object, *defaults: object, first: int = 0, limit: int = MAX_JOBS) -> list[JobSpec]:
     """Validate ``jobs`` on top of ``defaults``, of which the later outrank the earlier. ``first`` is an index."""
     if isinstance(jobs, str | bytes) or not isinstance(jobs, Sequence):
         raise InvalidStage(
             f"jobs must be a list of jobs, not {type(jobs).__name__}. Use job= for one job, and pass an "
             "upstream task's output itself, as a Jinja template would turn it into text."
         )
-    require_stage_size(first + len(jobs))
-    base: dict[str, Any] = {}
-    for layer in defaults:
-        base = _layered(base, _mapping({} if layer is None else layer, "job_defaults"))
+    require_stage_size(first + len(jobs), limit)
+    base = merged_defaults(*defaults)
     shared = validated(ResourcesSpec, base.get("resources") or {}, "resources in job_defaults")
     specs = []
     with without_collecting():
@@ -36,11 +35,19 @@ def job_specs(jobs: object, *defaults: object, first: int = 0) -> list[JobSpec]:
     return specs
 
 
-def require_stage_size(count: int) -> None:
-    if count > MAX_JOBS:
+def merged_defaults(*defaults: object) -> dict[str, Any]:
+    base: dict[str, Any] = {}
+    for layer in defaults:
+        base = _layered(base, _mapping({} if layer is None else layer, "job_defaults"))
+    return base
+
+
+def require_stage_size(count: int, limit: int = MAX_JOBS) -> None:
+    if count > limit:
+        packing = "" if limit > MAX_JOBS else f" With policy.pack and jobs_from, it can hold {MAX_PACKED_JOBS:,}."
         raise InvalidStage(
-            f"A stage holds at most {MAX_JOBS:,} jobs, and this one has {count:,}. Split it with .expand(), "
-            "or give each job more work."
+            f"A stage holds at most {limit:,} jobs, and this one has {count:,} or more. Split it with .expand(), "
+            f"or give each job more work.{packing}"
         )
 
 

@@ -3,8 +3,8 @@
 It is stored before each submission and handed to the trigger, so it holds no secret and no script, and
 it grows with submissions, not with jobs. Times are seconds since the epoch.
 
-A field at its default is not stored, so changing a default changes the format. Format 2 only adds fields, and a
-stage that needs none of them is still stored as format 1, which triggerers that await their upgrade can read.
+A field at its default is not stored, so changing a default changes the format. Formats 2 and 3 only add fields. A
+stage is stored in the lowest that has what it needs, so that triggerers which await their upgrade can read it.
 """
 
 import functools
@@ -17,11 +17,16 @@ from pydantic import BaseModel, Field, ValidationError
 
 from airflow_hpc_provider._core.model.faults import UnknownFormat, require_format
 from airflow_hpc_provider._core.model.graph import Graph
+from airflow_hpc_provider._core.model.manifest import Request
 from airflow_hpc_provider._core.model.outcomes import RECALLED, RETRIED_BY_DEFAULT
 from airflow_hpc_provider._core.model.slots import Slots
 
-FORMAT = 2
+FORMAT = 3
 _MOST_NOTES = 200
+
+
+def new_revision() -> str:
+    return secrets.token_hex(4)
 
 
 class Rules(BaseModel):
@@ -40,6 +45,8 @@ class Rules(BaseModel):
     continue_on: tuple[str | int, ...] = ()
     max_slices: int = 100
     warn_before: int | None = None
+    pack: Request | None = None
+    max_allocations: int = 1
 
     @property
     def codes(self) -> set[int]:
@@ -53,6 +60,34 @@ class _Noted(BaseModel):
 
     def note(self, handle: dict[str, Any]) -> None:
         self.handle = handle
+
+
+class Queue(BaseModel):
+    """Makes a submission one of packed jobs, which the scheduler never sees: allocations take them."""
+
+    #: How many of them one allocation runs at once.
+    width: int
+    #: Jobs that an allocation's end has cut off, and that run again without spending a retry.
+    excused: Slots = Field(default_factory=Slots)
+
+
+class Allocation(BaseModel):
+    """Makes a submission an allocation. It has one slot, which is in no manifest."""
+
+    #: The revision that has its runner.
+    tools: str
+    #: The jobs that it has claimed or was dealt, by their queue's token.
+    held: dict[str, Slots] = Field(default_factory=dict)
+    #: How far each runner's events have been read, and the runners that have said goodbye.
+    read: dict[str, int] = Field(default_factory=dict)
+    gone: list[str] = Field(default_factory=list)
+    note: str | None = None
+    #: A job has finished in it.
+    fruitful: bool = False
+    #: It was ended early through no fault of its jobs.
+    interrupted: bool = False
+    #: It has ended, and none of its jobs is live any more.
+    released: bool = False
 
 
 class Submission(_Noted):
@@ -76,6 +111,8 @@ class Submission(_Noted):
     slice: int = 1
     #: The seconds after which its jobs are warned of their walltime.
     warn_after: int | None = None
+    queue: Queue | None = None
+    allocation: Allocation | None = None
 
     running: Slots = Field(default_factory=Slots)
     #: Jobs by outcome. An ending is final.
@@ -98,6 +135,14 @@ class Submission(_Noted):
         return f"hpc-{self.token}"
 
     @property
+    def is_queue(self) -> bool:
+        return self.queue is not None
+
+    @property
+    def excused(self) -> Slots:
+        return self.queue.excused if self.queue else Slots()
+
+    @property
     def live(self) -> Slots:
         return functools.reduce(Slots.__sub__, self.ended.values(), self.slots) if self.ended else Slots(self.slots)
 
@@ -116,6 +161,9 @@ class Submission(_Noted):
 
     def outcomes(self) -> dict[int, str]:
         return {slot: outcome for outcome, slots in self.ended.items() for slot in slots}
+
+    def outcome_of(self, slot: int) -> str | None:
+        return next((outcome for outcome, slots in self.ended.items() if slot in slots), None)
 
     def ended_by(self, causes: Iterable[str | int]) -> Slots:
         """The jobs that ended for one of these reasons, or with one of these exit codes."""
@@ -170,6 +218,9 @@ class Try(BaseModel):
     unreadable_since: float | None = None
     worked_at: float = 0
     trigger_crashes: int = 0
+    #: How many allocations in a row have finished no job; and when that was too many, the jobs' outcome and note.
+    barren: int = 0
+    gave_up: tuple[str, str] | None = None
 
 
 class Growth(BaseModel):
@@ -223,6 +274,10 @@ class Ledger(_Noted):
     archived: bool = False
     #: Its files were to be removed, but the result points to some of them.
     pinned: bool = False
+    #: It has too many jobs for Airflow, so its manifest and results are in the stage folder.
+    large: bool = False
+    #: Its allocations share no folder with us, so each is dealt its jobs beforehand.
+    deals: bool = False
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -244,6 +299,11 @@ class Ledger(_Noted):
         return self.growth is not None or bool(self.rules.continue_on)
 
     @property
+    def packs(self) -> bool:
+        """Also if only an earlier try did."""
+        return self.rules.pack is not None or any(sub.queue or sub.allocation for sub in self.submissions)
+
+    @property
     def settled(self) -> Slots:
         return Slots.joined(self.growth.settled.values()) if self.growth else Slots()
 
@@ -262,6 +322,9 @@ class Ledger(_Noted):
         """The submissions that the scheduler is known to have, and that have not wholly ended."""
         return (sub for sub in self.submissions if sub.native_id is not None and sub.is_live)
 
+    def allocations(self) -> list[tuple[Submission, Allocation]]:
+        return [(sub, sub.allocation) for sub in self.submissions if sub.allocation]
+
     def unconfirmed(self) -> list[Submission]:
         """The submissions that may or may not have reached the scheduler."""
         return [sub for sub in self.submissions if sub.native_id is None and sub.is_live]
@@ -269,7 +332,10 @@ class Ledger(_Noted):
     def dump(self) -> dict[str, Any]:
         rules = self.rules
         newer = self.after or self.is_eager or rules.codes or rules.warn_before
-        return {"version": FORMAT if newer else 1, **self.model_dump(mode="json", exclude_defaults=True)}
+        return {
+            "version": 3 if self.packs else 2 if newer else 1,
+            **self.model_dump(mode="json", exclude_defaults=True),
+        }
 
     @classmethod
     def load(cls, stored: object) -> Self:

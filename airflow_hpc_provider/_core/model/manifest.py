@@ -59,8 +59,9 @@ class Link:
     source: str
     path: str
     job: str | None = None
-    #: That job's, once it has one.
+    #: That job's, once it has a slot; and its ``working_dir``.
     slot: int | None = None
+    folder: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -284,3 +284,5 @@ class PolicySpec(Strict):
     continue_on: _Causes = ()
     max_slices: PositiveInt = 100
     warn_before: Walltime | None = None
+    pack: ResourcesSpec | None = None
+    max_allocations: Annotated[int, Field(gt=0, le=1000)] = 1

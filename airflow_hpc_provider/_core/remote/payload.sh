@@ -170,7 +170,7 @@ if [ -n "$hpc_image" ]; then
         echo "airflow-hpc: resources.image needs apptainer, which is not on this node's PATH; load it in setup" >&2
         exit 127
     }
-    hpc_argv=("$hpc_runtime" exec ${hpc_gpus:+--nv} --bind "${hpc_job%/*/*}" --bind "$PWD" --pwd "$PWD"
+    hpc_argv=("$hpc_runtime" exec ${hpc_gpus:+--nv} --bind "${hpc_job%/*/*}" --bind "${0%/*}" --bind "$PWD" --pwd "$PWD"
         "${hpc_inputs[@]}" "$hpc_image" "${hpc_argv[@]}")
 fi
 exec "${hpc_argv[@]}" "${hpc_args[@]}"

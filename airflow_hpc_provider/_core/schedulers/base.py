@@ -15,6 +15,7 @@ from airflow_hpc_provider._core.model.rehearsal import Rehearsal
 from airflow_hpc_provider._core.model.site import Endpoint, Site
 from airflow_hpc_provider._core.schedulers.lookup import Lookup
 from airflow_hpc_provider._core.staging.base import Staging, Workspace
+from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider._core.transports.base import Transport
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 
@@ -58,6 +59,12 @@ class Scheduler(ABC):
     #: For sensors: the way to anybody's jobs, and to the cluster's files.
     lookup: Lookup | None = None
     transport: Transport | None = None
+    #: It starts a job's ``image`` itself. Otherwise the payload's script does, with Apptainer.
+    starts_images = False
+    #: Shell words that run a command once on each node of an allocation, where we know how.
+    on_each_node: str | None = None
+    #: Why its jobs cannot be packed, and what to do.
+    cannot_pack: str | None = None
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.site = endpoint.settings(Site)
@@ -101,6 +108,11 @@ class Scheduler(ABC):
         """Let go of connections."""
 
     # The rest is optional.
+
+    @property
+    def shared_folder(self) -> SharedFolder | None:
+        """The stage folder, if its jobs see it."""
+        return self.staging if isinstance(self.staging, SharedFolder) and self.staging.shares_files else None
 
     async def extend(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
         """As ``prepare``, for more jobs of a stage that has been prepared. The earlier revisions stay in use."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.manifest import FrozenJob, Link
 from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider._core.sources.inputs import digest_of
 from airflow_hpc_provider.exceptions import InvalidStage
@@ -63,10 +63,13 @@ def bring_home(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob], admit:
 def bind(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> None:
     """Once the jobs have their slots, tell each where its parents' files will be."""
     named = _named(jobs, known)
+
+    def bound(link: Link) -> Link:
+        return replace(link, slot=named[link.job].slot, folder=named[link.job].working_dir) if link.job else link
+
     for job in jobs:
         if job.after and (payload := job.definition).links:
-            links = (replace(each, slot=named[each.job].slot) if each.job else each for each in payload.links)
-            job.payload = replace(payload, links=tuple(links))
+            job.payload = replace(payload, links=tuple(map(bound, payload.links)))
 
 
 def edges(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> Iterator[tuple[int, int]]:

@@ -4,9 +4,9 @@ import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
-from airflow_hpc_provider._core.model.defaults import require_stage_size
+from airflow_hpc_provider._core.model.defaults import MAX_JOBS, require_stage_size
 from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Link, Payload, Request
 from airflow_hpc_provider._core.model.specs import MAX_PARAMS_IN_ALL, InputSpec, JobSpec
 from airflow_hpc_provider._core.model.units import show_size
@@ -18,6 +18,14 @@ from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage
 
 
+class Part(NamedTuple):
+    """Of a stage that is frozen piece by piece: the index at which it begins, and the files that have been read."""
+
+    first: int
+    limit: int
+    inputs: Inputs
+
+
 def freeze(
     specs: Sequence[JobSpec],
     storage: Storage,
@@ -27,13 +35,16 @@ def freeze(
     single: bool,
     remote_inputs: Mapping[str, RemoteInput] | None = None,
     known: Mapping[str, FrozenJob] | None = None,
+    part: Part | None = None,
 ) -> list[FrozenJob]:
     """Reads files, so it blocks. Each job's slot is its index. ``known`` are the jobs that the stage already has."""
-    freezer, known = _Freezer(storage, remote_scripts, remote_inputs or {}), known or {}
+    known = known or {}
+    part = part or Part(len(known), MAX_JOBS, Inputs(storage))
+    freezer = _Freezer(storage, remote_scripts, remote_inputs or {}, part.inputs)
     jobs: list[FrozenJob] = []
     room = MAX_PARAMS_IN_ALL
     for spec in specs:
-        first = len(known) + len(jobs)
+        first = part.first + len(jobs)
         try:
             for job in freezer.jobs(spec, first):
                 job.job_id = spec.job_id
@@ -42,7 +53,7 @@ def freeze(
                 jobs.append(job)
         except InvalidStage as error:
             raise InvalidStage(f"Job {spec.name or f'job_{first}'!r} is invalid: {error}") from None
-        require_stage_size(len(known) + len(jobs))
+        require_stage_size(part.first + len(jobs), part.limit)
         if room < 0:
             raise InvalidStage(
                 f"The jobs' params are larger than {show_size(MAX_PARAMS_IN_ALL)} in all. Pass what they share as a "
@@ -60,11 +71,12 @@ class _Freezer:
         storage: Storage,
         remote_scripts: Mapping[str, Mapping[str, bytes]],
         remote_inputs: Mapping[str, RemoteInput],
+        inputs: Inputs,
     ) -> None:
         self._remote_inputs = remote_inputs
         self._storage = storage
         self._remote_scripts = remote_scripts
-        self._inputs = Inputs(storage)
+        self._inputs = inputs
         self._destinations: set[str] = set()
         self._requests: dict[int, Request] = {}
         self._functions: dict[tuple[Any, str | None], functions.Shipped] = {}

@@ -31,6 +31,8 @@ class Staging(ABC):
     keeps_payloads = False
     #: Jobs see each other's folders. Otherwise their files travel through the worker.
     shares_files = False
+    #: Where a worker keeps such files.
+    results_dir = "~/.airflow-hpc/results"
 
     def complete(self, spec: JobSpec) -> JobSpec:
         """A job's declaration, with the files that the scheduler's own options imply."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
@@ -53,11 +53,18 @@ def revision_entries(
     for number, group in itertools.groupby(by_slot, lambda job: job.slot // _SPECS_PER_FILE):
         lines = [""] * _SPECS_PER_FILE
         for job in group:
-            lines[job.slot % _SPECS_PER_FILE] = _spec(job, containers)
+            lines[job.slot % _SPECS_PER_FILE] = spec(job, containers=containers)
         yield Entry(f"{here}/specs/{number}", ("\n".join(lines).rstrip() + "\n").encode())
 
-    sent: set[str] = set()
+    yield from input_entries(revision, jobs)
+
+
+def input_entries(revision: str, jobs: Sequence[FrozenJob], known: Container[str] = ()) -> Iterator[Entry]:
+    """``known`` are the paths of entries that need not be made again."""
+    here, sent = layout.revision_dir(revision), set[str]()
     for bundle in _bundles(jobs):
+        if f"{here}/bundles/{bundle.digest}" in known:
+            continue
         listing = []
         for file in bundle.files:
             large = file.size >= LARGE
@@ -93,7 +100,8 @@ def _bundles(jobs: Sequence[FrozenJob]) -> list[Bundle]:
     return list({bundle.digest: bundle for bundle in used if bundle}.values())
 
 
-def _spec(job: FrozenJob, containers: bool) -> str:
+def spec(job: FrozenJob, *, containers: bool) -> str:
+    """A job's definition, as one line of bash."""
     payload = job.definition
     words = [f"hpc_name={quote(job.name)} hpc_index={job.index} hpc_text={quote(payload.text)}"]
     if payload.kind != "command":

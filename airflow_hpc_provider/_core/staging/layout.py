@@ -8,6 +8,9 @@
     blobs/<digest>                  large inputs, shared by all tries
     tokens/<token>/                 one submission: plan, launch.sh, owner, cancelled, <element>.log, ends/<element>
     jobs/<slot>/                    one job: work/ or the link folder, and <attempt>.out, .err, .objectives...
+    packs/queues/<token>/           some packed jobs: plan, cancelled, claims/
+    packs/runs/<slot>/              what one allocation's runners have written
+    packs/results-<name>.jsonl.gz   the results of a stage that is too large for XCom
 """
 
 import re
@@ -81,6 +84,18 @@ def record(token: str, element: int) -> str:
 
 def scheduler_log(token: str, element: int | str) -> str:
     return f"{token_dir(token)}/{element}.log"
+
+
+def queue_dir(token: str) -> str:
+    return f"packs/queues/{token}"
+
+
+def run_dir(slot: int | str) -> str:
+    return f"packs/runs/{slot}"
+
+
+def large_results(name: str) -> str:
+    return f"packs/results-{name}.jsonl.gz"
 
 
 def work_dir(slot: int) -> str:

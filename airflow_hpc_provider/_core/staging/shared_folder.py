@@ -1,7 +1,8 @@
 """Staging through a folder that the login node and the compute nodes both see."""
 
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat, require_format
 from airflow_hpc_provider._core.model.manifest import InputFile
@@ -12,12 +13,13 @@ from airflow_hpc_provider._core.staging.base import Staging, Workspace
 from airflow_hpc_provider._core.staging.collect import collect
 from airflow_hpc_provider._core.staging.completion_hints import CompletionHints
 from airflow_hpc_provider._core.staging.contents import Entry
-from airflow_hpc_provider._core.staging.files import RemoteFiles
 from airflow_hpc_provider._core.staging.layout import FolderNotes, folder_name, root_of
 from airflow_hpc_provider._core.staging.listing import StageFolder, list_folders
+from airflow_hpc_provider._core.staging.packs.files import EndIndex, PackedFiles
+from airflow_hpc_provider._core.staging.packs.queues import PackQueues
 from airflow_hpc_provider._core.staging.reading import RemoteInput
 from airflow_hpc_provider._core.staging.records import Record
-from airflow_hpc_provider._core.staging.storage import NO_STORAGE
+from airflow_hpc_provider._core.staging.storage import CHUNK, NO_STORAGE
 from airflow_hpc_provider._core.staging.upload import archive, require_written, resuming, send_large
 from airflow_hpc_provider._core.transports.base import Reply, Transport
 from airflow_hpc_provider._core.transports.shell import join, quote, quote_path
@@ -48,6 +50,7 @@ class SharedFolder(Staging):
     def __init__(self, transport: Transport, work_dir: str, grace: float, encoding: str | None) -> None:
         self.transport, self.work_dir, self.grace = transport, work_dir, grace
         self.encoding = encoding
+        self.packs = PackQueues(transport, self.write_in)
         self._hints = CompletionHints(transport)
 
     async def fill(
@@ -79,7 +82,7 @@ class SharedFolder(Staging):
         require_written(reply, f"{self.transport.where}:{place}")
         root, host, said = reply.text.split("\n", 2)
         with FolderNotes.editing(stage) as notes:
-            notes.folder, notes.host = root, host if bind else None
+            notes.folder, notes.host = root, host if bind else notes.host
         for entry in entries:
             if isinstance(entry.content, InputFile) and not entry.path.startswith(here):
                 workspace.save()
@@ -120,6 +123,20 @@ class SharedFolder(Staging):
         except StageGone:
             return claimant
 
+    async def pieces_of(self, path: str, size: int = 16 * CHUNK) -> AsyncIterator[bytes]:
+        """A whole file, however large."""
+        for offset in itertools.count(1, size):
+            async for attempt in resuming():
+                with attempt:
+                    reply = await self.transport.run(
+                        f"exec <{quote_path(path)} || exit; tail -c +{offset} | head -c {size}"
+                    )
+            if reply.code:
+                raise StageGone(f"{self.transport.where}:{path} cannot be read: {reply.complaint}.")
+            yield reply.out
+            if len(reply.out) < size:
+                return
+
     def check(self, stages: Sequence[StageRef]) -> str:
         """Prints the line that ``troubles`` reads."""
         return f"set -- {join(filter(None, map(root_of, stages)))}{_CHECK}"
@@ -143,16 +160,18 @@ class SharedFolder(Staging):
         return await reading.find_inputs(self.transport, paths)
 
     async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
-        return await collect(RemoteFiles(self.transport, root_of(stage)), attempts, NO_STORAGE, 0, self.encoding)
+        return await collect(await self._files(stage, attempts), attempts, NO_STORAGE, 0, self.encoding)
 
-    async def read_records(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[tuple[str, int], Record]:
+    async def read_records(
+        self, stage: StageRef, attempts: Sequence[Attempt], index: EndIndex | None = None
+    ) -> Mapping[tuple[str, int], Record]:
         reads = (
             records.request(
                 layout.token_dir(each.submission.token), each.element, len(each.submission.slots), records.HEAD
             )
             for each in attempts
         )
-        return records.parse_all(await RemoteFiles(self.transport, root_of(stage)).read(reads))
+        return records.parse_all(await (await self._files(stage, attempts, index)).read(reads))
 
     async def read_logs(self, requests: Sequence[tuple[StageRef, LogRequest]]) -> Sequence[LogPiece | None]:
         return await reading.read_logs(
@@ -162,14 +181,14 @@ class SharedFolder(Staging):
     async def hints_at_ending(self, stages: Sequence[StageRef]) -> bool:
         return await self._hints.wait(stages)
 
-    async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
-        return await collect(
-            RemoteFiles(self.transport, root_of(workspace.stage)),
-            attempts,
-            workspace.storage,
-            self.grace,
-            self.encoding,
-        )
+    async def collect(
+        self, workspace: Workspace, attempts: Sequence[Attempt], index: EndIndex | None = None
+    ) -> dict[int, JobFiles]:
+        """``index`` spares a search of the packed jobs' events for each of many calls."""
+        files = await self._files(workspace.stage, attempts, index)
+        left = await collect(files, attempts, workspace.storage, self.grace, self.encoding)
+        files.add_usage(left)
+        return left
 
     async def folders(self, stages: Sequence[StageRef]) -> list[StageFolder]:
         return await list_folders(self.transport, self.work_dir, filter(None, map(root_of, stages)))
@@ -185,6 +204,13 @@ class SharedFolder(Staging):
             )
             if reply.code:
                 raise HpcError(f"Could not remove {self.transport.where}:{place}: {reply.complaint}")
+
+    async def _files(self, stage: StageRef, attempts: Sequence[Attempt], index: EndIndex | None = None) -> PackedFiles:
+        if index is None:
+            index = EndIndex(self.transport, root_of(stage))
+            if packed := [each for each in attempts if each.submission.is_queue]:
+                await index.load(packed)
+        return PackedFiles(index, attempts)
 
     def _trouble(self, stage: StageRef, notes: FolderNotes, host: str, place: str) -> HpcError | None:
         if notes.host not in (None, host):

@@ -40,7 +40,7 @@ class BatchScheduler(Scheduler):
         self.lookup, self.transport = BatchLookup(self._node), self._node.transport
         self.title, self.staging = self._node.title, self._node.folder
         self.throttles = self.dialect_class.throttle is not Dialect.throttle
-        self.dependencies = self._dialect.dependencies
+        self.dependencies, self.on_each_node = self._dialect.dependencies, self._dialect.on_each_node
 
     def admit(self, job: FrozenJob) -> None:
         self._dialect.admit(job)

@@ -38,6 +38,7 @@ class Results(Staging):
         self, api: Api, transfer: Transfer, lister: Lister, settings: BohriumSettings, encoding: str | None
     ) -> None:
         self._api, self._transfer, self._lister, self._settings = api, transfer, lister, settings
+        self.results_dir = settings.results_dir
         self._encoding = encoding
 
     async def record(self, submission: SubmissionRef, detail: Json) -> Record | None:
@@ -102,7 +103,7 @@ class Results(Staging):
 
     def _root(self, stage: StageRef) -> Path:
         name = f"{tidy(stage.stage_name)}-{tidy(stage.stage_id)[:12]}"
-        return Path(self._settings.results_dir).expanduser().absolute() / name
+        return Path(self.results_dir).expanduser().absolute() / name
 
     async def _bring(self, root: Path, attempt: Attempt) -> None:
         retrying = AsyncRetrying(

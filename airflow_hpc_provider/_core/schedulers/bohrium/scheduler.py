@@ -25,6 +25,8 @@ from airflow_hpc_provider.exceptions import InvalidStage
 
 
 class BohriumScheduler(Scheduler):
+    starts_images = True
+
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self.site = self.site.model_copy(update={"job_url": self.site.job_url or JOB_PAGE})

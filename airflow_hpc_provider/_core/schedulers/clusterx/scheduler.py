@@ -20,10 +20,13 @@ from airflow_hpc_provider._core.staging import contents
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.folder_check import try_work_folder
 from airflow_hpc_provider._core.staging.layout import root_of
+from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider.exceptions import InvalidStage
 
 
 class ClusterxScheduler(Scheduler):
+    starts_images = True
+
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self._bridge = Bridge(endpoint, self.site.grace_period)
@@ -32,6 +35,12 @@ class ClusterxScheduler(Scheduler):
         self._poller = Poller(self._bridge)
         self.lookup, self.transport = ClusterxLookup(self._bridge), self._bridge.transport
         self.title, self.staging = self._bridge.title, ClusterxStaging(self._bridge)
+        if self._work_dir is None:
+            self.cannot_pack = "To pack jobs on clusterx, set the connection's work_dir to a folder that they see too."
+
+    @property
+    def shared_folder(self) -> SharedFolder | None:
+        return self._bridge.folder if self._work_dir else None
 
     def admit(self, job: FrozenJob) -> None:
         parameters.check(job.request)

@@ -81,7 +81,7 @@ class _EitherStaging(Staging):
 
 
 class PandaScheduler(Scheduler):
-    tested_by_function = True
+    tested_by_function = starts_images = True
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
@@ -90,6 +90,8 @@ class PandaScheduler(Scheduler):
         extra = {key: endpoint.extra[key] for key in _LOCAL_EXTRAS if key in endpoint.extra}
         self._sides = {_LOCAL: LocalScheduler(Endpoint(endpoint.conn_id, extra=extra)), _GRID: self._grid}
         self.title, self.staging = self._grid.title, _EitherStaging(self._sides)
+        if self._grid.connection.extras.command_jobs == "local":
+            self.cannot_pack = "An allocation is a command, so set the connection's command_jobs to grid to pack jobs."
 
     def admit(self, job: FrozenJob) -> None:
         if job.definition.kind == "function" or self._grid.connection.extras.command_jobs == "grid":

@@ -1,0 +1,81 @@
+"""Packing where no folder is shared: an allocation takes a stage folder with its jobs along, and sends it back.
+
+What comes back is unpacked on the worker, and read there as a shared folder would be.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from airflow_hpc_provider._core.engine.carrying import Carrier
+from airflow_hpc_provider._core.engine.packing import demand, news
+from airflow_hpc_provider._core.engine.packing.returns import bring_home
+from airflow_hpc_provider._core.engine.planning import queue_plan
+from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.manifest import FrozenJob, InputFile
+from airflow_hpc_provider._core.model.slots import Slots, format_ranges
+from airflow_hpc_provider._core.schedulers.base import Scheduler
+from airflow_hpc_provider._core.sources.inputs import bundle_of, digest_of
+from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider._core.staging.contents import Entry
+from airflow_hpc_provider._core.staging.packs.definitions import Definitions
+from airflow_hpc_provider._core.staging.packs.queues import plan_text
+
+Load = Callable[[Submission, FrozenJob], Awaitable[FrozenJob]]
+
+
+def deal(ledger: Ledger, count: int) -> list[dict[str, Slots]]:
+    """All the jobs that are ready, in turn, as cards are."""
+    hands: list[dict[str, Slots]] = [{} for _ in range(count)]
+    cards = ((queue.token, slot) for queue, slots in demand.ready(ledger) for slot in slots)
+    for turn, (token, slot) in enumerate(cards):
+        hands[turn % count].setdefault(token, Slots()).add(slot)
+    return list(filter(None, hands))
+
+
+@contextlib.asynccontextmanager
+async def dealt_job(
+    scheduler: Scheduler, workspace: Workspace, ledger: Ledger, jobs: Mapping[int, FrozenJob]
+) -> AsyncIterator[Load]:
+    """Gives an allocation's job its stage folder as inputs, which last as long as the block."""
+    with contextlib.ExitStack() as stack:
+
+        async def load(submission: Submission, job: FrozenJob) -> FrozenJob:
+            own = submission.allocation
+            assert own
+            definitions, entries = stack.enter_context(Definitions(own.tools)), list[Entry]()
+            carrier = Carrier(
+                scheduler, workspace, ledger, jobs, Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            )
+            for queue, held in demand.held_by(ledger, own):
+                definitions.add([await carrier.load(jobs[slot]) for slot in held])
+                plan = queue_plan(ledger, queue, jobs).model_copy(
+                    update={"revision": own.tools, "slots": format_ranges(held)}
+                )
+                files = {"plan": plan_text(plan).encode(), layout.CANCELLED: b"", "claims/next-0": b""}
+                entries += (Entry(f"{layout.queue_dir(queue.token)}/{name}", text) for name, text in files.items())
+            bundle = bundle_of(_as_inputs([*entries, *definitions.entries()]))
+            return replace(job, payload=replace(job.definition, inputs=(bundle,)))
+
+        yield load
+
+
+def _as_inputs(entries: Sequence[Entry]) -> Iterator[InputFile]:
+    for entry in entries:
+        if isinstance(entry.content, bytes):
+            yield InputFile(entry.path, digest_of(entry.content), entry.size, content=entry.content)
+        else:
+            yield replace(entry.content, path=entry.path)
+
+
+async def release_ended(scheduler: Scheduler, workspace: Workspace, ledger: Ledger) -> None:
+    """Fetch what the allocations that have ended send back, and give their jobs their verdicts."""
+    for submission in demand.unreleased(ledger):
+        assert submission.allocation
+        run = await bring_home(scheduler, workspace, ledger, submission)
+        if not isinstance(run, str):
+            news.take_events(ledger, submission.allocation, run)
+        news.release(ledger, submission, run if isinstance(run, str) else None)

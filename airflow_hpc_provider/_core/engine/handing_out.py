@@ -1,0 +1,70 @@
+"""Sends queues and allocations, in the terms in which a scheduler answers."""
+
+from collections.abc import Mapping, Sequence
+
+from airflow_hpc_provider._core.engine.dealing import deal, dealt_job
+from airflow_hpc_provider._core.engine.packing import demand
+from airflow_hpc_provider._core.engine.packing.allocations import job_of, workspace_for_scheduler
+from airflow_hpc_provider._core.engine.packing.looking import PUBLISHED
+from airflow_hpc_provider._core.engine.planning import queue_plan
+from airflow_hpc_provider._core.model.answers import Answer
+from airflow_hpc_provider._core.model.ledger import Allocation, Ledger, Submission, new_revision
+from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.references import revision_of
+from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.schedulers.base import Batch, Scheduler
+from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider._core.staging.packs.definitions import Definitions
+
+
+async def define(scheduler: Scheduler, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> None:
+    """As ``Scheduler.prepare``. Jobs that are dealt out are defined with each allocation instead."""
+    if folder := scheduler.shared_folder:
+        with Definitions(revision) as definitions:
+            definitions.add(jobs)
+            await folder.fill(workspace, revision, list(definitions.entries()))
+
+
+def plan_allocations(ledger: Ledger, now: float) -> list[Submission]:
+    """Gives each the stage's next slot."""
+    if not (count := demand.allocations_due(ledger)):
+        return []
+    revision, tools = new_revision(), revision_of(ledger, demand.ready(ledger)[-1][0])
+    shares = deal(ledger, count) if ledger.deals else [{} for _ in range(count)]
+    ledger.next_slot += len(shares)
+    return [
+        Submission(
+            slots=Slots([slot]),
+            attempt=1,
+            try_number=ledger.current.number,
+            submitted_at=now,
+            revision=revision,
+            allocation=Allocation(tools=tools, held=held),
+        )
+        for slot, held in enumerate(shares, ledger.next_slot - len(shares))
+    ]
+
+
+async def send(
+    scheduler: Scheduler,
+    workspace: Workspace,
+    ledger: Ledger,
+    jobs: Mapping[int, FrozenJob],
+    submissions: Sequence[Submission],
+) -> Mapping[str, Answer]:
+    """Either queues, or the allocations of one plan."""
+    if submissions[0].queue:
+        workspace.save(*submissions)
+        if folder := scheduler.shared_folder:
+            await folder.packs.publish(ledger, {each.token: queue_plan(ledger, each, jobs) for each in submissions})
+        return {each.token: PUBLISHED for each in submissions}
+    own = workspace_for_scheduler(workspace, ledger)
+    define = scheduler.extend if any(sub.native_id for sub, _ in ledger.allocations()) else scheduler.prepare
+    plain = [job_of(ledger, each, scheduler) for each in submissions]
+    async with dealt_job(scheduler, workspace, ledger, jobs) as load:
+        made = [await load(*pair) for pair in zip(submissions, plain, strict=True)] if ledger.deals else plain
+        for job in made:
+            scheduler.admit(job)
+        await define(own, str(submissions[0].revision), made)
+        workspace.save(*submissions)
+        return await scheduler.submit(own, [Batch(s, [j], j.request) for s, j in zip(submissions, made, strict=True)])

@@ -1,0 +1,143 @@
+"""Writes what the runners tell, and what an allocation's end means for its jobs, into the ledger. Pure."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from airflow_hpc_provider._core.engine.packing import demand
+from airflow_hpc_provider._core.engine.progress import mark_cancelling, note_look
+from airflow_hpc_provider._core.model.ledger import Allocation, Ledger, Submission
+from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED
+from airflow_hpc_provider._core.model.packing import CUT, News, Question, RunNews
+from airflow_hpc_provider._core.model.slots import Slots
+
+_NOTES = {
+    "timeout": "ran for longer than its walltime",
+    "out_of_memory": "used more memory than it asked for, or than its allocation had left",
+}
+
+
+def question(ledger: Ledger, look: Mapping[int, Observation]) -> Question:
+    """What to read, after the scheduler has been asked about the allocations."""
+    runs = {min(sub.slots): dict(sub.allocation.read) for sub in ledger.watched() if sub.allocation}
+    is_last = bool(runs) and not any(slot in look and look[slot].is_live for slot in runs)
+    asked = (sub for sub in ledger.watched() if sub.queue and (is_last or not sub.live.isdisjoint(sub.cancelling)))
+    return Question(ledger, runs, {sub.token: sub.slots for sub in asked})
+
+
+def note(ledger: Ledger, look: dict[int, Observation], news: News, now: float, grace: float) -> None:
+    """As ``note_look``. The look gains what is known of when packed jobs ran."""
+    allocations = [(sub, own) for sub, own in ledger.allocations() if sub.native_id and sub.is_live]
+    for submission, own in allocations:
+        slot = min(submission.slots)
+        seen, run = look.get(slot), news.runs.get(slot)
+        if seen and seen.state == "queued" and submission.running and not ledger.deals:
+            own.interrupted = True
+            mark_cancelling(ledger, submission.slots, now)
+        if ledger.deals:
+            for queue, held in demand.held_by(ledger, own):
+                queue.running = queue.running | held if seen and seen.state == "running" else queue.running - held
+        elif run:
+            take_events(ledger, own, run)
+            if seen and not seen.is_live and run.is_partial:
+                del look[slot]
+            elif seen and not seen.is_live and not submission.cancelling and not _has_told_all(ledger, own):
+                look[slot] = replace(seen, provisional=True)
+    note_look(ledger, look, now, grace)
+    for submission, own in allocations:
+        if submission.is_live:
+            continue
+        for queue, held in demand.held_by(ledger, own):
+            if stopped := held & queue.cancelling:
+                queue.end(stopped, "cancelled")
+        # What the jobs that were dealt out have done comes back in a file, which only a worker fetches.
+        if not (ledger.deals and any(demand.held_by(ledger, own))):
+            release(ledger, submission)
+    _settle_unclaimed(ledger, news)
+    if not ledger.large:
+        look |= _observations(ledger, news)
+
+
+def take_events(ledger: Ledger, own: Allocation, run: RunNews) -> None:
+    queues = {sub.token: sub for sub in ledger.watched() if sub.queue}
+    for queue, held in demand.held_by(ledger, own) if ledger.deals else ():
+        # So far, they only counted as running because their allocation was.
+        queue.running -= held
+    own.read, own.gone = own.read | run.read, sorted(run.gone.union(own.gone))
+    own.note, own.interrupted = run.note or own.note, own.interrupted or run.restarted
+    for token in run.claimed.keys() & queues:
+        own.held.setdefault(token, Slots()).update(run.claimed[token] & queues[token].slots)
+    for token in run.started.keys() & queues:
+        queues[token].running |= run.started[token] & queues[token].live
+    for (token, outcome, code), slots in run.ended.items():
+        if token in queues and outcome != CUT and (ended := slots & queues[token].live):
+            queue = queues[token]
+            queue.end(ended, outcome, _NOTES.get(outcome))
+            if code in ledger.rules.codes and outcome == "exit_code":
+                queue.codes.setdefault(code, Slots()).update(ended)
+            own.fruitful, ledger.current.barren = True, 0
+
+
+def release(ledger: Ledger, submission: Submission, unknown: str | None = None) -> None:
+    """Decide on the jobs that an ended allocation leaves unfinished. ``unknown`` says why its events are missing."""
+    own, (slot,) = submission.allocation, submission.slots
+    assert own
+    ending = submission.outcomes()[slot]
+    outcome, how = demand.cause(submission)
+    # A machine that dies takes the last of what was written with it.
+    is_blind = unknown is not None or (ending in ("lost", "node_failure") and not _has_told_all(ledger, own))
+    for queue, held in demand.held_by(ledger, own):
+        assert queue.queue
+        cut = held if is_blind else held & queue.running
+        if not unknown and (own.interrupted or ending == "timeout"):
+            earlier = (each.excused for each in ledger.submissions if each.try_number == queue.try_number)
+            queue.queue.excused |= cut - Slots.joined(earlier)
+        said = (
+            f"may have been cut off: its allocation {how}, and {unknown}"
+            if unknown
+            else f"was cut off: its allocation {how}"
+        )
+        if cut:
+            queue.end(cut, outcome, said)
+        if held - cut:
+            queue.end(held - cut, RECALLED)
+    own.released = True
+    if not own.fruitful and not submission.cancelling and (ending != COMPLETED or own.held or demand.ready(ledger)):
+        ledger.current.barren += 1
+
+
+def _has_told_all(ledger: Ledger, own: Allocation) -> bool:
+    nodes = (ledger.rules.pack and ledger.rules.pack.nodes) or 1
+    return len(own.gone) >= nodes and own.read.keys() <= set(own.gone)
+
+
+def _settle_unclaimed(ledger: Ledger, news: News) -> None:
+    """The cancelled jobs that will never start, and those whose runner died between claiming them and saying so."""
+    allocations = ledger.allocations()
+    is_quiet = not any(sub.is_live for sub, _ in allocations)
+    # One that the scheduler has lost sight of may be running them.
+    orphaned = "lost" if any("lost" in sub.ended and sub.ended["lost"] for sub, _ in allocations) else RECALLED
+    for queue in [sub for sub in ledger.watched() if sub.queue]:
+        unheld = demand.unheld(ledger, queue)
+        if ledger.deals:
+            stopped = unheld & queue.cancelling
+        elif found := news.queues.get(queue.token):
+            stopped = (queue.live & queue.cancelling & found.marked) - found.claimed
+            if is_quiet and (orphans := unheld & found.claimed):
+                queue.end(orphans, orphaned)
+        else:
+            continue
+        if stopped:
+            queue.end(stopped, *(ledger.current.gave_up or ("cancelled",)))
+
+
+def _observations(ledger: Ledger, news: News) -> dict[int, Observation]:
+    found: dict[int, Observation] = {}
+    waiting = Observation("queued", note="waiting for room in an allocation")
+    for queue in ledger.watched():
+        if queue.queue:
+            found |= dict.fromkeys(queue.live - queue.running, waiting)
+    for run in news.runs.values():
+        for slot, (start, *end) in run.times.items():
+            found.setdefault(slot, Observation("running", started_at=start, ended_at=end[0] if end else None))
+    return found

@@ -1,0 +1,205 @@
+"""One packed job, from its start to its exit record. Its own small files stay on the node."""
+
+import contextlib
+import glob
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from typing import Dict, Iterator, List, Optional, Tuple
+
+from . import processes
+from .journal import Journal
+from .queues import Queue
+
+BASH = shutil.which("bash") or "/bin/bash"
+START = 'exec 9<&0 </dev/null; . "$1/payload.sh"'
+KILL_AFTER = 10
+# Output is held in memory up to this size. A log that grows larger than the second keeps its file.
+BUFFERED, FOLDED = 256 * 1024, 16 * 1024**2
+MOST_OBJECTIVES = MOST_LISTED = 1024**2 + 1
+
+
+class Stream:
+    """Standard output or error. While a job runs on, it has the file that it would have without packing."""
+
+    def __init__(self, pipe: int, path: str) -> None:
+        self.pipe, self.size, self._path = pipe, 0, path
+        self._buffer, self._written = bytearray(), False
+
+    def pull(self) -> bool:
+        """False at its end."""
+        data = os.read(self.pipe, 65536)
+        self._buffer += data
+        self.size += len(data)
+        if len(self._buffer) > BUFFERED:
+            self.write_out()
+        return bool(data)
+
+    def say(self, text: str) -> None:
+        self._buffer += ("airflow-hpc: %s\n" % text).encode(errors="replace")
+        self.size += 1
+
+    def write_out(self) -> None:
+        if self._buffer:
+            # The job may have deleted its folder, or filled the disk, which must not stop the others.
+            with contextlib.suppress(OSError), open(self._path, "ab" if self._written else "wb") as file:
+                file.write(self._buffer)
+            self._buffer, self._written = bytearray(), True
+
+    def fold(self, journal: Journal, title: str, keep_file: bool) -> str:
+        """Returns its place in the runner's log; a size of -1 if it is in its own file."""
+        if self.size > FOLDED or (keep_file and self.size):
+            self.write_out()
+            journal.send_home(self._path, "/".join(self._path.split("/")[-3:]))
+            return "0 -1"
+        if self._written:
+            with contextlib.suppress(OSError), open(self._path, "rb", opener=_at_once) as file:
+                self._buffer[:0] = file.read(FOLDED)
+                os.unlink(self._path)
+        if self._buffer:
+            journal.keep("log", ("\n==> %s <==\n" % title).encode(errors="replace"))
+        return journal.keep("log", bytes(self._buffer))
+
+
+class Job:
+    def __init__(self, root: str, queue: Queue, slot: int, scratch: str, lane: int, gpus: List[str]) -> None:
+        self.queue, self.slot, self.lane, self.gpus = queue, slot, lane, gpus
+        self.started_at = self.ended_at = time.time()
+        self.streams: List[Stream] = []
+        self.code, self.cpu_seconds, self.peak = 0, 0.0, 0
+        #: The outcome for which we stopped it.
+        self.stopped_for: Optional[str] = None
+        self.kill_at, self.warned, self.timed_out = float("inf"), False, False
+        self._root, self._definition = root, queue.definition(slot)
+        self._home, self._scratch = "%s/jobs/%d" % (root, slot), "%s/%s-%d" % (scratch, queue.token, slot)
+        self._work = self._home + "/work"
+        self._process: Optional["subprocess.Popen[bytes]"] = None
+
+    @property
+    def session(self) -> int:
+        return self._process.pid if self._process else 0
+
+    def start(self, variables: Dict[str, object]) -> bool:
+        plan, ends = self.queue.plan, []
+        for suffix in ("out", "err"):
+            reader, writer = os.pipe()
+            os.set_blocking(reader, False)
+            self.streams.append(Stream(reader, "%s/%d.%s" % (self._home, plan["attempt"], suffix)))
+            ends.append(writer)
+        variables.update(HPC_ATTEMPT=plan["attempt"], HPC_SLICE=plan["slice"])
+        variables.update(HPC_OBJECTIVES=self._scratch + ".objectives.json", HPC_PARAMS=self._scratch + ".params.json")
+        exports = " ".join("%s=%s" % (key, shlex.quote(str(value))) for key, value in variables.items())
+        try:
+            self._make_folders()
+            # In a file, because its variables may be secrets.
+            with open(self._scratch + ".spec", "w+b") as spec:
+                spec.write(os.fsencode("export %s; %s\n" % (exports, self._definition["spec"])))
+                spec.seek(0)
+                words = [BASH, "-c", START, self._scratch + ".payload", self.queue.revision, self._home]
+                self._process = subprocess.Popen(
+                    words, stdin=spec, stdout=ends[0], stderr=ends[1], cwd=self._work, start_new_session=True
+                )
+        except OSError as error:
+            self.streams[1].say("the job could not be started: %s" % error)
+            self.code = 1
+        finally:
+            for writer in ends:
+                os.close(writer)
+        return self._process is not None
+
+    def stop(self, outcome: str, at_once: bool = False) -> None:
+        if self.stopped_for is None:
+            self.stopped_for, self.kill_at = outcome, time.time() + KILL_AFTER
+            self.signal(signal.SIGKILL if at_once else signal.SIGTERM)
+
+    def signal(self, number: int) -> None:
+        processes.send([each.pid for each in processes.by_session()[self.session]], number)
+
+    def exited(self, status: int, cpu_seconds: float) -> None:
+        assert self._process
+        self.code = self._process.returncode = (
+            128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        )
+        self.ended_at, self.cpu_seconds = time.time(), cpu_seconds
+        # As a scheduler does with what a job leaves behind.
+        processes.send([-self.session], signal.SIGKILL)
+        if self.stopped_for:
+            self.signal(signal.SIGKILL)
+
+    def record(self, journal: Journal, keep_logs: bool) -> str:
+        """Writes all that is known of its end, and returns the outcome."""
+        listing, missing = self._outputs(journal)
+        outcome = self.stopped_for or ("exit_code" if self.code else "missing_output" if missing else "completed")
+        objectives, size = b"", -1
+        with contextlib.suppress(OSError), open(self._scratch + ".objectives.json", "rb", opener=_at_once) as file:
+            objectives, size = file.read(MOST_OBJECTIVES), os.fstat(file.fileno()).st_size
+        head = "1 code=%d term=%d timeout=%d missing=%d restarts=0 parts=1 run=0 objectives=%d start=%.3f end=%.3f\n"
+        told = outcome in ("cancelled", "cut")
+        head %= (self.code, told, self.timed_out, missing, size, self.started_at, self.ended_at)
+        folder = self._work[len(self._root) + 1 :] if self._work.startswith(self._root + "/") else self._work
+        folder = "jobs/%d/work" % self.slot if journal.returned else folder
+        record = os.fsencode("%s0m%.3fs\n\n%s\0" % (head, self.cpu_seconds, folder)) + listing
+        places = [journal.keep("results", record), journal.keep("results", objectives)]
+        for stream, name in zip(self.streams, ("stdout", "stderr")):  # noqa: B905
+            title = "%s, attempt %d, %s" % (self._definition["name"], self.queue.plan["attempt"], name)
+            places.append(stream.fold(journal, title, keep_logs and outcome != "completed"))
+        times = "%.3f %.3f" % (self.started_at, self.ended_at)
+        journal.tell(["end", self.queue.token, self.slot, outcome, self.code, times, self.peak, *places])
+        for suffix in (".spec", ".payload", ".params.json", ".objectives.json"):
+            with contextlib.suppress(OSError):
+                os.unlink(self._scratch + suffix)
+        with contextlib.suppress(OSError):
+            os.rmdir(self._home + "/work")
+        with contextlib.suppress(OSError):
+            os.rmdir(self._home)
+        return outcome
+
+    def _make_folders(self) -> None:
+        for folder in (self._home, self._work)[: 1 if "dir" in self._definition else 2]:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder)
+        if "dir" in self._definition:
+            self._work = _from_home(self._definition["dir"])
+            os.makedirs(self._work, exist_ok=True)
+        # Where the payload's script looks for the files of parents that worked elsewhere.
+        for slot, folder in self._definition.get("parents", {}).items():
+            os.makedirs("%s/jobs/%s" % (self._root, slot), exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                os.symlink(_from_home(folder), "%s/jobs/%s/folder" % (self._root, slot))
+
+    def _outputs(self, journal: Journal) -> Tuple[bytes, bool]:
+        """As the wrapper lists them, and whether a required one is missing."""
+        listing, missing = bytearray(), False
+        for number, (pattern, required) in enumerate(self._definition.get("outputs", ())):
+            before = len(listing)
+            for path in _files(self._work, pattern):
+                with contextlib.suppress(OSError):
+                    listing += os.fsencode(
+                        "%d\0%d\0%s\0" % (number, os.stat(path).st_size, path[len(self._work) + 1 :])
+                    )
+                journal.send_home(path, "jobs/%d/work%s" % (self.slot, path[len(self._work) :]))
+                if len(listing) > MOST_LISTED:
+                    return bytes(listing), missing
+            missing = missing or (required and len(listing) == before)
+        return bytes(listing) + b"end\0", missing
+
+
+def _at_once(path: str, flags: int) -> int:
+    """A job may have put a pipe there."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+def _from_home(folder: str) -> str:
+    home = os.path.expanduser("~")
+    return os.path.normpath(os.path.join(home, "." + folder[1:] if (folder + "/")[:2] == "~/" else folder))
+
+
+def _files(folder: str, pattern: str) -> Iterator[str]:
+    literal = os.path.join(folder, pattern)
+    matches = [literal] if os.path.exists(literal) else glob.iglob(glob.escape(folder) + "/" + pattern, recursive=True)
+    for match in matches:
+        below = (os.path.join(top, name) for top, _, names in os.walk(match, followlinks=True) for name in names)
+        yield from filter(os.path.isfile, below if os.path.isdir(match) else [match])

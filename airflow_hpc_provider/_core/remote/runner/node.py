@@ -1,0 +1,257 @@
+"""Keeps one node full of jobs, for as long as any is ready."""
+
+import collections
+import contextlib
+import glob
+import os
+import resource
+import selectors
+import signal
+import tempfile
+import time
+from typing import Any, Dict, List, Set, Tuple
+
+from . import processes
+from .jobs import Job
+from .journal import Journal, Others
+from .queues import Queue
+
+LOOK_EVERY, WATCH_EVERY = 1, 0.25
+SHOW_LOGS_AFTER = 5
+FAILURES_WITH_FILES = 50
+# A scheduler signals an allocation's processes one by one, so a job can die a moment before we are told why.
+SIGNAL_LAG = 1
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+
+Attempt = Tuple[str, int]
+
+
+class Node:
+    def __init__(self, root: str, run: str, name: str, settings: Dict[str, Any]) -> None:
+        self._root, self._run, self._settings = root, run, settings
+        self._deadline = settings["began"] + (settings["walltime"] or float("inf"))
+        self._gpu_variables = [key for key in GPU_VARIABLES if os.environ.get(key)] or GPU_VARIABLES[:1]
+        given = list(filter(None, os.environ.get(self._gpu_variables[0], "").split(",")))
+        self._gpus = (given or list(map(str, range(settings["gpus"]))))[: settings["gpus"]]
+        self._cpus, self._memory = settings["cpus"], settings["memory"]
+        self._lanes = list(range(settings["lanes"]))
+        self._scratch = tempfile.mkdtemp(prefix="airflow-hpc-")
+        self._sessions = processes.guard(len(self._lanes), self._scratch)
+        self._journal = Journal("%s/%s" % (run, name), settings["returned"] and "%s/%s" % (root, settings["returned"]))
+        self._others = Others(os.path.dirname(run), self._journal.path)
+        self._busy_mark, self._is_busy = "%s/%s.busy" % (run, name), False
+        self._known: Set[str] = set()
+        self._queues: List[Queue] = []
+        self._running: Dict[int, Job] = {}
+        self._killed: List[Job] = []
+        self._completed: Set[Attempt] = set()
+        self._children: Dict[Attempt, List[Tuple[Queue, int, Set[Attempt]]]] = collections.defaultdict(list)
+        self._selector = selectors.DefaultSelector()
+        self._told_at, self._ended, self._failures = 0.0, 0, 0
+        self._look_at = self._watch_at = 0.0
+
+    def serve(self) -> None:
+        self._listen()
+        os.makedirs(self._root + "/jobs", exist_ok=True)
+        while True:
+            was_idle = not self._running and not self._killed
+            if was_idle or time.time() >= self._look_at:
+                self._look()
+            for queue in self._queues:
+                self._fill(queue)
+            is_busy = bool(self._running or self._killed) or any(map(self._could_start, self._queues))
+            if not self._others_are_busy(is_busy) and was_idle and not is_busy:
+                break
+            self._journal.sync()
+            self._wait(WATCH_EVERY if self._running or self._killed or was_idle else 0)
+            self._reap()
+            if time.time() >= self._watch_at:
+                self._watch()
+        self._journal.close(self._root)
+
+    def _listen(self) -> None:
+        def on_term(*_: object) -> None:
+            self._told_at = self._told_at or time.time()
+
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer)
+        self._selector.register(reader, selectors.EVENT_READ)
+        for number in (signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, lambda *_: None)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU):
+            signal.signal(number, on_term)
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4 * len(self._lanes) + 64, hard)), hard))
+
+    def _look(self) -> None:
+        """At what the worker and the other runners have done."""
+        self._look_at, folder = time.time() + LOOK_EVERY, self._root + "/packs/queues"
+        self._journal.sync(now=bool(self._children))
+        for token in set(os.listdir(folder)) - self._known:
+            self._known.add(token)
+            if "." not in token and not os.path.exists("%s/%s/void" % (folder, token)):
+                self._join(Queue(self._root, "%s/%s" % (folder, token)))
+        for attempt in self._others.completed() if self._children else ():
+            self._note_completed(attempt)
+        active = {job.queue for job in self._running.values()}
+        self._queues = [each for each in self._queues if each.has_work or each in active or each.plan["parents"]]
+        self._queues.sort(key=lambda queue: queue.plan["at"])
+        for queue in self._queues:
+            if queue.held or queue in active:
+                queue.read_marks()
+        for job in self._running.values():
+            if job.slot in job.queue.cancelled:
+                job.stop("cancelled")
+
+    def _join(self, queue: Queue) -> None:
+        self._queues.append(queue)
+        for slot, parents in queue.plan["parents"].items():
+            awaited = {(token, parent) for token, parent in parents} - self._completed
+            for parent in awaited:
+                self._children[parent].append((queue, int(slot), awaited))
+            if not awaited:
+                queue.ready.append(int(slot))
+
+    def _note_completed(self, attempt: Attempt) -> None:
+        if not self._settings["large"]:
+            self._completed.add(attempt)
+        for queue, slot, awaited in self._children.pop(attempt, ()):
+            awaited.discard(attempt)
+            if not awaited:
+                queue.ready.append(slot)
+
+    def _others_are_busy(self, is_busy: bool) -> bool:
+        """An allocation's nodes end together, since one job's end may make others ready."""
+        if self._settings["nodes"] == 1:
+            return False
+        if is_busy != self._is_busy:
+            (os.mkdir if is_busy else os.rmdir)(self._busy_mark)
+            self._is_busy = is_busy
+        return not is_busy and not self._told_at and bool(glob.glob(glob.escape(self._run) + "/*.busy"))
+
+    def _room(self, queue: Queue) -> int:
+        """How many of its jobs could start now."""
+        plan = queue.plan
+        if self._told_at or (self._ended and time.time() + plan["walltime"] > self._deadline):
+            return 0
+        needs = ((self._cpus, plan["cpus"]), (self._memory, plan["memory"]), (len(self._gpus), plan["gpus"]))
+        return min([len(self._lanes)] + [int(free // need) for free, need in needs if need])
+
+    def _could_start(self, queue: Queue) -> bool:
+        return queue.has_work and self._room(queue) > 0
+
+    def _fill(self, queue: Queue) -> None:
+        while self._could_start(queue):
+            if not queue.held:
+                room = self._room(queue)
+                queue.claim(room, room + len(self._running), self._journal)
+            if not queue.held:
+                return
+            slot = queue.held.popleft()
+            if slot in queue.cancelled:
+                self._journal.tell(["end", queue.token, slot, "cancelled"])
+            else:
+                self._start(queue, slot)
+
+    def _start(self, queue: Queue, slot: int) -> None:
+        plan = queue.plan
+        gpus = [self._gpus.pop(0) for _ in range(plan["gpus"])]
+        self._cpus, self._memory = self._cpus - plan["cpus"], self._memory - plan["memory"]
+        job = Job(self._root, queue, slot, self._scratch, self._lanes.pop(), gpus)
+        # Programs go by these, and would each take the whole node.
+        variables: Dict[str, object] = {"OMP_NUM_THREADS": plan["cpus"]}
+        variables.update({"SLURM_CPUS_PER_TASK": plan["cpus"]} if "SLURM_CPUS_PER_TASK" in os.environ else {})
+        variables.update(dict.fromkeys(self._gpu_variables if self._settings["gpus"] else (), ",".join(gpus)))
+        self._journal.tell(["start", queue.token, slot, "%.3f" % job.started_at])
+        started = job.start(variables)
+        for stream in job.streams:
+            self._selector.register(stream.pipe, selectors.EVENT_READ, stream)
+        if started:
+            self._running[job.session], self._sessions[job.lane] = job, job.session
+        else:
+            self._release(job)
+            self._record(job)
+
+    def _wait(self, seconds: float) -> None:
+        for key, _ in self._selector.select(seconds):
+            if key.data is None:
+                os.read(key.fd, 4096)
+            elif not key.data.pull():
+                self._selector.unregister(key.fd)
+
+    def _reap(self) -> None:
+        while self._running:
+            pid, status, usage = os.wait4(-1, os.WNOHANG)
+            if not pid:
+                break
+            job = self._running.pop(pid, None)
+            if job:
+                job.exited(status, usage.ru_utime + usage.ru_stime)
+                self._release(job)
+                if job.code > 128 and not job.stopped_for:
+                    self._killed.append(job)
+                else:
+                    self._record(job)
+        while self._killed and (self._told_at or time.time() > self._killed[0].ended_at + SIGNAL_LAG):
+            self._record(self._killed.pop(0))
+
+    def _release(self, job: Job) -> None:
+        for stream in job.streams:
+            if stream.pipe in self._selector.get_map():
+                self._selector.unregister(stream.pipe)
+                # A process that has left the job's group may never stop writing.
+                with contextlib.suppress(BlockingIOError):
+                    all(stream.pull() for _ in range(32))
+            os.close(stream.pipe)
+        self._cpus, self._memory = self._cpus + job.queue.plan["cpus"], self._memory + job.queue.plan["memory"]
+        self._sessions[job.lane] = 0
+        self._lanes.append(job.lane)
+        self._gpus += job.gpus
+        job.queue.took(job.ended_at - job.started_at)
+
+    def _record(self, job: Job) -> None:
+        if self._told_at and not job.stopped_for:
+            job.stopped_for = "cut"
+        self._ended += 1
+        if job.record(self._journal, self._failures < FAILURES_WITH_FILES) == "completed":
+            self._note_completed((job.queue.token, job.slot))
+        else:
+            self._failures += 1
+
+    def _watch(self) -> None:
+        """Over the jobs' time and memory."""
+        now = time.time()
+        jobs = [job for job in self._running.values() if now > job.started_at + WATCH_EVERY / 2]
+        found = processes.by_session() if jobs else {}
+        for job in jobs:
+            plan, age = job.queue.plan, now - job.started_at
+            if now > job.kill_at:
+                job.signal(signal.SIGKILL)
+            elif self._told_at:
+                # Most schedulers have signalled it themselves.
+                if now > self._told_at + SIGNAL_LAG:
+                    job.stop("cut")
+            elif any(limit and age > limit for limit in (plan["timeout"], plan["walltime"])):
+                job.timed_out = job.timed_out or (not job.stopped_for and 0 < plan["timeout"] < age)
+                job.stop("timeout")
+            elif 0 < plan["warn_after"] < age and not job.warned:
+                job.warned = True
+                processes.send([each.pid for each in processes.listeners(found[job.session])], signal.SIGUSR1)
+            for stream in job.streams if age > SHOW_LOGS_AFTER else ():
+                stream.write_out()
+        self._watch_memory({job: found[job.session] for job in jobs if not job.stopped_for})
+        self._watch_at = now + max(WATCH_EVERY, 20 * (time.time() - now))
+
+    def _watch_memory(self, jobs: Dict[Job, List[processes.Process]]) -> None:
+        """A job that asked for none may use what the others leave, and the largest of those goes first."""
+        sizes = {job: sum(each.resident for each in found) for job, found in jobs.items()}
+        left = 0.95 * self._settings["memory"] or float("inf")
+        for job in sorted(sizes, key=lambda job: (not job.queue.plan["memory"], sizes[job])):
+            limit = job.queue.plan["memory"] or left
+            size = sizes[job] if sizes[job] <= limit else processes.own_memory(jobs[job])
+            job.peak = max(job.peak, size)
+            if size > limit:
+                job.stop("out_of_memory", at_once=True)
+            else:
+                left -= size

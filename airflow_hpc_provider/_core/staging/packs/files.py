@@ -1,0 +1,148 @@
+"""Shows what packed jobs left as the files that they would have had without packing."""
+
+import asyncio
+import secrets
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.staging.files import Read, RemoteFiles
+from airflow_hpc_provider._core.staging.packs import events
+from airflow_hpc_provider._core.transports.base import Transport
+from airflow_hpc_provider._core.transports.shell import quote
+
+# Pieces that lie closer than this are read as one, which spares two processes.
+_GAP = 16 * 1024
+# A runner's number in the index, the peak memory, and the places.
+_ENTRY = struct.Struct("10q")
+
+
+class _Piece(NamedTuple):
+    file: str
+    offset: int
+    size: int
+
+
+class EndIndex:
+    """Which runner has each ended attempt, and where in its files."""
+
+    def __init__(self, transport: Transport, root: str) -> None:
+        self.transport, self.root = transport, root
+        self._runners: list[str] = []
+        self._entries: dict[str, dict[int, bytes]] = defaultdict(dict)
+
+    def get(self, attempt: Attempt) -> tuple[str, tuple[int, ...]] | None:
+        if entry := self._entries[attempt.submission.token].get(attempt.job.slot):
+            runner, *numbers = _ENTRY.unpack(entry)
+            return self._runners[runner], tuple(numbers)
+        return None
+
+    async def load(self, attempts: Sequence[Attempt] | None = None) -> None:
+        """For these attempts, or for all."""
+        wanted = (f"end {each.submission.token} {each.job.slot} " for each in attempts or ())
+        patterns = "".join(f"{each}\n" for each in wanted) or "end \n"
+        rest = b""
+
+        async def take(chunk: bytes) -> None:
+            nonlocal rest
+            lines, _, rest = (rest + chunk).rpartition(b"\n")
+            await asyncio.to_thread(self._take, lines)
+
+        await self.transport.run(
+            f"cd {quote(self.root)} || exit; shopt -s nullglob; printf %s {quote(patterns)} |\n"
+            f"LC_ALL=C grep -aHF -f - /dev/null {layout.run_dir('*')}/*.events",
+            sink=take,
+        )
+
+    def _take(self, lines: bytes) -> None:
+        for line in lines.split(b"\n"):
+            name, _, event = line.partition(b".events:")
+            if (runner := name.decode(errors="replace")) not in self._runners[-1:]:
+                self._runners.append(runner)
+            for each in events.endings(event):
+                if all(abs(number) < 2**63 for number in (each.peak_memory_bytes, *each.places)):
+                    entry = _ENTRY.pack(len(self._runners) - 1, each.peak_memory_bytes, *each.places)
+                    self._entries[each.token][each.slot] = entry
+
+
+class PackedFiles(RemoteFiles):
+    def __init__(self, index: EndIndex, attempts: Sequence[Attempt]) -> None:
+        """A completed one of ``attempts`` that the index lacks is looked for again at each read."""
+        super().__init__(index.transport, index.root)
+        self._index = index
+        self._unknown = [each for each in attempts if each.submission.is_queue]
+        self._pieces: dict[str, _Piece] = {}
+        self._peaks: dict[int, int] = {}
+        self._look_up()
+
+    def locate(self, path: str) -> str:
+        piece = self._pieces.get(path)
+        return f"{super().locate(piece.file)}#{piece.offset}" if piece else super().locate(path)
+
+    async def read(self, reads: Iterable[Read]) -> dict[str, bytes]:
+        if self._unknown:
+            await self._index.load(self._unknown)
+            self._look_up()
+        pieces, others = {}, []
+        for read in reads:
+            # A lone job's record is asked for as its whole folder.
+            path = f"{read.path}1" if read.path.endswith("/ends/") else read.path
+            if piece := self._pieces.get(path):
+                size = min(piece.size, read.limit)
+                pieces[path] = _Piece(piece.file, piece.offset + (piece.size - size if read.tail else 0), size)
+            else:
+                others.append(read)
+        return await super().read(others) | await self._read_pieces(pieces)
+
+    def add_usage(self, files: Mapping[int, JobFiles]) -> None:
+        for slot, peak in self._peaks.items():
+            files[slot].peak_memory_bytes = peak or None
+
+    def _look_up(self) -> None:
+        unknown, self._unknown = self._unknown, []
+        for each in unknown:
+            if (found := self._index.get(each)) is None:
+                self._unknown += [each] if each.outcome == COMPLETED else []
+                continue
+            slot, attempt = each.job.slot, each.submission.attempt
+            runner, (self._peaks[slot], *places) = found
+            paths = {
+                layout.record(each.submission.token, each.element): "results",
+                layout.objectives(slot, attempt, 0): "results",
+                layout.log(slot, attempt, "stdout"): "log",
+                layout.log(slot, attempt, "stderr"): "log",
+            }
+            for (path, kind), offset, size in zip(paths.items(), places[::2], places[1::2], strict=True):
+                if offset >= 0 and size >= 0:
+                    self._pieces[path] = _Piece(f"{runner}.{kind}", offset, size)
+
+    async def _read_pieces(self, pieces: Mapping[str, _Piece]) -> dict[str, bytes]:
+        """One that another machine has yet to show whole is left out."""
+        found = {path: b"" for path, piece in pieces.items() if not piece.size}
+        if spans := list(_spans(pieces)):
+            marker = secrets.token_hex(16)
+            lines = (f"tail -c +{s.offset + 1} {quote(s.file)} | head -c {s.size}; printf {marker}" for s, _ in spans)
+            reply = await self._transport.run("\n".join([f"cd {quote(self._root)} || exit", *lines]))
+            for (span, paths), data in zip(spans, reply.out.split(marker.encode()), strict=False):
+                for path in paths:
+                    start, size = pieces[path].offset - span.offset, pieces[path].size
+                    if len(data) >= start + size:
+                        found[path] = data[start : start + size]
+        return found
+
+
+def _spans(pieces: Mapping[str, _Piece]) -> Iterator[tuple[_Piece, list[str]]]:
+    file, start, end, paths = "", 0, 0, list[str]()
+    for piece, path in sorted((piece, path) for path, piece in pieces.items() if piece.size):
+        if piece.file != file or piece.offset > end + _GAP:
+            if paths:
+                yield _Piece(file, start, end - start), paths
+            file, start, end, paths = piece.file, piece.offset, 0, []
+        end = max(end, piece.offset + piece.size)
+        paths.append(path)
+    if paths:
+        yield _Piece(file, start, end - start), paths

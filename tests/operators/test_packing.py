@@ -1,0 +1,68 @@
+"""Packed stages under a real Airflow on a real Slurm."""
+
+from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
+from tests.operators.scenes import MARKS, side_by_side
+
+pytestmark = MARKS
+
+PACKED = {"pack": {"cpus": 2}}
+
+_LARGE = """
+def jobs():
+    yield {{"name": "broken", "command": "echo why >&2; exit 3"}}
+    yield {slow!r}
+    for number in range(50_000):
+        yield {{"command": "sleep 600"}}
+
+SlurmOperator(
+    task_id="stage", conn_id=NAME, stage_name=NAME, jobs_from=jobs,
+    policy={{"poll_interval": 2, "pack": {{"cpus": 2}}, "fail_fast": True}},
+)
+"""
+
+
+def start(scene, **arguments):
+    jobs = [scene.job("a", 'echo 1 > "$HPC_OBJECTIVES"'), scene.job("b"), scene.job("c", after="b")]
+    scene.start(jobs=jobs, policy=PACKED, **arguments)
+    scene.release("a")
+    scene.wait_for_runs(a=1, b=1)
+    scene.wait_until_watched()
+    scene.wait(lambda: scene.xcoms().get("objectives") == {"a": 1}, "the first job's objectives")
+
+
+@side_by_side
+def test_a_packed_stage_shows_results_early_and_needs_one_submission(scene):
+    start(scene)
+    scene.succeeds(a=1, b=1, c=1)
+    assert len(scene.faults.calls("sbatch")) == 1
+
+
+@side_by_side
+def test_clear_ends_the_allocation_and_reuses_what_is_done(scene):
+    start(scene, reuse_completed=True)
+    scene.clear(**({"keep_task_state": True} if SINCE_3_4 else {}))
+    scene.wait_for_runs(a=1, b=2)
+    scene.succeeds(tries=2, a=1, b=2, c=1)
+
+
+@side_by_side
+def test_marking_failed_ends_the_allocation(scene):
+    start(scene)
+    scene.mark("failed")
+    scene.wait_until_no_jobs()
+    assert scene.runs() == {"a": 1, "b": 1}
+
+
+@side_by_side
+def test_a_large_stage_puts_no_part_of_its_results_in_xcom(scene):
+    scene.connect()
+    scene.write(_LARGE.format(slow=scene.job("a")))
+    scene.trigger()
+    scene.wait(lambda: "return_value" in scene.xcoms(), "the result")
+    xcoms = scene.xcoms()
+    result = xcoms["return_value"]
+    assert (xcoms["objectives"], xcoms["results_details"]) == (None, None)
+    assert result["counts"] == xcoms["stage_status"]["counts"] == {"failed": 1, "cancelled": 50_001}
+    assert (len(result["job_statuses"]), result["job_statuses"][0]["stderr"]) == (100, "why\n")
+    assert result["results_location"].startswith(str(scene.work_dir))
+    scene.wait_until_no_jobs()
