@@ -93,6 +93,7 @@ def test_walltime_ends_a_job_and_a_retry_gets_more(hook, grid):
         ({"pilotErrorCode": 1150, "pilotErrorDiag": "Looping job killed by pilot"}, "node_failure", "Looping job"),
         ({"pilotErrorCode": 1213, "pilotErrorDiag": "Reached batch system time limit"}, "timeout", "time limit"),
         ({"pilotErrorCode": 1235, "pilotErrorDiag": "Job has exceeded the memory limit"}, "out_of_memory", "1235"),
+        ({"pilotErrorDiag": None, "jobDispatcherErrorDiag": "lost heartbeat"}, "node_failure", "says: lost heartbeat"),
         ({"transExitCode": "255"}, "node_failure", "super users"),
     ],
 )

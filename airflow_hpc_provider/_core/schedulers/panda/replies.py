@@ -35,6 +35,12 @@ class JobRecord(BaseModel):
     exit_code: int | str | None = Field(None, validation_alias="transExitCode")
     pilot_code: int | str | None = Field(None, validation_alias="pilotErrorCode")
     pilot_said: str | None = Field(None, validation_alias="pilotErrorDiag")
+    #: Where no pilot reported: it fell silent, Harvester lost its worker, or the server gave the job up.
+    dispatcher_said: str | None = Field(None, validation_alias="jobDispatcherErrorDiag")
+    supervisor_said: str | None = Field(None, validation_alias="supErrorDiag")
+    server_said: str | None = Field(None, validation_alias="taskBufferErrorDiag")
+    #: Its log dataset could not be stored.
+    storage_said: str | None = Field(None, validation_alias="ddmErrorDiag")
 
 
 class Works:

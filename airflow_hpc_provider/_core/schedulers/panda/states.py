@@ -93,6 +93,8 @@ def _failure(facts: Facts) -> Observation:
     parts = [f"its PanDA task {work.task} failed ({work.status} in iDDS)"]
     if job and job.pilot_said:
         parts.append(f"pilot error {job.pilot_code}: {' '.join(job.pilot_said.split())[:300]}")
+    elif job and (other := job.dispatcher_said or job.supervisor_said or job.server_said or job.storage_said):
+        parts.append(f"PanDA says: {' '.join(other.split())[:300]}")
     if job and job.exit_code:
         parts.append(f"iDDS's runner exited with code {job.exit_code}")
         if str(job.exit_code) == "255" and facts.message is None:

@@ -206,7 +206,7 @@ class Agents:
 
     def _start(self, task):
         job_id = next(self._job_ids)
-        # The task's maxWalltime, in hours, serves only to choose a queue: nothing ends a job at that time.
+        # The task's maxWalltime, in hours, serves only to split its inputs: nothing ends a job at that time.
         task.running = self._node.run(job_id, task.command_line)
         task.task_status = "running"
         self._jobs[job_id] = job = {
