@@ -95,7 +95,7 @@ class Submitter:
         except OSError as error:
             raise HpcError(f"Could not pack job {job.name!r} in {tempfile.gettempdir()}: {error}") from None
         body = order.body(submission, job_id(created["jobId"]), key)
-        if group and self._api.version == "v4":
+        if group and self._api.version == "v4" and not self._settings.sandbox:
             # As in the one sequence that the vendor has verified there.
             body["jobGroupId"] = group
         notes = JobNotes(minutes=body.get("maxRunTime"), ignore_exit_code=order.options.ignore_exit_code)
