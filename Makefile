@@ -42,6 +42,7 @@ setup: system-packages venv-dev ## Install everything that the tests need
 	@scripts/setup-gridengine.sh
 	@scripts/setup-htcondor.sh
 	@tests/standins/panda/setup.sh
+	@tests/daily/setup.sh
 
 lint: system-packages venv-dev ## Check style, types, imports and shell scripts
 	$(BIN)/ruff check

@@ -8,6 +8,7 @@ from airflow.sdk import BaseHook, ObjectStoragePath
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_hpc_provider._airflow.compat import supervisor
+from airflow_hpc_provider._airflow.vault import AirflowVault
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage
@@ -36,4 +37,4 @@ async def async_endpoint_of(conn_id: str | None) -> Endpoint:
 
 
 def storage_at(base: Path) -> Storage:
-    return Storage(base, ObjectStoragePath)
+    return Storage(base, ObjectStoragePath, AirflowVault(renders=True))

@@ -15,9 +15,10 @@ from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 from airflow_hpc_provider._airflow import defer_race, detached_cancel, portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
 from airflow_hpc_provider._airflow.ledger_backup import BackedUpStore
+from airflow_hpc_provider._airflow.lineage import Lineage
 from airflow_hpc_provider._airflow.observer import TaskObserver
 from airflow_hpc_provider._airflow.task_state import TaskState, state_of, take_word_of_clear
-from airflow_hpc_provider._core.engine import handover
+from airflow_hpc_provider._core.engine import handover, lending, usage
 from airflow_hpc_provider._core.engine.progress import live_ids, live_slots
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.store import load_ledger, save_ledger
@@ -75,6 +76,9 @@ class WorkerSession:
     def stage(self) -> Stage:
         assert self._stage is not None
         return self._stage
+
+    def lineage(self, result: StageExecutionResult) -> Lineage:
+        return Lineage(self.stage.ledger, result, self._endpoint, self._storage.base)
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
@@ -243,6 +247,7 @@ class WorkerSession:
                 result = await stage.run(declare, until=self._defers)
                 if result:
                     self._observer.ended(stage, result)
+                    await self._file_away(result)
                 return result
         except TimeoutError:
             if deadline is None or time.time() < deadline - 1:
@@ -254,6 +259,14 @@ class WorkerSession:
             raise _Interrupted from None
         finally:
             self._interrupt = None
+
+    async def _file_away(self, result: StageExecutionResult) -> None:
+        """What is for later runs and for ``airflow hpc usage`` is not worth failing the task for."""
+        for step in (usage.record, lending.lend):
+            try:
+                await step(self.stage.roster, self.stage.tracker.watcher.scheduler, result)
+            except Exception as error:
+                self._log.warning("The stage's usage, or its list of reusable jobs, was not stored: %s", error)
 
     def _defers(self) -> bool:
         self._observer.waiting(self.stage)
@@ -288,6 +301,8 @@ class WorkerSession:
                 portal.run(self.stage.tracker.cancel(patience=patience))
             elif result := portal.run(self.stage.abort(cause, patience=patience)):
                 self._observer.ended(self.stage, result)
+                if patience is None:
+                    portal.run(self._file_away(result))
                 self._on_abort(self.stage.ledger, result)
         except Exception as error:
             self._log.warning("Could not record how far the stage came: %s", error)

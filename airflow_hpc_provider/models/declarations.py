@@ -20,6 +20,7 @@ class _JobFields(TypedDict, total=False):
     function: Any
     params: Any
     env: Any
+    secrets: Any
     setup: Any
     inputs: Any
     outputs: Any

@@ -1,19 +1,21 @@
 """Runs a stage as a task."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import jinja2
 from airflow.sdk import BaseOperator, Context, conf
 
-from airflow_hpc_provider._airflow import defer_race, portal, rendering, xcom
-from airflow_hpc_provider._airflow.compat import supervisor, task_history
+from airflow_hpc_provider._airflow import defer_race, portal, rendering, template_secrets, xcom
+from airflow_hpc_provider._airflow.compat import openlineage, supervisor, task_history
 from airflow_hpc_provider._airflow.errors import for_airflow
+from airflow_hpc_provider._airflow.lineage import Lineage
 from airflow_hpc_provider._airflow.worker_session import WorkerSession
 from airflow_hpc_provider._core.engine.progress import progress_of
 from airflow_hpc_provider._core.engine.report import stage_error
@@ -51,7 +53,8 @@ class BaseHpcOperator(BaseOperator):
     :param deferrable: wait in the triggerer, and hold no worker. By default true, or as
         ``AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE`` says.
     :param cancel_on_kill: cancel the jobs when the task is marked failed or successful, or its run times out.
-    :param reuse_completed: after a clear, keep the completed jobs that have not changed.
+    :param reuse_completed: after a clear, keep the completed jobs that have not changed. With ``"any_run"``,
+        also take them from other runs of this task.
     """
 
     hook_class: ClassVar[type[BaseHpcHook]]
@@ -77,6 +80,9 @@ class BaseHpcOperator(BaseOperator):
     _session: WorkerSession | None = None
     _render_error: Exception | None = None
     _killed = False
+    _lineage: Lineage | None = None
+    #: Where the secrets came from that templates have put in, by template.
+    _templated: dict[str, set[str]] | None = None
 
     def __init__(
         self,
@@ -92,11 +98,12 @@ class BaseHpcOperator(BaseOperator):
         stage_name: str | None = None,
         deferrable: bool = _DEFERRABLE,
         cancel_on_kill: bool = True,
-        reuse_completed: bool = False,
+        reuse_completed: bool | Literal["any_run"] = False,
         **kwargs: Any,
     ) -> None:
         arguments = {**kwargs.get("default_args", {}), **kwargs, "command": command, "job": job, "jobs": jobs}
         arguments |= {"jobs_from": jobs_from, "propose": propose, "job_defaults": job_defaults, "policy": policy}
+        arguments |= {"reuse_completed": reuse_completed}
         _refuse_mistakes(arguments, complete=self._takes_jobs_as_given())
         super().__init__(**kwargs)
         self.conn_id = conn_id
@@ -135,7 +142,13 @@ class BaseHpcOperator(BaseOperator):
                 return content
             jinja_env = rendering.for_shell(jinja_env or self.get_template_env())
         try:
-            return super().render_template(content, context, jinja_env, seen_oids)
+            render = functools.partial(super().render_template, content, jinja_env=jinja_env, seen_oids=seen_oids)
+            rendered = render(context)
+            is_new = isinstance(content, str) and content not in (self._templated or ())
+            if is_new and (found := template_secrets.sources(rendered, context, render)):
+                self._templated = self._templated or {}
+                self._templated[content] = found
+            return rendered
         except Exception as error:
             # Failing here would leave jobs running, and a stage that has begun needs no definition.
             ti = context.get("ti")
@@ -176,6 +189,12 @@ class BaseHpcOperator(BaseOperator):
         if self._session is not None:
             self._session.interrupt()
 
+    def get_openlineage_facets_on_complete(self, task_instance: object) -> Any:
+        """For the OpenLineage provider: the stage's inputs and outputs, as datasets."""
+        if self._lineage is None:
+            return openlineage.operator_lineage(self, (), ())
+        return self._lineage.for_openlineage(self, self._declared_jobs()[0], self.job_defaults)
+
     @classmethod
     def _takes_jobs_as_given(cls) -> bool:
         """Not so a decorator, nor a user's subclass, which may work its jobs out when it runs."""
@@ -203,6 +222,8 @@ class BaseHpcOperator(BaseOperator):
             self._session, self._killed = None, False
 
     def _proceed(self, context: Context, session: WorkerSession, event: dict[str, Any] | None) -> Any:
+        ledger = session.stage.ledger
+        ledger.templated = sorted(set(ledger.templated).union(*(self._templated or {}).values()))
         result = session.run(self._declare, event)
         ledger = session.stage.ledger
         if result is None:
@@ -216,13 +237,15 @@ class BaseHpcOperator(BaseOperator):
                 if deadline is None
                 else timedelta(seconds=max(deadline - time.time(), 0) + _TRIGGER_SLACK),
             )
-        failed = progress_of(ledger).hopeless
+        failed, self._lineage = progress_of(ledger).hopeless, session.lineage(result)
         self._publish(context, ledger, result, failed=failed)
         if failed:
             raise stage_error(result)
         if result.error_message:
             self.log.warning("%s\nThe task passes, by its min_success_ratio.", result.error_message)
         portal.run(session.stage.clean_up(result))
+        if self.outlets:
+            self._lineage.describe_outlets(self.outlets, context["outlet_events"])
         return self._return_value(result)
 
     def _declare(self) -> Declaration:
@@ -261,6 +284,8 @@ def _refuse_mistakes(arguments: Mapping[str, Any], *, complete: bool) -> None:
             "An operator's resources, also those from default_args, are Airflow's own and would not reach the "
             "cluster. Write job_defaults=Job(resources=Resources(...)) instead."
         )
+    elif isinstance(reuse := arguments.get("reuse_completed"), str) and reuse != "any_run":
+        mistake = f'reuse_completed is {reuse!r}. Give True, False or "any_run".'
     elif propose and not callable(propose):
         mistake = "propose must be a function, which takes a Progress and returns a list of jobs."
     elif "jobs_from" in given and not callable(arguments["jobs_from"]):

@@ -77,3 +77,16 @@ def test_local_executor_overrides_methods_that_airflow_has():
 def test_metrics_can_be_counted_and_timed_with_tags():
     for name in ("incr", "timing"):
         inspect.signature(getattr(module("metrics").stats, name)).bind("hpc.name", 1, tags={})
+
+
+def test_masking_knows_what_airflow_hides():
+    masking = module("masking")
+    masking.mask_secret("open-sesame-7")
+    assert masking.redacted("say open-sesame-7") == "say ***"
+    assert (masking.is_sensitive("api_key"), masking.is_sensitive("colour")) == (True, False)
+
+
+def test_database_clears_tasks_as_airflow_does():
+    database = module("database")
+    assert list(inspect.signature(database.clear_task_instances).parameters)[:2] == ["tis", "session"]
+    assert {"dag_run", "session"} <= set(inspect.signature(database.DBDagBag.get_dag_for_run).parameters)

@@ -14,8 +14,10 @@ from typing import Any
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli import check as checking
 from airflow_hpc_provider._airflow.cli import display, transcript
+from airflow_hpc_provider._airflow.cli import rerun as rerunning
 from airflow_hpc_provider._airflow.cli import run as running
 from airflow_hpc_provider._airflow.cli import sweep as sweeping
+from airflow_hpc_provider._airflow.cli import usage as using
 from airflow_hpc_provider._airflow.cli.conformance import conformance
 from airflow_hpc_provider._airflow.cli.display import Report
 from airflow_hpc_provider._airflow.cli.survey import OwnStage, take_survey
@@ -51,6 +53,17 @@ def run(args: Namespace) -> None:
 
 def wait(args: Namespace) -> None:
     _run(args, running.wait, running.lines)
+
+
+def usage(args: Namespace) -> None:
+    _report(args, {}, lambda: using.usage(args), using.csv_lines if args.output == "csv" else using.table_lines)
+
+
+def rerun(args: Namespace) -> None:
+    def hpc_rerun(args: Namespace) -> None:
+        _report(args, {}, lambda: rerunning.rerun(args), rerunning.lines)
+
+    cli_process.audited(hpc_rerun)(args)
 
 
 def _check(hook: BaseHpcHook, args: Namespace) -> Report:
@@ -93,6 +106,10 @@ def _sweep(hook: BaseHpcHook, args: Namespace) -> Report:
     survey = take_survey(hook, args.dag_id)
     orphans, old = sweeping.orphans(survey.stages), sweeping.with_old_folders(survey.stages, args.older_than)
     cancelled = sweeping.cancel(hook._watcher, orphans) if args.yes else {}
+    try:
+        sweeping.remove_secrets(hook._watcher, survey.stages if args.yes else [])
+    except HpcError as error:
+        survey.errors.append(str(error))
     removed = sweeping.remove(hook._watcher, old, cancelled) if args.yes else {}
 
     def outcome(outcomes: dict[str, sweeping.Outcome], stage: OwnStage) -> dict[str, Any]:

@@ -57,6 +57,18 @@ def commands() -> list[Any]:
         Arg(("--policy",), metavar="JSON", help='For the stage, as {"max_concurrent": 10}'),
     )
     stage_id = Arg(("stage_id",), metavar="STAGE_ID", help="As `run --detach` printed it")
+    rerun = (
+        *(Arg((name,), metavar=name.upper()) for name in ("dag_id", "run_id", "task_id")),
+        Arg(("--map-index",), type=int, default=-1, help="For a mapped task"),
+        Arg(("--jobs",), action="append", metavar="A,B", help="The names of the jobs"),
+        Arg(("--failed",), action="store_true", help="Every job that did not complete"),
+        shared[2],
+    )
+    usage = (
+        Arg(("--since",), type=_duration, default="30d", metavar="AGE", help="How far back (default: 30d)"),
+        Arg(("--by",), choices=("dag", "task", "account", "connection"), default="dag", help="(default: dag)"),
+        Arg(("-o", "--output"), choices=("table", "json", "csv"), default="table", help="The format (default: table)"),
+    )
     actions = (
         ("check", "Test a connection: login, scheduler, accounting, limits and work folder", (*shared, *check)),
         ("jobs", "List this Airflow's live jobs on a cluster, and their tasks", (*shared, dag_id)),
@@ -67,6 +79,8 @@ def commands() -> list[Any]:
         ),
         ("run", "Submit scripts and wait for them. Ctrl-C cancels them", run),
         ("wait", "Wait for the jobs of `run --detach`. Ctrl-C cancels them", (connection, stage_id, *waiting)),
+        ("rerun", "Run some of a task's jobs again, with those that come after them, and keep the rest", rerun),
+        ("usage", "Add up the core-hours and GPU-hours that tasks have asked for and used", usage),
     )
     subcommands = [
         ActionCommand(name, text, lazy_load_command(f"{_COMMANDS}.{name}"), arguments, epilog=_EXIT_CODES)

@@ -17,6 +17,8 @@ from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Submission
+from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.transports.shell import join
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 
@@ -90,6 +92,22 @@ def remove(watcher: Watcher, stages: Sequence[OwnStage], cancelled: dict[str, Ou
                 outcomes[stage_id] = Outcome("failed", str(error))
                 outage = outcomes[stage_id] if isinstance(error, ClusterUnreachable) else None
     return outcomes
+
+
+def remove_secrets(watcher: Watcher, stages: Sequence[OwnStage]) -> None:
+    """Those of tasks that have ended, at any age. They are listed first, so that a new try's are not among them."""
+    folder = watcher.scheduler.shared_folder
+    roots = {each.folder.path: each for each in stages if each.folder and each.task_has_ended}
+    if folder is None or not roots:
+        return
+    listing = f"shopt -s nullglob; for root in {join(roots)}; do printf '%s\\0' \"$root\"/{layout.SECRETS}/*; done"
+    paths = portal.run(folder.transport.run(listing)).out.decode(errors="surrogateescape").split("\0")
+    owners = {path: roots[path.rsplit("/", 2)[0]] for path in paths if path}
+    rows = database.task_rows({stage.task for stage in owners.values()})
+    if spent := [path for path, stage in owners.items() if _is_unchanged(stage, rows.get(stage.task))]:
+        reply = portal.run(folder.transport.run(f"printf '%s\\0' {join(spent)} | xargs -0 rm -f --"))
+        if reply.code:
+            raise HpcError(f"Could not remove the secrets of tasks that have ended: {reply.complaint}")
 
 
 def _remove(watcher: Watcher, stage: OwnStage) -> Outcome:

@@ -1,16 +1,18 @@
-"""Reads tasks and their state stores from Airflow's database, for the commands."""
+"""Reaches tasks and their state stores in Airflow's database, for the commands."""
 
 import contextlib
 import json
 import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from airflow.models.dag_version import DagVersion
+from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
 from airflow.models.task_state_store import TaskStateStoreModel
-from airflow.models.taskinstance import TaskInstance
+from airflow.models.taskinstance import TaskInstance, clear_task_instances
 from airflow.sdk.execution_time.context import _get_worker_state_store_backend, _unwrap_external_ref
 from airflow.state import TaskScope, get_state_backend
 from airflow.state.metastore import MetastoreBackend
@@ -47,17 +49,19 @@ class TaskRow:
     run_state: str
 
 
-def stores() -> list[tuple[TaskKey, TaskStore]]:
-    """The state store of every task that may have a ledger, for reading."""
-    row, task = TaskStateStoreModel, TaskInstance
+def stores(key: str = LEDGER, *, task: TaskKey | None = None) -> list[tuple[TaskKey, TaskStore]]:
+    """The state store of every task that may have ``key``, or only those of one task."""
+    row: Any = TaskStateStoreModel
     with _session() as session:
         if isinstance(get_state_backend(), MetastoreBackend):
-            query = select(row.value, *_key_columns(row), *_place_columns(row)).where(row.key == PREFIX + LEDGER)
+            query = select(row.value, *_key_columns(row), *_place_columns(row)).where(row.key == PREFIX + key)
         else:
             # A site's own backend cannot be searched, only asked task by task.
-            query = select(null(), *_key_columns(task), *_place_columns(task)).where(task.try_number > 0)
+            row = TaskInstance
+            query = select(null(), *_key_columns(row), *_place_columns(row)).where(row.try_number > 0)
+        query = query.where(*_is(row, task)) if task else query
         return [
-            (TaskKey(dag, run, name, index), TaskStore(_Reader(TaskScope(dag, run, name, *place), head)))
+            (TaskKey(dag, run, name, index), TaskStore(_Accessor(TaskScope(dag, run, name, *place), key, head)))
             for head, dag, run, name, index, *place in session.execute(query)
         ]
 
@@ -75,6 +79,20 @@ def task_rows(keys: Collection[TaskKey]) -> dict[TaskKey, TaskRow]:
             for *key, state, number, ended, run_state in session.execute(query.where(*near)):
                 found[TaskKey(*key)] = TaskRow(state, number, ended and ended.timestamp(), run_state)
     return {key: found[key] for key in keys if key in found}
+
+
+def clear(task: TaskKey) -> list[str]:
+    """Keeps the task's state store. Also clears the later tasks that it has held up, and gives all their ids."""
+    with _session() as session:
+        own = session.scalars(select(TaskInstance).where(*_is(TaskInstance, task))).all()
+        dag = DBDagBag().get_dag_for_run(dag_run=own[0].dag_run, session=session)
+        known = dag is not None and dag.has_task(task.task_id)
+        later = dag.get_task(task.task_id).get_flat_relative_ids(upstream=False) if dag and known else ()
+        held_up = select(TaskInstance).filter_by(dag_id=task.dag_id, run_id=task.run_id, state="upstream_failed")
+        tasks = [*own, *(each for each in session.scalars(held_up) if each.task_id in later)]
+        ids = list(dict.fromkeys(each.task_id for each in tasks))
+        clear_task_instances(tasks, session)
+    return ids
 
 
 def dag_versions(ids: Collection[str]) -> dict[str, str]:
@@ -97,20 +115,24 @@ def _key_columns(model: Any) -> tuple[Any, ...]:
     return model.dag_id, model.run_id, model.task_id, map_index
 
 
+def _is(model: Any, task: TaskKey) -> list[Any]:
+    return [column == value for column, value in zip(_key_columns(model), task, strict=True)]
+
+
 def _place_columns(model: Any) -> tuple[Any, ...]:
     """What a ``TaskScope`` takes after the task's id."""
     return (model.region_index, model.region_id) if SINCE_3_4 else (model.map_index,)
 
 
-class _Reader:
+class _Accessor:
     """Stands in for the accessor that a task has."""
 
-    def __init__(self, scope: TaskScope, head: str | None) -> None:
+    def __init__(self, scope: TaskScope, key: str, head: str | None) -> None:
         self._scope = scope
-        self._head = head
+        self._known = {PREFIX + key: head}
 
     def get(self, key: str) -> Any:
-        text = self._head if key == PREFIX + LEDGER else None
+        text = self._known.get(key)
         if text is None:
             with _session() as session:
                 text = get_state_backend().get(self._scope, key, session=session)
@@ -119,6 +141,11 @@ class _Reader:
         if backend is not None and isinstance(value, dict) and (reference := _unwrap_external_ref(value)):
             return backend.deserialize_task_state_store_from_ref(reference)
         return value
+
+    def set(self, key: str, value: Any, retention: timedelta) -> None:
+        with _session() as session:
+            expiry = datetime.now(UTC) + retention
+            get_state_backend().set(self._scope, key, json.dumps(value), expires_at=expiry, session=session)
 
 
 @contextlib.contextmanager

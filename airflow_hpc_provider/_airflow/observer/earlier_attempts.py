@@ -9,6 +9,7 @@ from airflow_hpc_provider._core.engine.packing import returns
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import status_of
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.exceptions import HpcError
@@ -18,7 +19,7 @@ _MOST, _TAIL, _PATIENCE = 200, 1000, 10
 _READS = 3
 
 
-async def read(board: Board, ledger: Ledger, scheduler: Scheduler) -> bool:
+async def read(board: Board, ledger: Ledger, scheduler: Scheduler, mask: Mask | None) -> bool:
     """True if the board has changed."""
     before = len(board.earlier)
     with contextlib.suppress(HpcError, TimeoutError):
@@ -35,6 +36,8 @@ async def read(board: Board, ledger: Ledger, scheduler: Scheduler) -> bool:
             files = await asyncio.wait_for(returns.preview(scheduler, ledger, list(chosen.values())), _PATIENCE)
             for slot, attempt in chosen.items():
                 left = files.get(slot) or JobFiles()
+                if mask:
+                    left.hide(mask)
                 board.earlier[f"{attempt.submission.token} {slot}"] = {
                     "code": left.return_code,
                     "message": left.message,

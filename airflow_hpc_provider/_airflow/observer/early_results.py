@@ -14,6 +14,7 @@ from airflow_hpc_provider._core.engine.packing import returns
 from airflow_hpc_provider._core.engine.progress import progress_of
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.outcomes import status_of
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.models.results import JobStatus
@@ -26,7 +27,7 @@ _MOST_CHARACTERS, _TAIL = 8_000_000, 2000
 _PATIENCE = 10
 
 
-async def read(board: Board, ledger: Ledger, scheduler: Scheduler, *, last: bool) -> bool:
+async def read(board: Board, ledger: Ledger, scheduler: Scheduler, mask: Mask | None, *, last: bool) -> bool:
     """True if the board has changed. A worker that is about to come reads for itself, but none follows the ``last``."""
     progress = progress_of(ledger)
     if (progress.over and not last) or ledger.growth or ledger.large or not board.roster:
@@ -48,6 +49,9 @@ async def read(board: Board, ledger: Ledger, scheduler: Scheduler, *, last: bool
     with contextlib.suppress(HpcError, TimeoutError):
         sent = [each for each in attempts if each.submission.native_id]
         files = await asyncio.wait_for(returns.preview(scheduler, ledger, sent), _PATIENCE) if sent else {}
+        if mask:
+            for left in files.values():
+                left.hide(mask)
         statuses = report.job_statuses(ledger, jobs, fresh, files, scheduler)
         for slot, left in files.items():
             if left.fault:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from airflow_hpc_provider._airflow.observer.board import Board, Change, Output
@@ -12,6 +13,7 @@ from airflow_hpc_provider._core.engine.tracker import Log
 from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.staging.text import as_log
 
@@ -33,6 +35,7 @@ class OutputReader:
         self._board = board
         self._log = log
         self._sampled_at = 0.0
+        self.mask: Mask | None = None
 
     async def stream(self, ledger: Ledger, changes: Sequence[Change], watcher: Watcher) -> bool:
         """Log what a single job has printed since the last look. True if there was anything."""
@@ -93,6 +96,11 @@ class OutputReader:
             # Output is not worth holding up the next look for.
             with contextlib.suppress(Exception):
                 pieces = await asyncio.wait_for(watcher.read_logs(ledger, requests), _PATIENCE)
+        if mask := self.mask:
+            hidden = [mask.data(piece.data, piece.encoding) if piece else None for piece in pieces]
+            pieces = [
+                replace(each, data=data) if each and data else None for each, data in zip(pieces, hidden, strict=True)
+            ]
         return [(*each, piece) for each, piece in zip(asked, pieces, strict=True)]
 
 

@@ -23,6 +23,7 @@ from airflow_hpc_provider._airflow.observer.board import Board, Change
 from airflow_hpc_provider._airflow.observer.output import OutputReader
 from airflow_hpc_provider._airflow.observer.pacing import Pacer
 from airflow_hpc_provider._airflow.observer.wording import log_fold, request_text
+from airflow_hpc_provider._airflow.vault import AirflowVault
 from airflow_hpc_provider._core.engine.progress import cancelling, progress_of, stage_status
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.tracker import Log, Observer
@@ -30,7 +31,8 @@ from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Observation
-from airflow_hpc_provider._core.model.outcomes import UPSTREAM_FAILED, status_of
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, UPSTREAM_FAILED, status_of
+from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
 from airflow_hpc_provider._core.model.slots import Slots, format_ranges
 from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider._core.schedulers.base import Scheduler
@@ -53,6 +55,8 @@ class TaskObserver(Observer):
         self._reader = OutputReader(self._board, log)
         self._pacer = Pacer(self._publish)
         self._tally = metrics.Tally()
+        self._hidden: list[str] = []
+        self._mask: Mask | None = None
         self._allocations: list[dict[str, Any]] = []
         self._place: dict[str, str | None] = {}
         self._published_status: dict[str, Any] | None = None
@@ -145,6 +149,7 @@ class TaskObserver(Observer):
     async def _see(self, ledger: Ledger, observations: Mapping[int, Observation], watcher: Watcher) -> None:
         await self._load()
         self._locate(watcher.scheduler)
+        mask = self._reader.mask = await self._mask_for(ledger)
         board, changes, paused_at = self._board, list[Change](), time.monotonic()
         for some in board.note(ledger, observations, watcher.scheduler, time.time()):
             changes += some
@@ -161,14 +166,25 @@ class TaskObserver(Observer):
             ended = [each for each in changes if each.ends]
             printed = await self._reader.sample(ledger, _failures(ended), ended, watcher)
             self._tell(ledger, changes)
-            self._new_results |= await early_results.read(board, ledger, watcher.scheduler, last=self._outlives_task)
-        if await earlier_attempts.read(board, ledger, watcher.scheduler):
+            self._new_results |= await early_results.read(
+                board, ledger, watcher.scheduler, mask, last=self._outlives_task
+            )
+        if await earlier_attempts.read(board, ledger, watcher.scheduler, mask):
             self._recalled = printed = True
         shown, self._allocations = self._allocations, allocations.rows(ledger)
         printed |= shown != self._allocations
         if changes or printed or self._new_results or board.outage_since or self._write_failed:
             board.outage_since, self._write_failed = None, False
             self._pacer.touch()
+
+    async def _mask_for(self, ledger: Ledger) -> Mask | None:
+        if ledger.hidden != self._hidden:
+            vault = AirflowVault(renders=self._on_worker)
+            self._mask = await asyncio.wrap_future(self._in_lane(vault.mask, ledger.hidden))
+            self._hidden = ledger.hidden
+            if isinstance(self._mask, Blindfold):
+                self._log.info("The jobs' output is not shown while they run, as its secrets cannot be masked here.")
+        return self._mask
 
     def _note(self, ledger: Ledger, observations: Mapping[int, Observation], scheduler: Scheduler) -> list[Change]:
         changes = [each for some in self._board.note(ledger, observations, scheduler, None) for each in some]
@@ -271,6 +287,8 @@ class TaskObserver(Observer):
             "waiting": format_ranges(progress.waiting),
             "settled": {outcome: format_ranges(slots) for outcome, slots in ledger.growth.settled.items()}
             if ledger.growth
+            else {COMPLETED: format_ranges(ledger.borrowed)}
+            if ledger.borrowed
             else {},
             "max_concurrent": ledger.rules.max_concurrent,
             "try": ledger.current.number,

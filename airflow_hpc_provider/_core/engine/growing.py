@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from airflow_hpc_provider._core.engine import handing_out
+from airflow_hpc_provider._core.engine import handing_out, secret_files
 from airflow_hpc_provider._core.engine.packing.allocations import workspace_for_scheduler
 from airflow_hpc_provider._core.engine.progress import mark_cancelling, progress_of
 from airflow_hpc_provider._core.engine.report import job_id
@@ -58,6 +58,8 @@ async def add(roster: Roster, scheduler: Scheduler, workspace: Workspace, declar
     """The ledger's list of jobs changes only after the last thing that can fail."""
     ledger = roster.ledger
     jobs = await declaration.frozen(scheduler, workspace.storage, ledger.rules, roster.named)
+    secrets = secret_files.references(jobs, ledger.secrets)
+    secret_files.resolve(secrets, workspace.storage, busy=False)
     revision, following = new_revision(), ledger.next_slot
     for job in jobs:
         if spare := roster.spares.get(job.digest):
@@ -73,7 +75,7 @@ async def add(roster: Roster, scheduler: Scheduler, workspace: Workspace, declar
         ledger.batch_limit = await define(workspace_for_scheduler(workspace, ledger), revision, jobs)
     roster.add(jobs, payloads=keeps_payloads_in_manifest(scheduler, ledger.rules, jobs))
     ledger.slots.update(job.slot for job in jobs)
-    ledger.next_slot = following
+    ledger.next_slot, ledger.secrets = following, secrets
     for parent, child in dependencies.edges(jobs, roster.named):
         ledger.link(parent, child)
     reuse(roster, jobs)

@@ -5,10 +5,11 @@ import time
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from airflow_hpc_provider._core.engine import growing, handing_out, try_setup
+from airflow_hpc_provider._core.engine import growing, handing_out, lending, secret_files, try_setup
 from airflow_hpc_provider._core.engine.large import large_manifest
 from airflow_hpc_provider._core.engine.packing.allocations import workspace_for_scheduler
 from airflow_hpc_provider._core.engine.progress import live_slots, mark_cancelling, progress_of
+from airflow_hpc_provider._core.engine.rerun import Rerun
 from airflow_hpc_provider._core.engine.roster import Roster
 from airflow_hpc_provider._core.engine.store import Store, manifest_key
 from airflow_hpc_provider._core.engine.tracker import Tracker
@@ -37,8 +38,11 @@ async def open_try(
         return await _open_large(tracker, old, storage, save, declaration, listed)
     jobs = await listed.frozen(scheduler, storage, ledger.rules, {})
 
-    reusing = not cleared or declaration.reuse_completed
+    rerun = Rerun.asked_of(store, ledger)
+    reusing = bool(not cleared or declaration.reuse_completed or rerun)
     earlier = await _slots_by_digest(old, scheduler) if reusing else {}
+    redone = {old.jobs[slot].digest for slot in rerun.afresh} if rerun else set()
+    earlier = {digest: slot for digest, slot in earlier.items() if digest not in redone}
     # A retry keeps the jobs that were added, and a clear forgets them.
     added = [] if cleared or not grown else [job for job in old.jobs.values() if job.revision]
     if ledger.archived and earlier and [job.digest for job in jobs + added] == list(earlier):
@@ -46,6 +50,7 @@ async def open_try(
         return old
     if ledger.archived or not await try_setup.take_stock(tracker):
         earlier, added, reusing = {}, [], False
+    secrets = secret_files.references(jobs, ledger.secrets if added else ())
     require_distinct(added, {job.name: job for job in jobs})
     spares = growing.spares_of(old) if grown and cleared and reusing else {}
     if grown and cleared:
@@ -69,11 +74,19 @@ async def open_try(
     payloads = try_setup.keeps_payloads_in_manifest(scheduler, ledger.rules, jobs)
     store.write(manifest_key(revision), dump_manifest(jobs, payloads=payloads))
 
+    borrowed = []
+    if ledger.lends and jobs and not grown:
+        sent = Slots.joined(submission.slots for submission in ledger.submissions)
+        wanted = [job for job in jobs if job.slot not in sent and job.digest not in redone]
+        borrowed = await lending.borrow(tracker, store, workspace, wanted, dependencies.edges(jobs, {}))
+        old.write_borrowed(revision, borrowed)
+
     growth = None if cleared else ledger.growth
     if growth is None and (declaration.propose or spares):
         growth = Growth()
         old.write_spares(growth, spares)
-    _begin(ledger, revision, slots, growth, large=False)
+    _begin(ledger, revision, slots, growth, rerun, large=False)
+    ledger.secrets, ledger.borrowed = secrets, Slots(each.slot for each in borrowed)
     _link(ledger, jobs, added, completed)
     roster = Roster(store, ledger)
     roster.listed = {job.slot: job for job in jobs + added}
@@ -95,9 +108,14 @@ async def _open_large(
 ) -> Roster | None:
     ledger, scheduler = tracker.ledger, tracker.watcher.scheduler
     outdated, grown = ledger.revision, ledger.growth
+    if ledger.lends:
+        lending.require_possible(scheduler, grows=True)
     with large_manifest.Draft(new_revision()) as draft:
         await draft.freeze(jobs, declaration, scheduler, storage, ledger.rules)
-        reusing = (not ledger.current.cleared or declaration.reuse_completed) and not (ledger.archived or grown)
+        rerun = Rerun.asked_of(old.store, ledger)
+        reusing = (not ledger.current.cleared or declaration.reuse_completed or rerun) and not (
+            ledger.archived or grown
+        )
         earlier = await _slots_by_digest(old, scheduler) if await try_setup.take_stock(tracker) and reusing else {}
         keep = Slots(earlier[digest] for digest in draft.digests() if digest in earlier)
         if not await _make_way(tracker, keep, reuses=bool(earlier)):
@@ -110,7 +128,8 @@ async def _open_large(
         _completed(tracker, slots)
         save()
         await folder.fill(Workspace(ledger, storage, save), draft.revision, list(draft.entries()))
-    _begin(ledger, draft.revision, slots, None, large=True)
+    _begin(ledger, draft.revision, slots, None, rerun, large=True)
+    ledger.secrets, ledger.borrowed = list(draft.secrets), Slots()
     ledger.unlink_all()
     save()
     old.discard(outdated, grown)
@@ -126,6 +145,9 @@ def _take_rules(ledger: Ledger, declaration: Declaration, scheduler: Scheduler) 
         packed = (sub.live for sub in ledger.submissions if sub.queue or sub.allocation)
         mark_cancelling(ledger, Slots.joined(packed), time.time())
     ledger.rules, ledger.single = rules, declaration.single
+    ledger.lends = declaration.reuse_completed == lending.ANY_RUN
+    if ledger.lends:
+        lending.require_possible(scheduler, grows=declaration.propose is not None)
     ledger.deals = ledger.packs and scheduler.shared_folder is None
 
 
@@ -159,7 +181,11 @@ def _completed(tracker: Tracker, slots: Slots) -> Slots:
     return completed
 
 
-def _begin(ledger: Ledger, revision: str, slots: Slots, growth: Growth | None, *, large: bool) -> None:
+def _begin(
+    ledger: Ledger, revision: str, slots: Slots, growth: Growth | None, rerun: Rerun | None, *, large: bool
+) -> None:
+    if rerun and ledger.revision == rerun.revision:
+        ledger.current.withdrawn |= rerun.left & slots
     ledger.revision, ledger.slots, ledger.growth, ledger.large = revision, slots, growth, large
     ledger.next_slot = max(ledger.next_slot, max(slots, default=-1) + 1)
     ledger.current.adopted = live_slots(ledger)

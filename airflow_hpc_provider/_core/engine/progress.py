@@ -76,6 +76,7 @@ def progress_of(ledger: Ledger) -> SlotProgress:
     ended["cancelled"] |= unseen & withdrawn
     for outcome, slots in growth.settled.items() if growth else ():
         ended[outcome] |= slots & ledger.slots
+    ended[COMPLETED] |= ledger.borrowed
     if ledger.after:
         _heed_parents(progress, ledger.graph, withdrawn, settled)
 

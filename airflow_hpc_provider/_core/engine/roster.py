@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
 from airflow_hpc_provider._core.engine.journal import Journal
 from airflow_hpc_provider._core.engine.store import Store, manifest_key
@@ -23,6 +23,9 @@ class Report(BaseModel):
     #: As in ``JobFiles``, with the objectives' under the empty key.
     origins: dict[str, dict[str, Any]] = Field(default_factory=dict)
     pinned: bool = False
+
+
+_REPORTS = TypeAdapter(list[Report])
 
 
 class Spare(BaseModel):
@@ -65,6 +68,8 @@ class Roster:
     @functools.cached_property
     def reports(self) -> list[Report]:
         growth = self.ledger.growth
+        if self.ledger.borrowed:
+            return _REPORTS.validate_json(self.store.read(_borrowed_key(self.ledger.revision)) or "[]")
         return list(map(Report.model_validate, self._reports(growth).read())) if growth else []
 
     @functools.cached_property
@@ -89,6 +94,9 @@ class Roster:
         for each in reports:
             growth.settled.setdefault(each.status.reason or COMPLETED, Slots()).add(each.slot)
 
+    def write_borrowed(self, revision: str, reports: list[Report]) -> None:
+        self.store.write(_borrowed_key(revision), _REPORTS.dump_json(reports, exclude_defaults=True).decode())
+
     def write_spares(self, growth: Growth, spares: Mapping[str, Spare]) -> None:
         stored = {digest: each.model_dump(mode="json", exclude_defaults=True) for digest, each in spares.items()}
         self.store.write(_spares_key(growth), json.dumps(stored))
@@ -97,6 +105,7 @@ class Roster:
         """Delete what the stored ledger no longer names."""
         if revision:
             self.store.delete(manifest_key(revision))
+            self.store.delete(_borrowed_key(revision))
         if growth:
             self._added(growth).delete()
             self._reports(growth).delete()
@@ -112,6 +121,10 @@ class Roster:
 
     def _reports(self, growth: Growth) -> Journal:
         return Journal(self.store, f"reports-{growth.id}", growth.reported)
+
+
+def _borrowed_key(revision: str | None) -> str:
+    return f"borrowed-{revision}"
 
 
 def _spares_key(growth: Growth) -> str:

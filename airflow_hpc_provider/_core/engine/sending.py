@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from airflow_hpc_provider._core.engine import handing_out
+from airflow_hpc_provider._core.engine import handing_out, secret_files
 from airflow_hpc_provider._core.engine.carrying import carrying
 from airflow_hpc_provider._core.engine.dependencies import ANY
 from airflow_hpc_provider._core.engine.packing import demand
@@ -40,10 +40,12 @@ class Sender:
         #: The room is only known to be no more than the ledger says.
         self._searching = False
         self._found_full = False
+        self._secrets = b""
 
     async def send_due(self) -> None:
         """Returns when all is sent that can be, or with the ledger postponed."""
         ledger = self._ledger
+        self._secrets = secret_files.resolve(ledger.secrets, self._workspace.storage, busy=any(ledger.watched()))
         # A reply that was lost is looked up at once, but a resend waits: its twin may be on the way.
         submissions = await self._reconcile()
         for submission in submissions:
@@ -121,6 +123,7 @@ class Sender:
 
     async def _submit(self, submissions: Sequence[Submission]) -> Mapping[str, Answer]:
         ledger, scheduler, workspace = self._ledger, self._scheduler, self._workspace
+        await secret_files.write(scheduler, workspace, ledger, submissions, self._secrets)
         if ledger.rules.pack:
             return await handing_out.send(scheduler, workspace, ledger, self._jobs, submissions)
         batches = [batch_of(ledger, submission, self._jobs) for submission in submissions]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from airflow_hpc_provider._core.engine import dealing, growing, report, results
+from airflow_hpc_provider._core.engine import dealing, growing, report, results, secret_files
 from airflow_hpc_provider._core.engine.large import large_manifest, large_results
 from airflow_hpc_provider._core.engine.manifest_setup import open_try
 from airflow_hpc_provider._core.engine.packing import demand, returns
@@ -187,6 +187,7 @@ class Stage:
                 if progress.due or progress.waiting or ledger.unconfirmed() or demand.allocations_due(ledger):
                     await Sender(self.tracker, self._workspace(), self.jobs).send_due()
                     progress = progress_of(ledger)
+                await secret_files.remove_spent(self._scheduler, ledger)
                 unanswered = awaits_proposal(ledger, progress)
                 if not unreported(ledger, progress) and not (declare and unanswered):
                     return progress.over and not unanswered

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Set
 from typing import Any, Protocol
 
+from airflow_hpc_provider._core.engine import secret_files
 from airflow_hpc_provider._core.engine.dependencies import withdraw_descendants
 from airflow_hpc_provider._core.engine.packing import demand, looking
 from airflow_hpc_provider._core.engine.planning import cancel_overdue, needs_worker
@@ -64,6 +65,7 @@ class Tracker:
             self.log.info("%s answers again.", self.watcher.scheduler.title)
             self._outage_since = None
         self.draw_conclusions()
+        await secret_files.remove_spent(self.watcher.scheduler, ledger)
         await self.observer.seen(ledger, observations, self.watcher)
 
     def draw_conclusions(self) -> None:
@@ -137,6 +139,7 @@ class Tracker:
         slots = ledger.slots | live_slots(ledger) if slots is None else slots
         withdraw(ledger, slots, time.time())
         if not cancelling(ledger):
+            await self._remove_secrets(patience)
             return True
         marked = [(sub, sub.cancelling & sub.live) for sub in ledger.submissions if sub.cancelling]
         allocations = Slots.joined(submission.slots for submission, _ in ledger.allocations())
@@ -144,6 +147,7 @@ class Tracker:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience or max(2 * site.grace_period, 30)):
                 why = await self._confirm_cancel() or why
+        await self._remove_secrets(patience)
         if left := cancelling(ledger):
             self.log.warning("The cancelling of %s is unconfirmed: %s", self.describe(left), why)
         elif lost := [str(sub.native_id) for sub, slots in marked if slots & sub.ended.get("lost", set())]:
@@ -163,6 +167,10 @@ class Tracker:
 
     def describe(self, slots: Slots) -> str:
         return f"{live_ids(self.ledger, slots)} on {self.watcher.scheduler.title}"
+
+    async def _remove_secrets(self, patience: float | None) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(secret_files.remove_spent(self.watcher.scheduler, self.ledger), patience)
 
     async def _confirm_cancel(self) -> str | None:
         """Returns why it gave up."""

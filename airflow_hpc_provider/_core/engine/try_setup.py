@@ -37,7 +37,7 @@ class Declaration:
     job_defaults: object = None
     policy: object = None
     single: bool = False
-    reuse_completed: bool = False
+    reuse_completed: bool | str = False
     propose: Callable[[Progress], object] | None = None
     #: Gives the jobs instead, each time that it is called.
     jobs_from: Callable[[], object] | None = None
@@ -89,6 +89,11 @@ class Declaration:
                 self.jobs, scheduler.site.job_defaults, self.job_defaults, first=part.first, limit=part.limit
             )
             specs = list(map(staging.complete, declared))
+            if not staging.shares_files and any(any(spec.secrets.values()) for spec in specs):
+                raise InvalidStage(
+                    f"The jobs of {scheduler.title} share no folder with us, so secrets would stay in the scheduler's "
+                    "records. Remove secrets, and let the job read them from a store of the site's."
+                )
             patterns = sorted({spec.remote_script for spec in specs if spec.remote_script})
             scripts = await staging.read_scripts(patterns) if patterns else {}
             paths = sorted({each.remote for spec in specs for each in spec.inputs if each.remote})
@@ -132,7 +137,18 @@ def begin_try(ledger: Ledger, current: Try) -> None:
 def afresh(ledger: Ledger) -> Ledger:
     """A new stage for the same task and try."""
     current = ledger.current.model_copy(update={"cleared": False, "cancelled_at": None})
-    kept = ("stage_name", "scheduler", "conn_id", "origin", "rules", "single", "working_dir", "deals")
+    kept = (
+        "stage_name",
+        "scheduler",
+        "conn_id",
+        "origin",
+        "rules",
+        "single",
+        "working_dir",
+        "templated",
+        "lends",
+        "deals",
+    )
     return Ledger(current=current, **{field: getattr(ledger, field) for field in kept})
 
 

@@ -278,6 +278,19 @@ class Ledger(_Noted):
     large: bool = False
     #: Its allocations share no folder with us, so each is dealt its jobs beforehand.
     deals: bool = False
+    #: References to the jobs' secrets, and to those that templates have put in.
+    secrets: list[str] = Field(default_factory=list)
+    templated: list[str] = Field(default_factory=list)
+    #: The tokens that may have a file of secrets on the cluster.
+    secret_files: list[str] = Field(default_factory=list)
+    #: Other runs of its task may take its results; and the jobs whose results it has taken from them.
+    lends: bool = False
+    borrowed: Slots = Field(default_factory=Slots)
+
+    @property
+    def hidden(self) -> list[str]:
+        """What must be masked in the jobs' logs."""
+        return self.secrets + self.templated
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -305,7 +318,7 @@ class Ledger(_Noted):
 
     @property
     def settled(self) -> Slots:
-        return Slots.joined(self.growth.settled.values()) if self.growth else Slots()
+        return Slots.joined(self.growth.settled.values()) if self.growth else Slots(self.borrowed)
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -333,7 +346,7 @@ class Ledger(_Noted):
         rules = self.rules
         newer = self.after or self.is_eager or rules.codes or rules.warn_before
         return {
-            "version": 3 if self.packs else 2 if newer else 1,
+            "version": 3 if self.packs or self.secrets or self.borrowed else 2 if newer else 1,
             **self.model_dump(mode="json", exclude_defaults=True),
         }
 

@@ -79,6 +79,8 @@ class Payload:
     source_dir: Bundle | None = None
     args: tuple[str, ...] = ()
     links: tuple[Link, ...] = ()
+    #: Variables, each with the reference to its value.
+    secrets: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(slots=True)

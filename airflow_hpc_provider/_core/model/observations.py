@@ -6,6 +6,7 @@ from typing import Any, Literal
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.outcomes import status_of
 from airflow_hpc_provider._core.model.references import SubmissionRef
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider.exceptions import HpcError
 
 LIVE_STATES = ("queued", "running", "unknown")
@@ -88,6 +89,9 @@ class JobFiles:
     origins: dict[str | None, dict[str, Any]] = field(default_factory=dict)
     #: What its earlier attempts left, by token.
     earlier: dict[str, "JobFiles"] = field(default_factory=dict)
+
+    def hide(self, mask: Mask) -> None:
+        self.stdout, self.stderr, self.message = (e and mask.text(e) for e in (self.stdout, self.stderr, self.message))
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainValidator, PositiveInt, model_validator
 
 from airflow_hpc_provider._core.model.outcomes import REASONS, RETRIED_BY_DEFAULT, UPSTREAM_FAILED
+from airflow_hpc_provider._core.model.secrets import reference
 from airflow_hpc_provider._core.model.units import MIB, parse_duration, parse_memory, show_size
 from airflow_hpc_provider._core.model.validation import Strict
 
@@ -232,6 +233,7 @@ class OutputSpec(Strict):
 _Inputs = tuple[Annotated[InputSpec, BeforeValidator(_short_for("source"))], ...]
 _Outputs = tuple[Annotated[OutputSpec, BeforeValidator(_short_for("path"))], ...]
 _Value = Annotated[Text, BeforeValidator(_scalar_text)]
+_Secret = Annotated[str, AfterValidator(reference)]
 
 
 class JobSpec(Strict):
@@ -248,6 +250,7 @@ class JobSpec(Strict):
     env: Annotated[dict[Annotated[str, AfterValidator(_variable)], _Value | None], AfterValidator(_env)] = Field(
         default_factory=dict
     )
+    secrets: dict[Annotated[str, AfterValidator(_variable)], _Secret | None] = Field(default_factory=dict)
     setup: Lines = ()
     inputs: Annotated[_Inputs, BeforeValidator(as_list)] = ()
     outputs: Annotated[_Outputs, BeforeValidator(as_list)] = ()
@@ -264,6 +267,8 @@ class JobSpec(Strict):
             raise ValueError(f"give exactly one of {', '.join(PAYLOAD_FIELDS)} (found {' and '.join(given) or 'none'})")
         if self.command is not None and not self.command.strip():
             raise ValueError("command is empty; write the shell text to run")
+        if self.secrets and (both := [name for name, each in self.secrets.items() if each and self.env.get(name)]):
+            raise ValueError(f"{both[0]} is in both env and secrets; remove one")
         if self.args and given[0] in ("command", "function"):
             remedy = "write them in the command" if self.command else "give a function its arguments in params"
             raise ValueError(f"args are for a script or remote_script; {remedy}")

@@ -5,7 +5,7 @@
 hpc_revision=$1 hpc_job=$2
 hpc_name='' hpc_index='' hpc_kind=command hpc_text='' hpc_params='{}' hpc_function='' hpc_python=python3
 hpc_source='' hpc_image='' hpc_gpus='' hpc_sized='' hpc_args=() hpc_env=() hpc_setup=() hpc_inputs=()
-hpc_links=()
+hpc_links=() hpc_secrets=() hpc_token=''
 IFS= read -r hpc_spec <&9 || exit 1
 exec 9<&-
 eval "$hpc_spec"
@@ -69,6 +69,21 @@ hpc_inputs=()
 for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 3)); do hpc_link "${hpc_links[@]:hpc_at:3}" || exit 1; done
 [ "${#hpc_links[@]}" = 0 ] || : >"$hpc_job/linked"
 unset hpc_links
+
+# The file has a key and a value for each of the stage's secrets. From here on, this job's are like its other variables.
+if [ "${#hpc_secrets[@]}" != 0 ]; then
+    hpc_at=${#hpc_env[@]}
+    while IFS= read -r -d '' hpc_file && IFS= read -r -d '' hpc_argument; do
+        for hpc_secret in "${hpc_secrets[@]}"; do
+            [ "${hpc_secret#*=}" != "$hpc_file" ] || hpc_env+=("${hpc_secret%=*}=$hpc_argument")
+        done
+    done <"${hpc_job%/*/*}/secrets/$hpc_token"
+    if [ "${#hpc_env[@]}" != $((hpc_at + ${#hpc_secrets[@]})) ]; then
+        echo "airflow-hpc: the job's secrets are not in the stage folder any more" >&2
+        exit 1
+    fi
+fi
+unset hpc_secrets hpc_secret hpc_token hpc_argument
 
 # Where a site exports nothing to a job, srun would export nothing of env and setup to its steps.
 if [ -n "${SLURM_EXPORT_ENV:-}" ] && { [ "$hpc_kind" != script ] || [ -n "${hpc_env[*]}${hpc_setup[*]}" ]; }; then

@@ -254,7 +254,7 @@ if [ -z "$hpc_code" ]; then
         # The definition travels on a pipe, because its variables may be secrets.
         # shellcheck disable=SC2016
         exec "$BASH" -c '. "$1/payload.sh"' "$hpc_prefix.payload" "$hpc_revision" "$hpc_job" \
-            >&8 2>&9 8>&- 9< <(printf '%s\n' "$hpc_spec")
+            >&8 2>&9 8>&- 9< <(printf 'hpc_token=%s %s\n' "${hpc_token##*/}" "$hpc_spec")
     ) <&0 &
     hpc_payload=$!
     if [ "$hpc_timeout" != 0 ]; then

@@ -150,6 +150,7 @@ class _Freezer:
             source_dir=self._inputs.source_dir(spec.source_dir) if spec.source_dir and function else None,
             args=spec.args,
             links=links,
+            secrets=tuple((key, each) for key, each in sorted(spec.secrets.items()) if each),
         )
 
     def _link(self, spec: InputSpec) -> Link:
@@ -190,6 +191,7 @@ class _Freezer:
             folder,
             # A changed digest cancels live jobs, so a newer field counts only when it is set.
             *([payload.args] if payload.args else []),
+            *([("secrets", payload.secrets)] if payload.secrets else []),
             *((link.source, link.path, link.job) for link in payload.links),
             *(self._remote_inputs[each.remote].stamp for each in spec.inputs if each.remote),
         )

@@ -175,6 +175,10 @@ class _Collector:
         inline = (each for each in wanted if each.spec and not each.destination)
         small = fitting(objectives, budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
         small |= fitting(inline, budget.INLINE_EACH, budget.INLINE_IN_ALL)
+        for destination in {each.destination for each in wanted if each.destination}:
+            # Airflow opens a store once, and S3's by running an event loop. The download reports an error.
+            with contextlib.suppress(HpcError):
+                await asyncio.to_thread(self._storage.path, destination)
         wanted = [each for each in wanted if not self._is_downloaded(each)]
         small |= {each for each in wanted if each.destination and each.size <= _SMALL}
 

@@ -8,6 +8,7 @@ from importlib import resources
 
 from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, InputFile
 from airflow_hpc_provider._core.model.references import SubmissionRef
+from airflow_hpc_provider._core.model.secrets import key_of
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.transports.shell import join, quote, quote_path
 
@@ -114,6 +115,8 @@ def spec(job: FrozenJob, *, containers: bool) -> str:
         words.append(f"hpc_params={quote(payload.params)}")
     if payload.env:
         words.append(f"hpc_env=({' '.join(quote(f'{key}={value}') for key, value in payload.env)})")
+    if payload.secrets:
+        words.append(f"hpc_secrets=({' '.join(f'{name}={key_of(each)}' for name, each in payload.secrets)})")
     if payload.setup:
         words.append(f"hpc_setup=({' '.join(map(quote, payload.setup))})")
     if payload.inputs:

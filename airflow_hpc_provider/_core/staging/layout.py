@@ -7,6 +7,8 @@
     revisions/<revision>/           one try's wrapper, job definitions and small inputs
     blobs/<digest>                  large inputs, shared by all tries
     tokens/<token>/                 one submission: plan, launch.sh, owner, cancelled, <element>.log, ends/<element>
+    secrets/<token>                 the stage's secrets, while a job of that submission can start
+    completed-<task>                the jobs that later runs of the task may reuse
     jobs/<slot>/                    one job: work/ or the link folder, and <attempt>.out, .err, .objectives...
     packs/queues/<token>/           some packed jobs: plan, cancelled, claims/
     packs/runs/<slot>/              what one allocation's runners have written
@@ -24,6 +26,7 @@ ORIGIN = "origin.json"
 LAUNCHER = "launch.sh"
 #: A line for each element that must not start, or the line ``all``.
 CANCELLED = "cancelled"
+SECRETS = "secrets"
 
 
 class FolderNotes(Notes):

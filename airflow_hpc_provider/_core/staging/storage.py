@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from airflow_hpc_provider._core.model.manifest import InputFile
+from airflow_hpc_provider._core.model.secrets import Vault
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 
 CHUNK = 1024**2
@@ -28,6 +29,7 @@ class Storage:
     base: Path
     #: Gives an object with pathlib's methods.
     open_url: Callable[[str], Any]
+    vault: Vault | None = None
 
     def path(self, location: str) -> Any:
         if not is_url(location):

@@ -3,12 +3,13 @@
 import asyncio
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
 from pydantic import TypeAdapter
 
+from airflow_hpc_provider._core.engine import secret_files
 from airflow_hpc_provider._core.engine.packing import fitting
 from airflow_hpc_provider._core.engine.roster import Roster
 from airflow_hpc_provider._core.engine.try_setup import Declaration
@@ -78,6 +79,8 @@ async def jobs_of(declaration: Declaration, rules: Rules) -> Declaration | Itera
 class Draft(Definitions):
     """Frozen jobs that wait on disk for their slots."""
 
+    secrets: Sequence[str] = ()
+
     async def freeze(
         self, jobs: Iterable[object], declaration: Declaration, scheduler: Scheduler, storage: Storage, rules: Rules
     ) -> None:
@@ -100,6 +103,7 @@ class Draft(Definitions):
                 fitting.require_few(frozen, requests)
                 _require_new(names, [job.name for job in frozen], "job name")
                 _require_new(ids, [job.job_id for job in frozen if job.job_id], "job_id")
+                self.secrets = secret_files.references(frozen, self.secrets)
                 self.add_inputs(frozen)
                 draft.writelines(_lines(frozen))
                 count += len(frozen)

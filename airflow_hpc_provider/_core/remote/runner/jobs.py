@@ -96,7 +96,9 @@ class Job:
             self._make_folders()
             # In a file, because its variables may be secrets.
             with open(self._scratch + ".spec", "w+b") as spec:
-                spec.write(os.fsencode("export %s; %s\n" % (exports, self._definition["spec"])))
+                spec.write(
+                    os.fsencode("export %s; hpc_token=%s %s\n" % (exports, self.queue.token, self._definition["spec"]))
+                )
                 spec.seek(0)
                 words = [BASH, "-c", START, self._scratch + ".payload", self.queue.revision, self._home]
                 self._process = subprocess.Popen(

@@ -1,0 +1,68 @@
+"""``airflow hpc usage``: what this Airflow's tasks have asked for and used."""
+
+import csv
+import io
+import re
+import time
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from airflow_hpc_provider._airflow.cli.display import Report, printable, table
+from airflow_hpc_provider._airflow.compat import database
+from airflow_hpc_provider._core.engine.usage import FIGURES, USAGE, usage_in
+from airflow_hpc_provider._core.model.faults import UnknownFormat
+
+# Names that no spreadsheet takes for a formula, a number, a date or a truth value.
+_PLAIN = re.compile(
+    r"(?!(?:true|false)$|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\d\s,./-]*$)[^\W\d]|$", re.IGNORECASE
+)
+
+
+def usage(args: Namespace) -> Report:
+    since, errors = max(time.time() - args.since, 0), []
+    sums: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(FIGURES, 0))
+    for task, store in database.stores(USAGE):
+        try:
+            entries = usage_in(store).entries
+        except (UnknownFormat, ValueError):
+            errors.append(
+                f"The figures of {task.dag_id}.{task.task_id} in run {task.run_id} are damaged, and left out."
+            )
+            continue
+        for entry in (each for each in entries if each.ended_at >= since):
+            groups = {"dag": task.dag_id, "task": f"{task.dag_id}.{task.task_id}"}
+            own = sums[groups.get(args.by) or getattr(entry, args.by)]
+            for figure in FIGURES:
+                own[figure] += getattr(entry, figure)
+    ranked = sorted(sums.items(), key=lambda pair: (-pair[1]["core_hours_used"], pair[0]))
+    return {
+        "ok": not errors,
+        "errors": errors,
+        "by": args.by,
+        "since": datetime.fromtimestamp(since, UTC).isoformat(timespec="seconds"),
+        "usage": [{args.by: name} | {key: round(value, 6) for key, value in own.items()} for name, own in ranked],
+    }
+
+
+def table_lines(report: Report) -> Iterator[str]:
+    by, rows = report["by"], report["usage"]
+    if not rows:
+        return iter([f"No job of a task has ended since {report['since']}."])
+    total = {by: "TOTAL"} | {figure: sum(row[figure] for row in rows) for figure in FIGURES}
+    cells = [
+        [row[by] or "(none)", str(row["attempts"]), *(f"{row[f]:,.2f}" for f in FIGURES[1:])] for row in [*rows, total]
+    ]
+    return table([[name.replace("_", " ").upper() for name in (by, *FIGURES)], *cells])
+
+
+def csv_lines(report: Report) -> Iterator[str]:
+    by, text = report["by"], io.StringIO()
+    # Quoted, since some spreadsheets also split at a semicolon.
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow([by, *FIGURES])
+    for row in report["usage"]:
+        name = printable(row[by])
+        writer.writerow([name if _PLAIN.match(name) else f"'{name}", *(row[figure] for figure in FIGURES)])
+    return iter(text.getvalue().split("\n")[:-1])
