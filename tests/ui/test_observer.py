@@ -135,6 +135,15 @@ async def test_a_late_failure_has_its_code_and_stderr_at_once_and_keeps_them_whe
 
 
 @in_a_loop
+async def test_the_end_of_a_slice_is_no_failure():
+    scene = stage_of(1, continue_on=[85])
+    assert await scene.look({0: Observation("exit_code", code=85)}) == [
+        "Job 'j0' (id 700) has ended slice 1, and goes on with the next."
+    ]
+    assert scene.submit(attempt=2).worker().log.take() == []
+
+
+@in_a_loop
 async def test_the_worker_logs_the_cause_of_a_retry_once():
     scene = stage_of(1, retry_max=1)
     scene.cluster.printed[0, "stderr"] = b"no licence\n"

@@ -78,6 +78,28 @@ with DAG("campaign"):
         command="[ $HPC_ATTEMPT = 2 ] || { echo no licence >&2; exit 42; }; trap '' TERM; sleep 600",
     )
 
+def many():
+    yield {"name": "bad", "command": "until [ -e $GATE ]; do sleep 0.2; done; echo no ligand >&2; exit 3"}
+    yield from [{"command": "sleep 600"}] * 50_000
+
+
+def propose(progress):
+    at = len(progress.params)
+    command = f"echo {[5, 2, 3][at]} > $HPC_OBJECTIVES" if at < 3 else "sleep 600"
+    return [{"name": f"trial_{at}", "command": command}] if at < 3 and not progress.live or at == 3 else []
+
+
+with DAG("packed"):
+    policy = {"poll_interval": 1, "pack": {"cpus": 4}}
+    LocalOperator(task_id="search", conn_id="here", propose=propose, policy=policy)
+    LocalOperator(
+        task_id="large",
+        conn_id="here",
+        jobs_from=many,
+        job_defaults={"env": {"GATE": "{{ dag_run.conf.gate }}"}},
+        policy={**policy, "fail_fast": True},
+    )
+
 with DAG("mapped"):
     LocalOperator.partial(task_id="each", conn_id="here", policy={"poll_interval": 1}).expand(
         job=[{"name": "first", "command": "echo early"}, {"name": "second", "command": "echo so far; sleep 600"}]
@@ -296,6 +318,28 @@ def test_results_waits_slices_and_tries_are_true_while_jobs_run(airflow, account
         page.goto(f"{airflow.url}/hpc-tab/index.html?dag=campaign&run={run.run_id}&task=mixed")
         expect(page.locator("#message")).to_have_text("You may not read this task, or its XCom, which holds its jobs.")
         assert "forgetful" not in page.content()
+
+
+def test_packed_stages_show_how_full_their_allocations_are(airflow, page, tmp_path):
+    airflow.add_connection("here", {"conn_type": "local", "extra": {"work_dir": str(tmp_path), "cpus": 12, **QUICK}})
+    run = airflow.trigger("packed", {"gate": str(tmp_path / "gate")})
+
+    tab = open_tab(page, airflow, run, "search")
+    expect(tab.locator("#states button")).to_have_text(["3 completed", "1 running"])
+    expect(tab.locator("#record")).to_have_text("2 by trial_1")
+    tab.get_by_role("button", name="Allocations").click()
+    expect(tab.get_by_role("listitem").first).to_contain_text("25% full · 1 running")
+    airflow.mark(run, "search", "failed")
+
+    tab = open_tab(page, airflow, run, "large")
+    expect(tab.locator("#states button")).to_have_text(["4 running", "49,997 queued"])
+    expect(tab.locator("#figures")).to_have_text("Allocations1 running, 100% full")
+    assert len(airflow.xcom(run, "large", "_hpc_live_1")["view"]) < 2000
+    (tmp_path / "gate").touch()
+    expect(tab.locator("#freshness")).to_contain_text("Ended")
+    expect(tab.locator("#headline")).to_have_text("50,001 of 50,001 jobs have ended")
+    cells(tab, "bad").click()
+    expect(tab.locator("#job")).to_contain_text(re.compile("exited with code 3.*no ligand", re.DOTALL))
 
 
 def test_a_connections_form_keeps_times_and_hides_only_secrets(airflow, page):

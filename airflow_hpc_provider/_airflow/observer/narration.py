@@ -28,6 +28,11 @@ def change_line(board: Board, change: Change) -> str:
     return inert(f"{title} is running{waited}{why}.")
 
 
+def slice_line(board: Board, change: Change) -> str:
+    title = job_title(board.name_of(change.slot), change.row.ids[change.at], 1)
+    return inert(f"{title} has ended slice {change.row.slice}, and goes on with the next.")
+
+
 def ending_line(board: Board, row: Row, at: int) -> str:
     outcome, note, start, end = str(row.states[at]), row.notes[at], row.starts[at], row.ends[at]
     words = {**REASONS, COMPLETED: COMPLETED, RECALLED: "has left the queue, and will be sent again"}

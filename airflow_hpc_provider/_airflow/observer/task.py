@@ -62,7 +62,7 @@ class TaskObserver(Observer):
         self._published_status: dict[str, Any] | None = None
         self._on_worker = self._complained = self._write_failed = self._new_results = False
         self._outlives_task = self._recalled = False
-        self._told_to_stop: set[int] = set()
+        self._told_to_stop = Slots()
         # Airflow logs an error for each read of an XCom that is not there.
         self._in_xcom = not first_turn
         # From Airflow 3.4 it says which task a trigger speaks for, and so which pass of a loop.
@@ -82,7 +82,7 @@ class TaskObserver(Observer):
             self._ledger = ledger
             metrics.time_poll(ledger, watcher)
             # A look is given only once the scheduler has taken the cancels that it led to.
-            self._told_to_stop = {slot for slot in cancelling(ledger) if slot in observations}
+            self._told_to_stop = (stopping := cancelling(ledger)) and stopping & Slots(observations)
             if not ledger.current.opening:
                 await self._see(ledger, observations, watcher)
 
@@ -173,6 +173,7 @@ class TaskObserver(Observer):
             self._recalled = printed = True
         shown, self._allocations = self._allocations, allocations.rows(ledger)
         printed |= shown != self._allocations
+        printed |= ledger.large and stage_status(ledger).model_dump() != self._published_status
         if changes or printed or self._new_results or board.outage_since or self._write_failed:
             board.outage_since, self._write_failed = None, False
             self._pacer.touch()
@@ -193,10 +194,11 @@ class TaskObserver(Observer):
 
     def _tell(self, ledger: Ledger, changes: Sequence[Change]) -> None:
         board = self._board
-        if ledger.single:
-            for change in changes:
-                self._log.info("%s", narration.change_line(board, change))
-        for change in _failures(changes):
+        sliced = progress_of(ledger).continuing if changes and ledger.rules.continue_on else Slots()
+        for change in changes if ledger.single else ():
+            goes_on = change.ends and change.slot in sliced
+            self._log.info("%s", (narration.slice_line if goes_on else narration.change_line)(board, change))
+        for change in _failures([each for each in changes if each.slot not in sliced] if sliced else changes):
             board.failures += 1
             if ledger.single or board.failures <= summary.FAILURES_IN_LOG:
                 if not ledger.single:
@@ -296,7 +298,7 @@ class TaskObserver(Observer):
             "after": {distance: format_ranges(slots) for distance, slots in ledger.after.items()},
             "doomed": format_ranges(progress.ended.get(UPSTREAM_FAILED, ())),
             "max_slices": ledger.rules.max_slices if ledger.rules.continue_on else None,
-            "continuing": format_ranges(progress.continuing),
+            "continuing": "" if ledger.large else format_ranges(progress.continuing),
             "board": self._board.dump(),
         }
         return publishing.Edition(

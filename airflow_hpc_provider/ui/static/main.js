@@ -40,9 +40,9 @@ function draw() {
   const filtered = Boolean(filter.status || filter.reason || words.length);
   byId("stage").className = shape;
   byId("tools").hidden = byId("lower").hidden = !jobs.length;
-  byId("stage").style.setProperty("--plot", `${jobs.length > 5000 || stage.outcomes ? 200 : jobs.length > 40 ? 140 : jobs.length > 1 ? 90 : 38}px`);
+  byId("stage").style.setProperty("--plot", `${stage.outcomes ? Math.min(20 * stage.allocations.length, 200) : jobs.length > 5000 ? 200 : jobs.length > 40 ? 140 : jobs.length > 1 ? 90 : 38}px`);
   byId("reset").hidden = !filtered;
-  fill(byId("shown"), `${filtered ? `${count(shown.length)} of ` : ""}${count(jobs.length)} ${stage.outcomes ? "first failures" : "jobs"}`);
+  fill(byId("shown"), `${filtered ? `${count(shown.length)} of ` : ""}${count(jobs.length)} ${stage.outcomes ? "of the jobs that did not complete" : "jobs"}`);
   drawOverview(stage, jobs, now, filter, setFilter);
   drawPanel(stage, scene.selected, select);
   table.draw(scene);
@@ -108,7 +108,7 @@ function show(task, fresh) {
   const unsettled = stage.status.completed_jobs < stage.status.total_jobs;
   notify(
     silent && task.state === "deferred" && `No triggerer has watched the jobs since ${moment(watched)}. They are shown as they were then.`,
-    stage.outcomes && !stage.ended && "This stage is too large to list. Its first failures are shown when it has ended.",
+    stage.outcomes && open && "This stage is too large to list. Its first failures are shown when it has ended.",
     outage && `The cluster has been out of reach since ${moment(outage)}. The jobs are shown as they were last seen.`,
     !going && !stage.ended && unsettled && "The task ended before its jobs did. They are shown as they were last seen.",
     going && (!task.state || task.state === "up_for_retry") && "The task is about to run again. These are its last try's jobs.",
