@@ -1,10 +1,12 @@
 """Daily work in one real Airflow, which has the Amazon and OpenLineage providers. S3 is moto, on loopback."""
 
+import base64
 import contextlib
 import csv
 import json
 import os
 import sys
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -42,9 +44,16 @@ def scene(tmp_path_factory):
             "svc": {"conn_type": "generic", "password": PASSWORD},
         }
         transport = {"type": "file", "log_file_path": str(folder / "lineage.jsonl"), "append": True}
+        # It spares each forked worker this import.
+        (folder / "plugins").mkdir()
+        (folder / "plugins/preload.py").write_text("import airflow_hpc_provider.sensors.local\n")
         airflow = AirflowRig(
             connections=connections,
-            config={"openlineage.transport": json.dumps(transport)},
+            config={
+                "core.plugins_folder": folder / "plugins",
+                "openlineage.transport": json.dumps(transport),
+                "openlineage.selective_enable": True,
+            },
             env=env | {"SCENE": str(folder), "AIRFLOW_VAR_LICENCE": LICENCE},
         )
         stack.enter_context(airflow)
@@ -65,6 +74,13 @@ def runs_of(scene, *names):
 def succeeds(airflow, run):
     assert airflow.wait_for_run(run) == "success", airflow.failures(run)
     return run
+
+
+def tab_of(airflow, run, task_id, map_index=-1):
+    """All that the tab could show, which is stored compressed."""
+    values = airflow.xcoms(run, task_id, map_index).values()
+    views = (each["view"] for each in values if isinstance(each, dict) and each.get("view"))
+    return "".join(zlib.decompress(base64.b64decode(view)).decode() for view in views)
 
 
 def test_files_come_from_s3_and_go_there_and_the_outlet_and_lineage_say_so(scene):
@@ -144,6 +160,7 @@ def test_a_later_run_takes_what_has_not_changed(scene):
     assert runs_of(scene, "mesh", "solve") == [1, 2]
     (old, _), (mesh, solve) = (airflow.xcom(run, "stage")["job_statuses"] for run in (first, second))
     assert (mesh["stage_id"], airflow.xcom(second, "stage", "objectives")) == (old["stage_id"], {"mesh": 7})
+    assert "may be out of date" not in airflow.log(second, "stage")
     assert solve["stdout"] == (scene.folder / second.run_id / "mesh/m").read_text()
 
 
@@ -152,7 +169,9 @@ def test_secrets_reach_the_job_and_nothing_else(scene):
     run = scene.runs["secrets"]
     try:
         wait_for(lambda: "+ : ***" in airflow.log(run, "stage"), timeout=200)
-        while_it_ran = [airflow.xcoms(run, "stage"), airflow.task(run, "stage")]
+        wait_for(lambda: "+ : ***" in tab_of(airflow, run, "stage"))
+        wait_for(lambda: all(f"attempt {n}: ***" in tab_of(airflow, run, "several", 0) for n in (1, 2)))
+        while_it_ran = [tab_of(airflow, run, "stage"), tab_of(airflow, run, "several", 0), airflow.task(run, "stage")]
     finally:
         (scene.folder / "seen").touch()
     succeeds(airflow, run)
@@ -162,6 +181,8 @@ def test_secrets_reach_the_job_and_nothing_else(scene):
     assert "+ : *** '***'" in job["stderr"]
     seen = [
         while_it_ran,
+        tab_of(airflow, run, "stage"),
+        airflow.log_records(run, "several", 0),
         airflow.xcoms(run, "stage"),
         airflow.state_store(run, "stage"),
         airflow.log_records(run, "stage"),

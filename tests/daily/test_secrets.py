@@ -1,6 +1,7 @@
 """Secrets from a hook's stages, on the Local scheduler."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from airflow_hpc_provider.hooks.clusterx import ClusterxHook
 from airflow_hpc_provider.hooks.local import LocalHook
 from tests.conftest import QUICK
 from tests.contract.suite import FAST, finish
+from tests.rigs.sites import site_of
 from tests.rigs.waiting import wait_for
 
 VALUE = "s3cret it's $(id) é\n  s3cret line two\n"
@@ -87,6 +89,18 @@ def test_a_mistake_is_refused_before_anything_is_submitted(hook, tmp_path, field
         hook.submit_job(Job(command="true", **fields))
     assert "s3cret" not in str(refusal.value)
     assert list(tmp_path.glob("work/*/tokens/*")) == []
+
+
+@pytest.mark.parametrize("scheduler", ["slurm", "clusterx"])
+def test_a_script_and_a_command_get_their_values_on_a_cluster(scheduler, request, make_hook, connect, tmp_path):
+    script = tmp_path / "job.sh"
+    script.write_text('#!/bin/sh\n#SBATCH --export=NONE\necho "$PIN" | wc -c\n')
+    with site_of(scheduler, request) as (site, _):
+        jobs = [Job(script=script, secrets=SECRETS), Job(command='echo "$PIN" | wc -c', secrets=SECRETS)]
+        result = make_hook(site.hook_class, site.connection(**QUICK)).run_stage("s", jobs, FAST)
+
+        assert [job.stdout for job in result.job_statuses] == ["7\n"] * 2
+        assert holders(Path(result.job_statuses[0].work_dir).parents[2]) == []
 
 
 def test_secrets_are_refused_without_a_shared_folder(make_hook):

@@ -11,6 +11,7 @@ from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli.usage import csv_lines
 from airflow_hpc_provider._airflow.connections import storage_at
 from airflow_hpc_provider._core.engine import lending, usage
+from airflow_hpc_provider._core.engine.large import large_manifest
 from airflow_hpc_provider._core.engine.rerun import Rerun
 from airflow_hpc_provider._core.engine.roster import Roster
 from airflow_hpc_provider._core.engine.stage import Stage
@@ -110,6 +111,25 @@ def test_another_runs_result_is_taken_only_while_its_outputs_are_as_they_were(ta
     shutil.rmtree(Path(first["a"].work_dir).parents[2])
     assert run("3", version=2)[0] == ["a", "b", "bad"]
     assert run("4", task_id="other")[0] == ["a", "b", "bad", "c"]
+
+
+def test_a_large_stage_has_secrets_and_reruns_its_failures(task, monkeypatch):
+    monkeypatch.setattr(large_manifest, "MAX_JOBS", 2)
+    monkeypatch.setenv("AIRFLOW_VAR_WORD", "first-word")
+    jobs = [
+        task.job(name, '[ "$W" = second-word ] || { echo $W; exit 1; }', secrets={"W": "var:word"}) for name in "ab"
+    ]
+    jobs.append(task.job("c"))
+    arguments = {"jobs": [], "policy": {"pack": {"cpus": 2}}, "jobs_from": lambda: jobs}
+    assert [job.stdout for job in task.run("1", **arguments)[1].values()] == ["***\n"] * 2
+    with pytest.raises(InvalidStage, match="Use --failed"):
+        Rerun.of(task.roster("1"), ["a"])
+
+    monkeypatch.setenv("AIRFLOW_VAR_WORD", "second-word")
+    Rerun.of(task.roster("1"), None).ask(task.store("1"))
+
+    assert task.run("1", **arguments) == (["a", "b"], {})
+    assert sum(each.attempts for each in usage.usage_in(task.store("1")).entries) == 2
 
 
 def test_any_run_is_refused_with_propose(task):

@@ -48,6 +48,9 @@ def test_a_sensor_waits_for_a_job_and_tells_how_it_ended(scheduler, request, mak
         with pytest.raises(InvalidStage, match=r"is no job id.*Give native_id as"):
             sense(kind, hook.conn_id, native_id="1; touch pwned", soft_fail=True)
 
+        if scheduler == "panda":
+            task = site.grid.works()[0]["workload_id"]
+            assert sense(kind, hook.conn_id, native_id=task)["status"] == "completed"
         if scheduler in ("bohrium", "panda"):
             with pytest.raises(InvalidStage, match="no file system"):
                 sense(ClusterFileSensor, hook.conn_id, path="x")
@@ -61,6 +64,9 @@ def test_an_array_that_slurm_has_forgotten_is_judged_by_its_history(accounted_sl
     job = accounted_slurm.run(*command).strip()
     with pytest.raises(AirflowSkipException):
         sense(SlurmJobSensor, "site", native_id=int(job), soft_fail=True)
+
+    with pytest.raises(InvalidStage, match="no job id"):
+        sense(SlurmJobSensor, "site", native_id=2**64)
 
     accounted_slurm.forget_jobs()
 

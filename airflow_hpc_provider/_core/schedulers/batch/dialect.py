@@ -104,7 +104,8 @@ class Dialect(ABC):
         """What a user calls a job, as the ``id`` of its rows and one of their ``elements``. None if it is no id."""
         element = re.escape(self.element_id.format(id="", element="N")).replace("N", "([0-9]+)")
         match = re.fullmatch(f"([1-9][0-9]*)(?:{element})?", text)
-        return (match[1], int(match[2]) if match[2] else None) if match else None
+        # A number that the scheduler cannot read would spoil the query for all who share it.
+        return (match[1], int(match[2]) if match[2] else None) if match and int(match[1]) < 2**31 else None
 
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:
         """Changes how many of an array's elements may run, from what it has. 0 holds the submission."""

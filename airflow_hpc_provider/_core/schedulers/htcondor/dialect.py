@@ -142,7 +142,7 @@ class HTCondorDialect(Dialect):
         return Query(f"{self.program('condor_q')} -allusers {listing}", replies.queue_rows)
 
     def split_id(self, text: str) -> tuple[str, int | None] | None:
-        match = re.fullmatch(r"([1-9][0-9]*)(?:\.([0-9]+))?", text)
+        match = re.fullmatch(r"([1-9][0-9]{0,9})(?:\.([0-9]+))?", text)
         return (match[1], int(match[2]) + 1 if match[2] else None) if match else None
 
 

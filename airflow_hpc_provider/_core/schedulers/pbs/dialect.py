@@ -145,7 +145,7 @@ class PbsDialect(Dialect):
         return None if past and self._torque else query
 
     def split_id(self, text: str) -> tuple[str, int | None] | None:
-        match = re.fullmatch(r"([0-9]+)(\[([0-9]*)\])?(?:\.[A-Za-z][\w.-]*)?", text)
+        match = re.fullmatch(r"([0-9]{1,12})(\[([0-9]*)\])?(?:\.[A-Za-z][\w.-]*)?", text)
         return (match[1] + "[]" * bool(match[2]), int(match[3]) if match[3] else None) if match else None
 
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:

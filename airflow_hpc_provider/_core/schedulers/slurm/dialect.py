@@ -145,7 +145,7 @@ class SlurmDialect(Dialect):
             return Query(sacct, lambda reply: replies.history_rows(reply, ()))
         # squeue exits 1 for one unknown id but 0 for several.
         squeue = f"{self._run('squeue')} {QUEUE_OPTIONS.removeprefix('--me ')} --jobs={','.join(jobs)}"
-        return Query(squeue, lambda reply: [] if "Invalid job id" in reply.err else replies.queue_rows(reply))
+        return Query(squeue, lambda reply: [] if "Invalid job id specified" in reply.err else replies.queue_rows(reply))
 
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:
         steps = []
