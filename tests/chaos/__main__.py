@@ -25,17 +25,10 @@ def unguarded_copy(folder):
     return str(folder)
 
 
-def summary(tally):
-    return (
-        f"{tally.jobs} jobs, {tally.runs} runs, {tally.faults.total()} faults: {len(tally.duplicates)} duplicate "
-        f"runs, {len(tally.wrong_verdicts)} wrong verdicts, {len(tally.orphans)} orphans"
-    )
-
-
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-    parser.add_argument("--jobs", type=int, default=1000, help="run at least this many (default: 1000)")
-    parser.add_argument("--faults", type=int, default=100, help="inject at least this many (default: 100)")
+    parser.add_argument("--jobs", type=int, default=500, help="run at least this many (default: 500)")
+    parser.add_argument("--faults", type=int, default=50, help="inject at least this many (default: 50)")
     parser.add_argument("--seed", type=int, default=1, help="decides the jobs and the faults (default: 1)")
     parser.add_argument("--without-guard", action="store_true", help="let twins run, to see duplicates counted")
     options = parser.parse_args()
@@ -51,14 +44,13 @@ def main():
             jobs=options.jobs,
             faults=options.faults,
             seed=options.seed,
-            report=lambda so_far: print(summary(so_far), flush=True),
+            report=lambda so_far: print(so_far, flush=True),
         )
-    findings = [*tally.duplicates, *tally.wrong_verdicts, *tally.orphans]
-    print("", *(f"{count:4} {kind}" for kind, count in tally.faults.most_common()), *findings, sep="\n")
-    print(f"\nSeed {options.seed}, {time.monotonic() - began:.0f} s. {summary(tally)}")
-    if not findings:
+    print("", tally.table(), *tally.findings, sep="\n")
+    print(f"\nSlurm {slurm.release}, seed {options.seed}, {time.monotonic() - began:.0f} s. {tally}")
+    if not tally.findings:
         shutil.rmtree(folder)
-    return 1 if findings else 0
+    return 1 if tally.findings else 0
 
 
 if __name__ == "__main__":

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-# One line as a run starts and one as it ends. The stage's folder is what changes with a clear.
+# One line as a run starts and one as it ends. A run's id is its time. The stage's folder is what changes with a clear.
 PAYLOAD = """\
+run=$(date +%s%6N) stage=${{PWD%/jobs/*}} alone=1
 cd {folder}; exec 7>>"lock.$HPC_JOB_NAME"
-run=$SLURM_JOB_ID stage=${{HPC_PARAMS%/jobs/*}} alone=1
 flock -n 7 || alone=0
 echo "start $run $alone $stage" >>"runs/$HPC_JOB_NAME"
 {work}
@@ -49,8 +49,17 @@ def duplicates(name, runs, clears):
         before.append(run)
 
 
-def wrong_verdict(status, runs):
+def too_early(name, runs, parents_runs):
+    """A job may start only after a run of its parent has succeeded in the same stage."""
+    for run in runs:
+        if not any(each.code == 0 and each.stage == run.stage and each.id < run.id for each in parents_runs):
+            yield f"{name}: run {run.id} started before its parent had completed"
+
+
+def wrong_verdict(status, runs, *, doomed_parent=False):
     """Why a job's `JobStatus` is not that of its last run, if it is not."""
+    if doomed_parent:
+        return None if status["reason"] == "upstream_failed" else f"{status['name']}: reported as {status['reason']}"
     last = runs[-1] if runs else None
     truth = last and ("completed" if last.code == 0 else "failed", last.code, last.id if last.code == 0 else None)
     said = status["status"], status["return_code"], status["objectives"] if status["status"] == "completed" else None

@@ -6,7 +6,8 @@ import threading
 import time
 from random import Random
 
-from tests.chaos.trial import JOBS, Tally, Trial
+from tests.chaos.tally import Tally
+from tests.chaos.trial import JOBS, Trial
 from tests.operators.scenes import Scene
 from tests.rigs.airflow import HANDOVER_SECONDS
 

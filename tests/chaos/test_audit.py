@@ -1,6 +1,6 @@
 import pytest
 
-from tests.chaos.audit import duplicates, parse_runs, wrong_verdict
+from tests.chaos.audit import duplicates, parse_runs, too_early, wrong_verdict
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,12 @@ from tests.chaos.audit import duplicates, parse_runs, wrong_verdict
 )
 def test_duplicates(lines, clears, count):
     assert len(list(duplicates("j", parse_runs(lines.replace(";", "\n")), clears))) == count
+
+
+def test_a_child_needs_a_success_of_its_parent_before_it_and_in_its_stage():
+    parent = parse_runs("start 1 1 /a\nend 1 4\nstart 3 1 /a\nend 3 0")
+    children = parse_runs("start 2 1 /a\nstart 4 1 /a\nstart 5 1 /b")
+    assert [len(list(too_early("j", [child], parent))) for child in children] == [1, 0, 1]
 
 
 def test_only_the_last_runs_own_ending_is_a_true_verdict():

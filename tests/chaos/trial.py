@@ -1,12 +1,13 @@
 """One stage, the faults that its seed draws for it, and what came of it."""
 
+import fcntl
 import signal
 import time
 from collections import Counter
-from dataclasses import dataclass, field
 from random import Random
 
 from tests.chaos import audit
+from tests.chaos.tally import Tally
 from tests.operators.scenes import TASK
 from tests.rigs.waiting import wait_for
 
@@ -14,6 +15,16 @@ JOBS = 25
 # These run until the faults are over, so that every fault meets a live stage.
 _HELD = 2
 _RULES = "retry_policy=ExceptionRetryPolicy([RetryRule(exceptions.StageFailed, RetryAction.FAIL)])"
+_PROPOSE = "propose=lambda p: [job for job in {jobs!r}[: 8 + 3 * len(p.ended)] if job['name'] not in p.params]"
+
+#: The kinds of stage, with what each adds to the policy.
+KINDS = {
+    "array": {},
+    "packed": {"pack": {"cpus": 4}, "max_allocations": 2},
+    "chains": {},
+    "propose": {},
+    "slices": {"continue_on": [85]},
+}
 
 AT_SUBMIT = (
     "lost reply",
@@ -31,30 +42,21 @@ WHILE_WATCHED = ("link cut", "sshd unreachable", "link silent", "squeue fails", 
 AT_THE_END = ("marked failed", "marked success", "worker killed while collecting", None, None, None)
 
 
-@dataclass
-class Tally:
-    jobs: int = 0
-    runs: int = 0
-    faults: Counter = field(default_factory=Counter)
-    duplicates: list = field(default_factory=list)
-    wrong_verdicts: list = field(default_factory=list)
-    orphans: list = field(default_factory=list)
-
-    def add(self, other):
-        for name, value in vars(other).items():
-            setattr(self, name, getattr(self, name) + value)
-
-
 class Trial:
     """`calm` is held while a task is marked, and says since when the triggerer has been left alone."""
 
     def __init__(self, scene, seed, index, calm):
         random = Random(f"{seed}/{index}")
         self._scene, self._random, self._calm = scene, random, calm
-        self._tally = Tally()
+        self._kind = list(KINDS)[(index + index // len(AT_SUBMIT)) % len(KINDS)]
+        self._tally = Tally(stages=Counter([self._kind]))
         self._clears = 0
         self._doomed = random.choice([0, 0, 1])
         self._ratio = random.choice([0.9, 1])
+        # Chains of three, and a job after each that is held.
+        chains = {n: n - 7 for n in range(_HELD + 7, JOBS - _HELD)} | {JOBS - 1 - n: n for n in range(_HELD)}
+        self._parents = chains if self._kind == "chains" else {}
+        self._below_doomed = {f"j{n}" for n in (_HELD + 7, _HELD + 14) if self._parents and self._doomed}
         self._jobs = [self._job(number) for number in range(JOBS)]
         # Dealt from a shuffled pack, so that any ten trials in a row meet them all.
         first = Random(seed).sample(AT_SUBMIT, len(AT_SUBMIT))[index % len(AT_SUBMIT)]
@@ -72,12 +74,14 @@ class Trial:
             self._end(last)
         except (AssertionError, RuntimeError, TimeoutError) as error:
             self._tally.wrong_verdicts.append(f"the task did not go as it should: {error}")
-        for name, runs in self._runs().items():
-            self._tally.jobs += 1
+        all_runs, self._tally.jobs = self._runs(), JOBS
+        for name, runs in all_runs.items():
             self._tally.runs += len(runs)
             self._tally.duplicates += audit.duplicates(name, runs, self._clears)
+            if (parent := self._parents.get(int(name[1:]))) is not None:
+                self._tally.wrong_verdicts += audit.too_early(name, runs, all_runs.get(f"j{parent}", ()))
         for findings in (self._tally.duplicates, self._tally.wrong_verdicts, self._tally.orphans):
-            findings[:] = [f"{scene.name} {self._faults}: {each}" for each in findings]
+            findings[:] = [f"{scene.name} {self._kind} {self._faults}: {each}" for each in findings]
         return self._tally
 
     def _job(self, index):
@@ -88,11 +92,18 @@ class Trial:
             work += "; code=3"
         elif self._random.random() < 0.04:
             work += '; [ "$HPC_ATTEMPT" != 1 ] || code=4'
-        return {"name": f"j{index}", "command": audit.PAYLOAD.format(folder=self._scene.folder, work=work)}
+        elif self._kind == "slices" and index % 3 == 0:
+            work += '; [ "$HPC_SLICE" = 3 ] || code=85'
+        after = {"after": f"j{self._parents[index]}"} if index in self._parents else {}
+        return {"name": f"j{index}", "command": audit.PAYLOAD.format(folder=self._scene.folder, work=work), **after}
 
     def _define(self, **more):
-        policy = {"retry_max": 1, "max_concurrent": 8, "min_success_ratio": self._ratio}
-        self._scene.define(_RULES, jobs=self._jobs, policy=policy, retries=3, **more)
+        policy = {"retry_max": 1, "max_concurrent": 8, "min_success_ratio": self._ratio, **KINDS[self._kind]}
+        code, jobs = _RULES, self._jobs
+        if self._kind == "propose":
+            code, jobs = f"{code}, {_PROPOSE.format(jobs=jobs)}", jobs[:_HELD]
+        kills = sum(str(fault).startswith("worker killed") for fault in self._faults)
+        self._scene.define(code, jobs=jobs, policy=policy, retries=kills, **more)
 
     def _submit(self, kind):
         scene, faults = self._scene, self._scene.faults
@@ -152,9 +163,9 @@ class Trial:
             held = scene.faults.hang("sacct") if kind else None
             scene.release()
             if held:
-                scene.wait(lambda: held.fired, kind)
+                scene.wait(lambda: held.fired or self._state() in ("success", "failed"), kind)
                 # The trigger asks too, about a job that has left the queue.
-                if scene.airflow.task_state(scene.run, TASK) == "running":
+                if held.fired and self._state() == "running":
                     scene.worker().kill()
                 else:
                     kind = None
@@ -163,24 +174,49 @@ class Trial:
             self._count_orphans(patience=0)
         self._tally.faults.update([kind] if kind else [])
 
+    def _state(self):
+        return self._scene.airflow.task_state(self._scene.run, TASK)
+
     def _only_the_held_are_left(self):
-        status = self._scene.airflow.xcom(self._scene.run, TASK, "stage_status")
-        return status and status["completed_jobs"] == JOBS - _HELD
+        """Until then a worker may be due, and no triggerer has the task."""
+        scene, others = self._scene, range(_HELD, JOBS - _HELD * bool(self._parents))
+        ledger, runs = scene.ledger(), self._runs()
+        if self._kind == "propose":
+            return ledger.get("growth", {}).get("answered") == len(others)
+        codes = (
+            [run.code for run in runs.get(f"j{n}", ()) if ledger["stage_id"][:12] in run.stage]
+            for n in others
+            if f"j{n}" not in self._below_doomed
+        )
+        return all(0 in each or each == [3, 3] for each in codes)
 
     def _judge(self, state):
         scene, runs, wrong = self._scene, self._runs(), self._tally.wrong_verdicts
-        if state != ("failed" if self._doomed and self._ratio == 1 else "success"):
+        if state != ("failed" if JOBS - self._doomed - len(self._below_doomed) < self._ratio * JOBS else "success"):
             wrong.append(f"the task is {state}:\n{scene.log()[-2000:]}")
         statuses = (scene.airflow.xcom(scene.run, TASK) or {}).get("job_statuses", [])
         if len(statuses) != JOBS:
             wrong.append(f"the result covers {len(statuses)} jobs")
-        wrong += filter(None, (audit.wrong_verdict(each, runs.get(each["name"])) for each in statuses))
+        for each in statuses:
+            name = each["name"]
+            wrong += filter(None, [audit.wrong_verdict(each, runs.get(name), doomed_parent=name in self._below_doomed)])
 
     def _count_orphans(self, patience):
         try:
-            wait_for(lambda: not self._scene.live_jobs(), patience, interval=1)
+            wait_for(lambda: not self._left_running(), patience, interval=1)
         except AssertionError:
-            self._tally.orphans += map(str, self._scene.live_jobs())
+            self._tally.orphans += self._left_running()
+
+    def _left_running(self):
+        """In the queue, or as a process that has outlived its allocation."""
+        found = list(map(str, self._scene.live_jobs()))
+        for path in self._scene.folder.glob("lock.*"):
+            with path.open() as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    found.append(f"a process of {path.suffix[1:]}")
+        return found
 
     def _runs(self):
         return {file.name: audit.parse_runs(file.read_text()) for file in (self._scene.folder / "runs").iterdir()}
