@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from airflow_hpc_provider._core.engine.dealing import deal, dealt_job
 from airflow_hpc_provider._core.engine.packing import demand
 from airflow_hpc_provider._core.engine.packing.allocations import job_of, workspace_for_scheduler
-from airflow_hpc_provider._core.engine.packing.looking import PUBLISHED
 from airflow_hpc_provider._core.engine.planning import queue_plan
 from airflow_hpc_provider._core.model.answers import Answer
 from airflow_hpc_provider._core.model.ledger import Allocation, Ledger, Submission, new_revision
 from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.packing import PUBLISHED
 from airflow_hpc_provider._core.model.references import revision_of
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Batch, Scheduler

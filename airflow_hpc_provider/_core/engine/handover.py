@@ -4,8 +4,10 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from airflow_hpc_provider._core.engine.progress import accept
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat, require_format
 from airflow_hpc_provider._core.model.ledger import Allocation, Ledger, Queue
+from airflow_hpc_provider._core.model.packing import PUBLISHED
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
@@ -47,6 +49,8 @@ class _Event(BaseModel):
 def event_of(ledger: Ledger, tokens: set[str], error: HpcError | None) -> dict[str, Any]:
     """``tokens`` are those of the submissions that were live when the trigger began."""
     kind = next((name for name, each in _ERRORS.items() if isinstance(error, each)), "other")
+    # A runner may have taken jobs from a queue that was not known to be there.
+    tokens = tokens.union(*(own.held for sub, own in ledger.allocations() if sub.token in tokens))
     event = _Event(
         stage_id=ledger.stage_id,
         looked_at=ledger.looked_at,
@@ -75,6 +79,8 @@ def take_event(ledger: Ledger, payload: dict[str, Any]) -> None:
         if (progress := event.submissions.get(submission.token)) and submission.is_live:
             for field, value in progress:
                 setattr(submission, field, value)
+            if submission.queue:
+                accept(submission, PUBLISHED)
     ledger.looked_at = max(ledger.looked_at, event.looked_at)
     ledger.current.withdrawn |= event.withdrawn
     ledger.current.cancelled_at = event.cancelled_at or ledger.current.cancelled_at

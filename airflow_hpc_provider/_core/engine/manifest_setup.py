@@ -12,7 +12,7 @@ from airflow_hpc_provider._core.engine.progress import live_slots, mark_cancelli
 from airflow_hpc_provider._core.engine.rerun import Rerun
 from airflow_hpc_provider._core.engine.roster import Roster
 from airflow_hpc_provider._core.engine.store import Store, manifest_key
-from airflow_hpc_provider._core.engine.tracker import Tracker
+from airflow_hpc_provider._core.engine.tracker import Log, Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.ledger import Growth, Ledger, new_revision
@@ -33,7 +33,7 @@ async def open_try(
     ledger, scheduler = tracker.ledger, tracker.watcher.scheduler
     old, cleared = Roster(store, ledger), ledger.current.cleared
     outdated, grown = ledger.revision, ledger.growth
-    _take_rules(ledger, declaration, scheduler)
+    _take_rules(ledger, declaration, scheduler, tracker.log)
     if not isinstance(listed := await large_manifest.jobs_of(declaration, ledger.rules), Declaration):
         return await _open_large(tracker, old, storage, save, declaration, listed)
     jobs = await listed.frozen(scheduler, storage, ledger.rules, {})
@@ -138,8 +138,12 @@ async def _open_large(
     return roster
 
 
-def _take_rules(ledger: Ledger, declaration: Declaration, scheduler: Scheduler) -> None:
+def _take_rules(ledger: Ledger, declaration: Declaration, scheduler: Scheduler, log: Log) -> None:
     rules = declaration.rules(scheduler)
+    if ledger.growth and ledger.growth.added and not ledger.current.cleared and rules.pack != ledger.rules.pack:
+        # The jobs that were added are kept, and were checked and defined for the old way only.
+        log.warning("The change to policy.pack waits for a clear, because jobs have been added to the stage.")
+        rules = rules.model_copy(update={"pack": ledger.rules.pack, "max_allocations": ledger.rules.max_allocations})
     if rules.pack != ledger.rules.pack:
         # The jobs that wait might not fit in the new allocations.
         packed = (sub.live for sub in ledger.submissions if sub.queue or sub.allocation)

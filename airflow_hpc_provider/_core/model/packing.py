@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel, Field
 
+from airflow_hpc_provider._core.model.answers import Accepted
 from airflow_hpc_provider._core.model.references import StageRef
 from airflow_hpc_provider._core.model.slots import Slots
 
 #: A runner's word for a job that it stopped because its allocation was told to end.
 CUT = "cut"
+#: A queue has no id of the scheduler's.
+PUBLISHED = Accepted("packed")
 
 
 class QueuePlan(BaseModel):

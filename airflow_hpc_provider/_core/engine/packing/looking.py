@@ -9,12 +9,9 @@ from airflow_hpc_provider._core.model.answers import Accepted, Unknown
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest, Look, Observation
-from airflow_hpc_provider._core.model.packing import News
+from airflow_hpc_provider._core.model.packing import PUBLISHED, News
 from airflow_hpc_provider._core.schedulers.base import Cancel, Scheduler
 from airflow_hpc_provider.exceptions import ClusterUnreachable
-
-#: A queue has no id of the scheduler's.
-PUBLISHED = Accepted("packed")
 
 
 class _PackedLook(dict[int, Observation]):

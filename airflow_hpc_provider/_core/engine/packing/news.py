@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from airflow_hpc_provider._core.engine.packing import demand
-from airflow_hpc_provider._core.engine.progress import mark_cancelling, note_look
+from airflow_hpc_provider._core.engine.progress import accept, mark_cancelling, note_look
 from airflow_hpc_provider._core.model.ledger import Allocation, Ledger, Submission
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED
-from airflow_hpc_provider._core.model.packing import CUT, News, Question, RunNews
+from airflow_hpc_provider._core.model.packing import CUT, PUBLISHED, News, Question, RunNews
 from airflow_hpc_provider._core.model.slots import Slots
 
 _NOTES = {
@@ -47,11 +47,11 @@ def note(ledger: Ledger, look: dict[int, Observation], news: News, now: float, g
     for submission, own in allocations:
         if submission.is_live:
             continue
-        for queue, held in demand.held_by(ledger, own):
-            if stopped := held & queue.cancelling:
-                queue.end(stopped, "cancelled")
         # What the jobs that were dealt out have done comes back in a file, which only a worker fetches.
-        if not (ledger.deals and any(demand.held_by(ledger, own))):
+        if not (ledger.deals and own.held):
+            for queue, held in demand.held_by(ledger, own):
+                if stopped := held & queue.cancelling:
+                    queue.end(stopped, "cancelled")
             release(ledger, submission)
     _settle_unclaimed(ledger, news)
     if not ledger.large:
@@ -59,19 +59,24 @@ def note(ledger: Ledger, look: dict[int, Observation], news: News, now: float, g
 
 
 def take_events(ledger: Ledger, own: Allocation, run: RunNews) -> None:
-    queues = {sub.token: sub for sub in ledger.watched() if sub.queue}
-    for queue, held in demand.held_by(ledger, own) if ledger.deals else ():
+    queues = {sub.token: sub for sub in ledger.submissions if sub.queue and (sub.is_live or sub.token in own.held)}
+    for token in own.held.keys() & queues if ledger.deals else ():
         # So far, they only counted as running because their allocation was.
-        queue.running -= held
+        queues[token].running -= own.held[token]
     own.read, own.gone = own.read | run.read, sorted(run.gone.union(own.gone))
     own.note, own.interrupted = run.note or own.note, own.interrupted or run.restarted
     for token in run.claimed.keys() & queues:
+        # The reply to its publishing may have been lost, and these events are not read again.
+        accept(queues[token], PUBLISHED)
         own.held.setdefault(token, Slots()).update(run.claimed[token] & queues[token].slots)
     for token in run.started.keys() & queues:
         queues[token].running |= run.started[token] & queues[token].live
     for (token, outcome, code), slots in run.ended.items():
-        if token in queues and outcome != CUT and (ended := slots & queues[token].live):
-            queue = queues[token]
+        if (queue := queues.get(token)) is None or outcome == CUT:
+            continue
+        # A cancel is confirmed before the allocation's archive is read, and that may show that it came too late.
+        late = queue.ended_by(["cancelled"]) if ledger.deals and outcome == COMPLETED else Slots()
+        if ended := slots & (queue.live | late):
             queue.end(ended, outcome, _NOTES.get(outcome))
             if code in ledger.rules.codes and outcome == "exit_code":
                 queue.codes.setdefault(code, Slots()).update(ended)
@@ -118,12 +123,12 @@ def _settle_unclaimed(ledger: Ledger, news: News) -> None:
     # One that the scheduler has lost sight of may be running them.
     orphaned = "lost" if any("lost" in sub.ended and sub.ended["lost"] for sub, _ in allocations) else RECALLED
     for queue in [sub for sub in ledger.watched() if sub.queue]:
-        unheld = demand.unheld(ledger, queue)
         if ledger.deals:
-            stopped = unheld & queue.cancelling
+            running = (own.held.get(queue.token, ()) for sub, own in allocations if sub.is_live)
+            stopped = (queue.live & queue.cancelling) - Slots.joined(running)
         elif found := news.queues.get(queue.token):
             stopped = (queue.live & queue.cancelling & found.marked) - found.claimed
-            if is_quiet and (orphans := unheld & found.claimed):
+            if is_quiet and (orphans := demand.unheld(ledger, queue) & found.claimed):
                 queue.end(orphans, orphaned)
         else:
             continue
