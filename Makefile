@@ -70,8 +70,9 @@ test-airflow-3.4: setup ## Test the operators, the command line and the tab on A
 	@PYTHON="$(PYTHON)" scripts/setup-python.sh dev 3.4.0
 	.venv-3.4.0/bin/pytest $(PYTEST_ARGS) tests/operators tests/cli tests/ui tests/decorators tests/docs
 
-chaos: setup ## Run 1,000 jobs through random faults, and count what went wrong
-	$(BIN)/python -m tests.chaos
+chaos: setup ## Run 100,000 simulated jobs, and 1,500 real ones, through random faults
+	$(BIN)/python -m tests.engine.simulation
+	for seed in 1 2 3; do $(BIN)/python -m tests.chaos --seed $$seed || exit; done
 
 bench: setup ## Measure against the peers
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)

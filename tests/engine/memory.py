@@ -1,6 +1,5 @@
 """A scheduler in memory that does just what a test says, for the engine's decisions one by one."""
 
-import asyncio
 import json
 from collections import Counter
 from dataclasses import dataclass
@@ -18,10 +17,7 @@ from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging.base import Staging
 from airflow_hpc_provider._core.staging.storage import Storage
-
-
-def now():
-    return asyncio.get_running_loop().time()
+from tests.engine.simulation.clock import now
 
 
 def job(*endings, seconds=10, unusable=0, **fields):

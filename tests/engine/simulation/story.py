@@ -1,0 +1,206 @@
+"""Draws a stage and a site from a seed, and plays the task's tries to the end."""
+
+import asyncio
+import json
+import traceback
+from collections import Counter
+
+from airflow_hpc_provider._core.engine.store import LEDGER
+from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider.exceptions import StopStage
+from tests.chaos.tally import Tally
+from tests.compatibility import test_ledger as format_1
+from tests.engine.simulation.clock import seeded, skipping_time
+from tests.engine.simulation.cluster import Cluster
+from tests.engine.simulation.dice import Dice
+from tests.engine.simulation.scheduler import archives_in_memory
+from tests.engine.simulation.task import Task
+from tests.engine.simulation.truth import AGAIN, Truth
+
+FEATURES = ("arrays", "packed", "dealt out", "dependencies", "propose", "slices", "upgrade")
+# After so many tries, or seconds, the faults stop and the stage must succeed.
+_STORMY_TRIES, _STORMY_SECONDS = 5, 3000
+
+
+def play(seeds):
+    """For each seed, its tally and its log."""
+    with skipping_time() as run, archives_in_memory():
+        for seed in seeds:
+            with seeded(seed):
+                story = Story(seed)
+                yield run(story.play()), story.dice.lines
+
+
+class Story:
+    def __init__(self, seed):
+        dice = self.dice = Dice(seed)
+        self._seed, self._truth = seed, Truth(dice)
+        size = dice.choice([1, 3, 8, 8, 8, 20, 60, 200])
+        self._cluster = Cluster(dice, self._truth, size)
+        shares_files = dice.random() < 0.8
+        dependencies = dice.choice([(), ("job", "array"), ("job", "array", "element", "each")]) if shares_files else ()
+        site = {"throttles": dice.random() < 0.6, "dependencies": dependencies, "shares_files": shares_files}
+        self._task = Task(self._cluster, site, self._perhaps_upgrade)
+        self._versions = {f"j{n}": "version-0" for n in range(size)}
+        self._policy = {
+            "retry_max": dice.randrange(3),
+            "max_concurrent": dice.choice([None, None, 2 + size // 4, 6 + size // 2]),
+            "min_success_ratio": dice.choice([1, 1, 0.7]),
+        }
+        self._reuses, self._proposes, self._parents = dice.random() < 0.5, False, {}
+        self._features, self._proposed = set(), set()
+        #: The task begins under release 1.0, which has none of the features.
+        self._is_old = dice.random() < 0.15
+        if self._is_old:
+            self._cluster.forbids_updates = False
+        else:
+            self._draw_features()
+
+    async def play(self):
+        truth = self._truth
+        life = asyncio.create_task(self._cluster.live_on())
+        asyncio.get_running_loop().call_later(_STORMY_SECONDS, self._calm_down)
+        tries = asyncio.create_task(self._tries())
+        done, _ = await asyncio.wait([life, tries], timeout=10 * _STORMY_SECONDS, return_when="FIRST_COMPLETED")
+        for error in [each.exception() for each in done if each.exception()]:
+            truth.wrong_verdicts.append("".join(traceback.format_exception(error)))
+        if not done:
+            truth.wrong_verdicts.append("the task never ended")
+        findings = (truth.duplicates, truth.wrong_verdicts, truth.orphans)
+        named = ([f"seed {self._seed}: {each}" for each in found] for found in findings)
+        return Tally(len(self._versions), truth.count, Counter(self._features), self.dice.faults, *named)
+
+    async def _tries(self):
+        dice, task, truth, not_before, calm_tries = self.dice, self._task, self._truth, 0, 0
+        while True:
+            calm_tries += not dice.storm
+            ending = await task.run_try(self._declare())
+            if ending not in ("cleared", "killed", "failed"):
+                self._count_orphans()
+            if ending in ("cleared", "marked"):
+                task.clears, not_before = task.clears + 1, 0 if self._reuses else truth.count
+                self._proposed.clear()
+            elif not isinstance(ending, str):
+                dice.info("RESULT: %s", ending.error_message)
+                names = self._proposed | self._listed() if self._proposes else self._versions
+                truth.judge(ending, names, not_before)
+                if ending.success or self._proposes:
+                    break
+            if calm_tries > 2:
+                truth.wrong_verdicts.append("the stage does not succeed, though nothing goes wrong any more")
+                break
+            if task.number >= _STORMY_TRIES:
+                self._calm_down()
+            self._perhaps_edit()
+            await asyncio.sleep(dice.choice([0, 5, 100]))
+        # Time for a late twin to arrive.
+        await asyncio.sleep(70)
+        self._count_orphans()
+
+    def _calm_down(self):
+        self.dice.storm = 0
+
+    def _count_orphans(self):
+        owners = self._cluster.owners
+        left = (each for each in self._cluster.live if owners.get(each.token, each.id) == each.id)
+        self._truth.orphans += [f"job {each.id}, slot {each.slot}, is left {each.state}" for each in left]
+
+    def _draw_features(self):
+        dice, names = self.dice, list(self._versions)
+        self._draw_packing()
+        if len(names) < 100 and dice.random() < 0.4:
+            width = dice.randint(1 + len(names) // 8, 1 + len(names) // 2)
+            for at, name in list(enumerate(names))[width:]:
+                self._parents[name] = [names[at - width]] if width % 2 else dice.sample(names[:at], dice.randint(0, 2))
+        if len(names) < 100 and dice.random() < 0.25:
+            self._policy["continue_on"] = [AGAIN]
+        self._proposes = len(names) < 100 and not self._task.number and dice.random() < 0.25
+        self._stops = self._proposes and dice.random() < 0.3
+        self._policy["fail_fast"] = not self._proposes and dice.random() < 0.15
+
+    def _draw_packing(self):
+        dice = self.dice
+        self._truth.repacked = bool(self._task.number)
+        nodes = dice.choice([1, 1, 2]) if self._task.site["shares_files"] else 1
+        pack = {
+            "cpus": dice.choice([2, 4, 16]) + len(self._versions) // 8,
+            "nodes": nodes,
+            "walltime": dice.choice([None, "1m"]),
+        }
+        packed = {"pack": pack, "max_allocations": dice.randint(1, 3)}
+        self._policy |= packed if dice.random() < 0.55 else {"pack": None, "max_allocations": 1}
+
+    def _perhaps_edit(self):
+        dice = self.dice
+        if "upgrade" in self._features and self._is_old:
+            self._is_old, self._truth.may_cancel = False, True
+            self._draw_features()
+            self._versions |= dict.fromkeys(self._parents, "version-99")
+        if not self._proposes and dice.strikes("job edited", 0.15):
+            names = dice.sample(list(self._versions), len(self._versions))
+            self._versions = {name: self._versions[name] for name in names}
+            self._versions[names[0]], self._truth.may_cancel = f"version-{self._task.number}", True
+        if not self._is_old and dice.strikes("packing edited", 0.1):
+            self._truth.may_cancel = True
+            self._draw_packing()
+
+    def _perhaps_upgrade(self):
+        """The stored ledger, which is also the trigger's argument, is left with only what release 1.0 wrote."""
+        if self._is_old and "upgrade" not in self._features and self.dice.random() < 0.6:
+            self._features.add("upgrade")
+            self._task.stored[LEDGER] = json.dumps(_in_format_1(json.loads(self._task.stored[LEDGER])))
+
+    def _listed(self):
+        return set(list(self._versions)[: 2 if self._proposes else None])
+
+    def _declare(self):
+        policy, truth, listed = dict(self._policy), self._truth, self._listed()
+        jobs = [
+            {
+                "name": name,
+                "command": version,
+                "resources": {
+                    "cpus": 1 + int(name[1:]) % 5 // 4,
+                    "walltime": "30s" if int(name[1:]) % 4 == 3 else None,
+                },
+                "after": self._parents.get(name, []),
+                "outputs": [] if self._task.site["shares_files"] else ["checkpoint"],
+            }
+            for name, version in self._versions.items()
+        ]
+
+        def propose(progress):
+            self._proposed = set(progress.params)
+            if self._stops and len(progress.ended) > len(jobs) / 2:
+                truth.may_cancel = True
+                raise StopStage
+            return [job for job in jobs[: 4 + 2 * len(progress.ended)] if job["name"] not in progress.params]
+
+        def declare():
+            return Declaration(
+                [job for job in jobs if job["name"] in listed],
+                policy=policy,
+                reuse_completed=self._reuses,
+                propose=propose if self._proposes else None,
+            )
+
+        truth.versions, truth.parents, truth.policy = dict(self._versions), dict(self._parents), policy
+        truth.may_cancel |= bool(policy.get("fail_fast"))
+        packing = "packed" if self._task.site["shares_files"] else "dealt out"
+        used = {"dependencies": self._parents, "propose": self._proposes, "slices": policy.get("continue_on")}
+        self._features |= {packing if policy.get("pack") else "arrays", *filter(used.get, used)}
+        self.dice.info("DAG: %s %s %s %s", sorted(self._features), self._task.site, policy, self._parents)
+        return declare
+
+
+def _in_format_1(ledger):
+    def only(fields, *names):
+        return {key: value for key, value in fields.items() if any(key in each for each in names)}
+
+    assert ledger["version"] == 1
+    always = ("token", "slots", "attempt", "try_number", "submitted_at")
+    return only(ledger, format_1.LEDGER, ("version", "stage_id", "stage_name", "scheduler")) | {
+        "rules": only(ledger.get("rules", {}), format_1.RULES),
+        "current": only(ledger.get("current", {}), format_1.CURRENT),
+        "submissions": [only(each, format_1.SUBMISSION, always) for each in ledger.get("submissions", ())],
+    }
