@@ -88,7 +88,6 @@ def write_as_watcher(edition: Edition, *, with_status: bool) -> int:
     if not _is_current(read_head(task), edition):
         return 0
     packed = _live_view(edition)
-    _write(task, _live_key(edition.try_number), {"view": packed})
     _push_results(edition, lambda: _is_current(read_head(task), edition))
     if with_status:
         supervisor.push_xcom(task, STAGE_STATUS, edition.status)
@@ -96,6 +95,8 @@ def write_as_watcher(edition: Edition, *, with_status: bool) -> int:
         head = read_head(task)
         if head and not _is_current(head, edition):
             supervisor.push_xcom(task, STAGE_STATUS, head["status"])
+    # Last, since a trigger that takes over believes that what the view says has been pushed.
+    _write(task, _live_key(edition.try_number), {"view": packed})
     return len(packed) * (2 if edition.with_results else 1)
 
 
