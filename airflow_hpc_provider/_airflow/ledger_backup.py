@@ -1,4 +1,7 @@
-"""From Airflow 3.4 a clear empties the task's state store. So a ledger with live jobs has a copy in a Variable."""
+"""A ledger with live jobs has a copy in a Variable.
+
+No other task can read a task's state store, and from Airflow 3.4 a clear empties it.
+"""
 
 import hashlib
 import json
@@ -13,32 +16,44 @@ from airflow_hpc_provider._airflow.state import TaskStore
 from airflow_hpc_provider._core.engine.store import LEDGER, load_ledger, manifest_key
 from airflow_hpc_provider._core.model.ledger import Ledger
 
+_PREFIX = "hpc_ledger_"
+
 _logger = logging.getLogger(__name__)
 
 
 class BackedUpStore(TaskStore):
     """The copy serves only to cancel, so it is written only when the live submissions change."""
 
-    _backed_up: tuple[tuple[str, str | None], ...] = ()
+    def __init__(self, accessor: Any, *, cancel_on_kill: bool) -> None:
+        super().__init__(accessor)
+        self._cancel_on_kill, self._copies = cancel_on_kill, cancel_on_kill or SINCE_3_4
+        self._backed_up: tuple[tuple[str, str | None], ...] = ()
 
     def read(self, key: str) -> str | None:
         text = super().read(key)
-        if SINCE_3_4 and key == LEDGER and text:
+        if self._copies and key == LEDGER and text:
             self._backed_up = _live(Ledger.load(json.loads(text)))
         return text
 
     def write(self, key: str, text: str) -> None:
         super().write(key, text)
-        if SINCE_3_4 and key == LEDGER and (live := _live(ledger := Ledger.load(json.loads(text)))) != self._backed_up:
+        if not self._copies or key != LEDGER:
+            return
+        if (live := _live(ledger := Ledger.load(stored := json.loads(text)))) != self._backed_up:
             try:
                 if live:
-                    Variable.set(_name(ledger.origin), text, "Lets a cleared HPC task cancel its old jobs.")
+                    copy = text if self._cancel_on_kill else json.dumps({**stored, "spared": True})
+                    Variable.set(
+                        _name(ledger.origin), copy, "Lets an HPC task's jobs be cancelled. Goes when they end."
+                    )
                 else:
                     discard(ledger.origin)
                 self._backed_up = live
             except Exception as error:
                 _logger.warning(
-                    "The ledger's copy was not updated. Clear this task only with its state kept: %s", error
+                    "The ledger's copy was not updated, so a sweep or a clear that empties the task's state may miss "
+                    "its jobs: %s",
+                    error,
                 )
 
     def earlier_ledger(self, task: dict[str, Any], try_number: int) -> Ledger | None:
@@ -56,12 +71,27 @@ class BackedUpStore(TaskStore):
 
 def discard(task: dict[str, Any]) -> None:
     """Blocks."""
-    if SINCE_3_4:
-        Variable.delete(_name(task))
+    Variable.delete(_name(task))
+
+
+def names() -> list[str]:
+    return list(Variable.keys(_PREFIX))
+
+
+def to_sweep(name: str) -> Ledger | None:
+    """None if it has gone meanwhile, or if its jobs are meant to outlive their task."""
+    if (text := Variable.get(name, default=None)) is None:
+        return None
+    try:
+        stored = json.loads(text)
+    except ValueError:
+        stored = None
+    ledger = Ledger.load(stored)
+    return None if stored.get("spared") else ledger
 
 
 def _name(task: dict[str, Any]) -> str:
-    return "hpc_ledger_" + hashlib.sha256(json.dumps(coordinates(task)).encode()).hexdigest()[:24]
+    return _PREFIX + hashlib.sha256(json.dumps(coordinates(task)).encode()).hexdigest()[:24]
 
 
 def _live(ledger: Ledger) -> tuple[tuple[str, str | None], ...]:

@@ -59,7 +59,7 @@ class WorkerSession:
         cancel_on_kill: bool,
     ) -> None:
         self._ti = context["ti"]
-        self._store = BackedUpStore(context["task_state_store"])
+        self._store = BackedUpStore(context["task_state_store"], cancel_on_kill=cancel_on_kill)
         self._log = log
         self._storage = storage_at(folder)
         self._on_abort = on_abort

@@ -48,6 +48,7 @@ def schedulers():
     yield from parameters("operator", BaseHpcOperator.__init__)
     yield from parameters("sensor", BaseHpcSensor.__init__)
     yield from parameters("sensors.files.ClusterFileSensor", ClusterFileSensor.__init__)
+    yield from parameters("sweep.sweep_dag", pkgutil.resolve_name("airflow_hpc_provider.sweep.sweep_dag"))
     for method in HOOK_METHODS.split():
         yield from parameters(f"hook.{method}", getattr(BaseHpcHook, method))
     info = get_provider_info()
