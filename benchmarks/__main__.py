@@ -12,25 +12,30 @@ from pathlib import Path
 from benchmarks import packages, rows
 from benchmarks.campaigns import adding, campaigns
 from benchmarks.mapped import mapped
+from benchmarks.overheads import instant, overheads
+from benchmarks.packing import million, packing
 from tests.rigs.slurm import RELEASE
 
 _PAGE = packages.ROOT / "docs" / "performance.md"
-_USUAL = {
-    row.__name__: row for row in (rows.submit, rows.complete, rows.notice, rows.watch, rows.growth, campaigns, adding)
+_ROWS = {
+    row.__name__: row
+    for row in (
+        *(rows.submit, rows.complete, rows.notice, rows.watch, rows.growth),
+        *(campaigns, adding, packing, million, overheads, instant, mapped),
+    )
 }
-_ROWS = {**_USUAL, "mapped": mapped}
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description="Times this provider beside its peers.")
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(_ROWS)}; by default all but the last")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(_ROWS)}; by default all")
     parser.add_argument("--write", action="store_true", help="put the figures into docs/performance.md")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(_ROWS):
         parser.error(f"there is no row {min(unknown)!r}; choose from: {', '.join(_ROWS)}")
 
     failed, load = [], os.getloadavg()[0]
-    for name in arguments.rows or _USUAL:
+    for name in arguments.rows or _ROWS:
         began = time.monotonic()
         try:
             table = _ROWS[name]()

@@ -35,6 +35,23 @@ def complete(site, count):
     return [job.objectives for job in result.job_statuses]
 
 
+def packed(site, command, count, cpus):
+    """Returns how many files and folders are left."""
+    hook, policy = _hook(site), {"pack": {"cpus": cpus}}
+    result = hook.run_stage("bench", [{"command": command}] * count, policy)
+    if not result.success:
+        raise RuntimeError(result.error_message)
+    return len(list(Path(result.job_statuses[0].work_dir).parents[2].rglob("*")))
+
+
+def submit_large(site, count):
+    def jobs():
+        return ({"name": f"t{n}", "command": f'echo {n} | tee "$HPC_OBJECTIVES"'} for n in range(count))
+
+    hook, policy = _hook(site), {"pack": {"cpus": 32, "queue": "down"}}
+    return stages.ledger_of(hook, hook.submit_stage("bench", jobs_from=jobs, policy=policy)).dump()
+
+
 def watch(site, model_id, ledgers, age, seconds):
     conn_id = _hook(site).conn_id
     ledgers = [_aged(Ledger.load({**ledger, "conn_id": conn_id}), age) for ledger in ledgers]
@@ -63,8 +80,9 @@ def notice(cases):
     return asyncio.run(every())
 
 
-def see_end(ledger):
+def see_end(ledger, site=None):
     """Returns the longest stall of the loop, while a trigger finds that a whole stage has ended."""
+    _connect(ledger, site)
     ledger = _aged(Ledger.load(ledger), 3600)
     _publish_as_workers([ledger], ledger.stage_id)
 
@@ -80,9 +98,12 @@ def see_end(ledger):
     return longest
 
 
-def collect(ledger):
+def collect(ledger, site=None):
+    _connect(ledger, site)
     result = SlurmHook(ledger["conn_id"], _LEDGERS).get_stage_results(ledger["stage_id"])
-    return sum(job.status == "completed" for job in result.job_statuses)
+    return (
+        result.counts["completed"] if result.counts else sum(job.status == "completed" for job in result.job_statuses)
+    )
 
 
 def peak_megabytes():
@@ -99,6 +120,12 @@ def _hook(site, **extras):
     conn_id = f"bench_{secrets.token_hex(4)}"
     os.environ[f"AIRFLOW_CONN_{conn_id.upper()}"] = json.dumps({**site, "extra": {**site["extra"], **extras}})
     return SlurmHook(conn_id, _LEDGERS)
+
+
+def _connect(ledger, site):
+    """For a stage that another process has submitted."""
+    if site:
+        os.environ[f"AIRFLOW_CONN_{ledger['conn_id'].upper()}"] = json.dumps(site)
 
 
 def _aged(ledger, age):
