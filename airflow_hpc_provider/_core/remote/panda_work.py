@@ -109,7 +109,8 @@ def move_into_sources(folder: str, bundle: Optional[str]) -> str:
         for at in range(0, len(fields) - 1, 3):
             target = os.path.join(outer, fields[at + 2])
             os.makedirs(os.path.dirname(target), exist_ok=True)
-            shutil.copy(os.path.join(folder, fields[at + 1]), target)
+            source = os.path.join(folder, fields[at + 1], *(["."] if fields[at] == "tree" else []))
+            subprocess.check_call(["cp", "-R", source, target])
     # No source_dir has a dot file.
     os.rename(root, os.path.join(outer, ".airflow-hpc"))
     return os.path.join(outer, ".airflow-hpc", os.path.relpath(folder, root))

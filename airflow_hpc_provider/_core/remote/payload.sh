@@ -22,52 +22,8 @@ if [[ ${hpc_spooled:-} = */slurm_script && -z $hpc_image ]]; then
 fi
 unset hpc_spooled
 
-# Each file appears by rename, because jobs can share a working folder. Large files are read-only hard
-# links where that is possible, so that a thousand jobs do not make a thousand copies.
-hpc_place() {
-    local hpc_how hpc_blob hpc_path hpc_draft
-    while IFS= read -r -d '' hpc_how && IFS= read -r -d '' hpc_blob && IFS= read -r -d '' hpc_path; do
-        hpc_blob=$hpc_revision/$hpc_blob hpc_path=$2/$hpc_path
-        hpc_draft=${hpc_path%/*}/.hpc-$HOSTNAME-$$
-        [ -d "${hpc_path%/*}" ] || mkdir -p "${hpc_path%/*}" || return
-        [ ! "$hpc_blob" -ef "$hpc_path" ] || continue
-        { [ "$hpc_how" = link ] && ln "$hpc_blob" "$hpc_draft" 2>/dev/null; } ||
-            cp "$hpc_blob" "$hpc_draft" || return
-        mv -f "$hpc_draft" "$hpc_path" || return
-    done <"$hpc_revision/bundles/$1"
-}
-
-# Only once for a job: its later attempts may have turned an input into a checkpoint.
-if [ ! -e "$hpc_job/staged" ] && [ -n "${hpc_inputs[*]}$hpc_source" ]; then
-    for hpc_bundle in "${hpc_inputs[@]}"; do hpc_place "$hpc_bundle" . || exit 1; done
-    [ -z "$hpc_source" ] || hpc_place "$hpc_source" "$hpc_job/source" || exit 1
-    : >"$hpc_job/staged"
-fi
-
-# hpc_link SLOT SOURCE PATH places a file of another job's or, with - for a slot, any that is on the cluster. A job's
-# small file is copied, so that it may be changed, and copied again only if that job has run again.
-hpc_link() {
-    local hpc_from=$2 hpc_draft=.hpc-$HOSTNAME-$$ hpc_path=./$3
-    if [ "$1" != - ]; then
-        hpc_from=${hpc_job%/*}/$1/folder/$2
-        [ -L "${hpc_job%/*}/$1/folder" ] || hpc_from=${hpc_job%/*}/$1/work/$2
-    fi
-    [ -e "$hpc_from" ] || { echo "airflow-hpc: the input $hpc_from is not there" >&2; return 1; }
-    hpc_from=$(readlink -f "$hpc_from")
-    hpc_inputs+=(--bind "$hpc_from")
-    [ ! "$hpc_from" -ef "$hpc_path" ] || return 0
-    [ ! -e "$hpc_job/linked" ] || [ ! -e "$hpc_path" ] || [ "$hpc_from" -nt "$hpc_job/linked" ] || return 0
-    mkdir -p "${hpc_path%/*}" || return
-    if [ "$1" != - ] && [ -n "$(find "$hpc_from" -prune -type f -size -32768)" ]; then
-        cp "$hpc_from" "$hpc_draft"
-    else
-        ln -s "$hpc_from" "$hpc_draft"
-    fi && mv -fT "$hpc_draft" "$hpc_path"
-}
-# From here on, these are the options that show a container the linked inputs.
-hpc_inputs=()
-for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 3)); do hpc_link "${hpc_links[@]:hpc_at:3}" || exit 1; done
-[ "${#hpc_links[@]}" = 0 ] || : >"$hpc_job/linked"
+# shellcheck disable=SC1091
+[ -z "${hpc_inputs[*]}$hpc_source${hpc_links[*]}" ] || . "$hpc_revision/inputs.sh"
 unset hpc_links
 
 # The file has a key and a value for each of the stage's secrets. From here on, this job's are like its other variables.
@@ -135,7 +91,9 @@ if ! declare -F conda >/dev/null; then
         done
         conda "$@"
     }
-    hpc_conda=$(declare -f conda)
+    hpc_conda=1
+    # Asking for its text costs a process, and only setup can replace it.
+    [ "${#hpc_setup[@]}" = 0 ] || hpc_conda=$(declare -f conda)
 fi
 
 # Unlike set -e, this leaves alone the files and functions that a line calls, which often fail on purpose.
@@ -152,7 +110,7 @@ trap - ERR
 set +u
 
 # A script may test whether there is a conda, so ours stays only if there is. A command may yet load its module.
-if [ -n "$hpc_conda" ] && [ "$(declare -f conda)" = "$hpc_conda" ]; then
+if [ "$hpc_conda" = 1 ] || { [ -n "$hpc_conda" ] && [ "$(declare -f conda)" = "$hpc_conda" ]; }; then
     for hpc_file in "$CONDA_EXE" ~/{miniforge3,miniconda3,anaconda3}/bin/conda; do [ -x "$hpc_file" ] && break; done
     if [ -x "$hpc_file" ] || type -P conda || { [ "$hpc_kind" = command ] && declare -F module; }; then
         export -f conda

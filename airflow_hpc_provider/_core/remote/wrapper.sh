@@ -6,17 +6,21 @@
 # PART and PARTS place this run within a script's own array. Every name starts with hpc_, so that no
 # variable of the user's environment is overwritten.
 
-hpc_revision=$(cd "${0%/*}" && pwd) || exit 1
+hpc_revision=${0%/*}
+[[ $0 = /* ]] || hpc_revision=$(cd "${0%/*}" && pwd) || exit 1
 hpc_root=${hpc_revision%/*/*}
 hpc_token=$hpc_root/tokens/$1
 hpc_id=$2 hpc_element=$3 hpc_restarts=${4:-0} hpc_part=$5 hpc_parts=${6:-1}
 
-[ -L "$hpc_token/owner" ] || ln -sn "$hpc_id" "$hpc_token/owner" 2>/dev/null
-hpc_owner=$(readlink "$hpc_token/owner") || {
-    echo "airflow-hpc: cannot claim $hpc_token; is the disk full, or the folder deleted?" >&2
-    exit 1
-}
-[ "$hpc_owner" = "$hpc_id" ] || exit 0
+# Reading the link costs a process, so whoever has made it for an array also leaves a file named for the owner.
+if [ ! -e "$hpc_token/owner-$hpc_id" ]; then
+    [ -L "$hpc_token/owner" ] || ln -sn "$hpc_id" "$hpc_token/owner" 2>/dev/null
+    hpc_owner=$(readlink "$hpc_token/owner") || {
+        echo "airflow-hpc: cannot claim $hpc_token; is the disk full, or the folder deleted?" >&2
+        exit 1
+    }
+    [ "$hpc_owner" = "$hpc_id" ] || exit 0
+fi
 if [ -e "$hpc_token/cancelled" ] && grep -qx -e all -e "$hpc_element" "$hpc_token/cancelled"; then
     echo "airflow-hpc: this job was cancelled before it started" >&2
     exit 143
@@ -29,7 +33,8 @@ fi
     read -r -a hpc_parents
 } <"$hpc_token/plan" || exit 1
 hpc_slot=${hpc_slots[hpc_element - 1]}
-hpc_spec=$(sed -n "$((hpc_slot % hpc_per_file + 1)){p;q;}" "$hpc_revision/specs/$((hpc_slot / hpc_per_file))")
+mapfile -t -n 1 -s $((hpc_slot % hpc_per_file)) hpc_lines <"$hpc_revision/specs/$((hpc_slot / hpc_per_file))"
+hpc_spec=${hpc_lines[0]}
 [ -n "$hpc_spec" ] || exit 1
 hpc_dir='' hpc_outputs=()
 eval "$hpc_spec"
@@ -130,11 +135,10 @@ hpc_watch_the_time() {
 # A scheduler that ends a job signals all its processes, but one that warns it (--signal=B:USR1) signals us
 # alone. The payload must get the signal once either way, and a bystander process tells the two apart.
 hpc_post_bystander() {
-    (
-        trap - INT QUIT
-        ulimit -c 0
-        exec sleep 2147483647
-    ) >/dev/null 2>&1 8>&- 9>&- &
+    coproc {
+        trap exit TERM HUP INT QUIT USR1 USR2 ALRM XCPU
+        read -r _
+    } 2>/dev/null 8>&- 9>&-
     hpc_bystander=$!
 }
 

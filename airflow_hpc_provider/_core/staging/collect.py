@@ -111,6 +111,9 @@ class _Collector:
                 left.stderr = as_log(err, self._encoding)
             if record := written.get(_key(each)):
                 wanted += self._take_record(each, record, left)
+                if not record.code and slot in limits:
+                    # Those that were empty have been removed.
+                    left.stdout, left.stderr = left.stdout or "", left.stderr or ""
             elif each.outcome == COMPLETED:
                 left.fault, left.message = "lost", "its exit record has been deleted"
         await self._fetch(wanted)

@@ -17,6 +17,8 @@ LARGE = 16 * 1024**2
 # A job's definition is one line of a shared file: a file a job would be slow on a parallel file system.
 _SPECS_PER_FILE = 250
 _LONGEST_WAIT_FOR_OUTPUTS = 10
+# An input of so many files is sent as the folder that it is, which one command copies.
+_TREE_FROM = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +49,7 @@ def revision_entries(
     """All that ``jobs`` need. Without ``containers``, their images are the scheduler's business."""
     here = layout.revision_dir(revision)
     functions = any(job.definition.kind == "function" for job in jobs)
-    for name in ("wrapper.sh", "payload.sh", *(["call_function.py"] if functions else []), *tools):
+    for name in ("wrapper.sh", "payload.sh", "inputs.sh", *(["call_function.py"] if functions else []), *tools):
         yield Entry(f"{here}/{name}", remote_file(name))
 
     by_slot = sorted(jobs, key=lambda job: job.slot)
@@ -66,8 +68,13 @@ def input_entries(revision: str, jobs: Sequence[FrozenJob], known: Container[str
     for bundle in _bundles(jobs):
         if f"{here}/bundles/{bundle.digest}" in known:
             continue
-        listing = []
+        tree = f"{here}/trees/{bundle.digest}"
+        is_tree = len(bundle.files) >= _TREE_FROM and any(map(_goes_by_name, bundle.files))
+        listing = ["tree", f"../../{tree}", "."] if is_tree else []
         for file in bundle.files:
+            if is_tree and _goes_by_name(file):
+                yield Entry(f"{tree}/{file.path}", file)
+                continue
             large = file.size >= LARGE
             blob = layout.large_blob(file.digest) if large else f"{here}/blobs/{file.digest}"
             listing += ["link" if large else "copy", f"../../{blob}", file.path]
@@ -94,6 +101,11 @@ def plan(
         parents,
     ]
     return "".join(" ".join(map(str, words)) + "\n" for words in lines).encode()
+
+
+def _goes_by_name(file: InputFile) -> bool:
+    """A service's archive may not keep just any name."""
+    return file.size < LARGE and file.path.isascii() and file.path.isprintable() and "\\" not in file.path
 
 
 def _bundles(jobs: Sequence[FrozenJob]) -> list[Bundle]:

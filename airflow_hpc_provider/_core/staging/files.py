@@ -47,7 +47,8 @@ class RemoteFiles:
     def locate(self, path: str) -> str:
         return path if path.startswith("/") else f"{self._root.rstrip('/')}/{path}"
 
-    async def read(self, reads: Iterable[Read]) -> dict[str, bytes]:
+    async def read(self, reads: Iterable[Read], *, then: str = ":") -> dict[str, bytes]:
+        """``then`` is shell text that prints nothing, to run in the same round trip."""
         groups: dict[tuple[bool, int, bool], list[str]] = defaultdict(list)
         for read in reads:
             word = quote(read.path) + ("*" if read.path.endswith("/") else "")
@@ -62,7 +63,7 @@ class RemoteFiles:
         for (tail, limit, absolute), words in groups.items():
             names = f"printf '{'/' if absolute else ''}{mark}%s\\0' {' '.join(words)}"
             lines.append(f"{names} | xargs -0 {'tail' if tail else 'head'} -c {limit} {empty} 2>/dev/null")
-        reply = await self._transport.run("\n".join([*lines, "exit 0"]))
+        reply = await self._transport.run("\n".join([*lines, then, "exit 0"]))
         if reply.code == _GONE:
             raise StageGone(f"The stage folder {self._transport.where}:{self._root} has been deleted.")
         pieces = re.split(f"\n==> /?{re.escape(mark)}".encode(), reply.out.replace(f"==> {empty} <==\n".encode(), b""))

@@ -105,6 +105,10 @@ def work_dir(slot: int) -> str:
     return f"jobs/{slot}/work"
 
 
+def attempt_prefix(slot: int, attempt: int) -> str:
+    return f"jobs/{slot}/{attempt}"
+
+
 def log(slot: int, attempt: int, stream: str) -> str:
     return f"jobs/{slot}/{attempt}.{stream.removeprefix('std')}"
 

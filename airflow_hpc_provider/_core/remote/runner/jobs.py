@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import time
-from typing import Dict, Iterator, List, Optional, Tuple
+from typing import Callable, Dict, Iterator, List, Optional, Tuple
 
 from . import processes
 from .journal import Journal
@@ -131,7 +131,7 @@ class Job:
         if self.stopped_for:
             self.signal(signal.SIGKILL)
 
-    def record(self, journal: Journal, keep_logs: bool) -> str:
+    def record(self, journal: Journal, keep_logs: bool, later: Callable[[Callable[[], None]], None]) -> str:
         """Writes all that is known of its end, and returns the outcome."""
         listing, missing = self._outputs(journal)
         outcome = self.stopped_for or ("exit_code" if self.code else "missing_output" if missing else "completed")
@@ -149,7 +149,15 @@ class Job:
             title = "%s, attempt %d, %s" % (self._definition["name"], self.queue.plan["attempt"], name)
             places.append(stream.fold(journal, title, keep_logs and outcome != "completed"))
         times = "%.3f %.3f" % (self.started_at, self.ended_at)
+        # A job that is to run again, or a parent's link, must not meet a late removal of the same folder.
+        if outcome == "completed" and "dir" not in self._definition:
+            later(self._tidy)
+        else:
+            self._tidy()
         journal.tell(["end", self.queue.token, self.slot, outcome, self.code, times, self.peak, *places])
+        return outcome
+
+    def _tidy(self) -> None:
         for suffix in (".spec", ".payload", ".params.json", ".objectives.json"):
             with contextlib.suppress(OSError):
                 os.unlink(self._scratch + suffix)
@@ -157,7 +165,6 @@ class Job:
             os.rmdir(self._home + "/work")
         with contextlib.suppress(OSError):
             os.rmdir(self._home)
-        return outcome
 
     def _make_folders(self) -> None:
         for folder in (self._home, self._work)[: 1 if "dir" in self._definition else 2]:

@@ -12,6 +12,7 @@ import time
 from typing import Any, Dict, List, Set, Tuple
 
 from . import processes
+from .chores import Chores
 from .jobs import Job
 from .journal import Journal, Others
 from .queues import Queue
@@ -37,6 +38,7 @@ class Node:
         self._lanes = list(range(settings["lanes"]))
         self._scratch = tempfile.mkdtemp(prefix="airflow-hpc-")
         self._sessions = processes.guard(len(self._lanes), self._scratch)
+        self._chores = Chores()
         self._journal = Journal("%s/%s" % (run, name), settings["returned"] and "%s/%s" % (root, settings["returned"]))
         self._others = Others(os.path.dirname(run), self._journal.path)
         self._busy_mark, self._is_busy = "%s/%s.busy" % (run, name), False
@@ -67,6 +69,7 @@ class Node:
             self._reap()
             if time.time() >= self._watch_at:
                 self._watch()
+        self._chores.finish()
         self._journal.close(self._root)
 
     def _listen(self) -> None:
@@ -214,7 +217,7 @@ class Node:
         if self._told_at and not job.stopped_for:
             job.stopped_for = "cut"
         self._ended += 1
-        if job.record(self._journal, self._failures < FAILURES_WITH_FILES) == "completed":
+        if job.record(self._journal, self._failures < FAILURES_WITH_FILES, self._chores.add) == "completed":
             self._note_completed((job.queue.token, job.slot))
         else:
             self._failures += 1

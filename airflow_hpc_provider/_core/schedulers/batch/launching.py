@@ -15,20 +15,28 @@ from airflow_hpc_provider._core.transports.shell import quote, quote_path
 
 UNWRITABLE = "unwritable"
 
-# hpc_send TOKEN_DIR PLAN LAUNCHER START_DIR COMMAND prints a marker, the exit code, the owner and the reply.
+# hpc_send TOKEN_DIR PLAN LAUNCHER START_DIR COMMAND [array] prints a marker, the exit code, the owner and the reply.
 # It claims the token itself, so that a twin which starts first cannot take it from the job that we report.
 SEND = f"""
-hpc_put() {{ printf '%s' "$2" >"$1.$$" && mv -f "$1.$$" "$1"; }}
+hpc_put() {{
+    local made=0
+    set -C; printf '%s' "$2" 2>/dev/null >"$1" && made=1; set +C
+    [ $made = 1 ] || {{ printf '%s' "$2" >"$1.$$" && mv -f "$1.$$" "$1"; }}
+}}
+hpc_write() {{
+    {{ [ -d "$1/ends" ] || mkdir -p "$1/ends"; }} && hpc_put "$1/plan" "$2" && hpc_put "$1/launch.sh" "$3"
+}}
 hpc_send() {{
-    local code=0 reply= owner=
+    local code=0 reply= owner= ours=0
     if [ -L "$1/owner" ]; then :
-    elif reply=$({{ mkdir -p "$1/ends" && hpc_put "$1/plan" "$2" && hpc_put "$1/launch.sh" "$3"; }} 2>&1); then
-        reply=$(exec 2>&1 </dev/null; cd ~; mkdir -p -- "$4" && CDPATH= cd -- "$4" && eval "$5")
+    elif hpc_write "$@" 2>/dev/null || reply=$(hpc_write "$@" 2>&1); then
+        reply=$(exec 2>&1 </dev/null; cd ~; {{ [ -d "$4" ] || mkdir -p -- "$4"; }} && CDPATH= cd -- "$4" && eval "$5")
         code=$?
-        [[ $reply =~ $hpc_accepted ]] && owner=${{BASH_REMATCH[1]}} && ln -sn "$owner" "$1/owner" 2>/dev/null
+        [[ $reply =~ $hpc_accepted ]] && owner=${{BASH_REMATCH[1]}} && ln -sn "$owner" "$1/owner" 2>/dev/null && ours=1
+        [ $ours$6 != 1array ] || : 2>/dev/null >"$1/owner-$owner"
     else code={UNWRITABLE}
     fi
-    [ ! -L "$1/owner" ] || owner=$(readlink "$1/owner")
+    [ $ours = 1 ] || [ ! -L "$1/owner" ] || owner=$(readlink "$1/owner")
     printf '%s %s %s\\n%s\\n' "$hpc_marker" "$code" "$owner" "${{reply:0:4000}}"
     [ -n "$owner" ]
 }}
@@ -46,8 +54,19 @@ def send(dialect: Dialect, stage: StageRef, batch: Batch, grace: float) -> str:
         quote(launcher_of(dialect, stage, batch, submit)),
         quote_path(start_folder(stage, batch)),
         quote(_make_folders(submit.logs) + submit.command),
+        "array" if len(batch.jobs) > 1 else "",
     ]
     return f"hpc_send {' '.join(words)}"
+
+
+def make_all_folders(batches: Sequence[Batch]) -> str:
+    """In the stage folder. ``hpc_send`` would start a process for each."""
+    scripts = (script for script in map(_script, batches) if script and not script.working_dir)
+    folders = [
+        *(layout.ends_dir(each.submission.token) for each in batches),
+        *(layout.work_dir(e.slot) for e in scripts),
+    ]
+    return f"mkdir -p {' '.join(folders)} 2>/dev/null\n"
 
 
 def submit_of(dialect: Dialect, stage: StageRef, batch: Batch, *, test: bool = False) -> Submit:

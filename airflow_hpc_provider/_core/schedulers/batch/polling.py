@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import posixpath
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +16,10 @@ from airflow_hpc_provider._core.model.references import StageRef
 from airflow_hpc_provider._core.schedulers.batch import stuck_jobs
 from airflow_hpc_provider._core.schedulers.batch.login_node import LoginNode, by_cluster, by_element, by_token
 from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Row, Target, Ticket
-from airflow_hpc_provider._core.staging import records
+from airflow_hpc_provider._core.staging import layout, records
 from airflow_hpc_provider._core.staging.files import Read, RemoteFiles
 from airflow_hpc_provider._core.staging.verdict import Evidence, verdict
+from airflow_hpc_provider._core.transports.shell import join
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 _LOG_TAIL = 1024
@@ -26,6 +28,12 @@ _IDS_IN_ONE_QUERY = 2000
 _ENDINGS_IN_ONE_READ = 4000
 # A triggerer lives for months, and a site may gain a history or mend it.
 _WITHOUT_HISTORY = 3600
+
+_TIDY = r"""for name; do
+    logs=("$name")
+    [[ $name = *.log ]] || { logs=("$name".{out,err}); printf '%s\0' "$name".{payload,params.json}; }
+    for log in "${logs[@]}"; do [ -s "$log" ] || [ -L "$log" ] || printf '%s\0' "$log"; done
+done | xargs -0 rm -f 2>/dev/null"""
 
 _Result = TypeVar("_Result")
 _Rows = dict[str, list[Row]]
@@ -136,7 +144,7 @@ class Poller:
         for start in range(0, len(endings), _ENDINGS_IN_ONE_READ):
             some = endings[start : start + _ENDINGS_IN_ONE_READ]
             try:
-                found = await RemoteFiles(self._node.transport).read(_reads(some))
+                found = await RemoteFiles(self._node.transport).read(_reads(some), then=_tidying(some))
             except ClusterUnreachable as error:
                 for each in endings[start:]:
                     looks[each.stage] = error
@@ -175,6 +183,16 @@ def _sort(tickets: list[list[Ticket]], rows: _Rows, looks: list[Look]) -> Iterat
                     look[slot] = row.observation
                 elif slot in live:
                     yield _Ending(stage, ticket, slot, element, own.get(element), notes.walltime)
+
+
+def _tidying(endings: list[_Ending]) -> str:
+    """Sites count files, and of a job that has succeeded nobody wants the text that ran, or an empty log."""
+    words = []
+    for each in endings:
+        if each.row and each.row.observation.state == COMPLETED:
+            prefix = layout.attempt_prefix(each.slot, each.ticket.submission.attempt)
+            words += [f"{posixpath.dirname(posixpath.dirname(each.ticket.folder))}/{prefix}", each.log]
+    return f"set -- {join(words)}\n{_TIDY}" if words else ":"
 
 
 def _reads(endings: list[_Ending]) -> Iterator[Read]:

@@ -9,7 +9,7 @@ from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full, Not
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.site import Site
 from airflow_hpc_provider._core.schedulers.base import Batch
-from airflow_hpc_provider._core.schedulers.batch.launching import SEND, UNWRITABLE, parents_of, send
+from airflow_hpc_provider._core.schedulers.batch.launching import SEND, UNWRITABLE, make_all_folders, parents_of, send
 from airflow_hpc_provider._core.schedulers.batch.login_node import LoginNode, by_cluster, by_token
 from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Ticket
 from airflow_hpc_provider._core.schedulers.refusals import Refusal, meaning_of
@@ -69,7 +69,9 @@ class Submitter:
     async def _send(self, stage: StageRef, batches: Sequence[Batch], *, again: bool = False) -> dict[str, Answer]:
         """All in one round trip, up to the first that is not accepted."""
         marker, accepted = secrets.token_hex(8), self._dialect.accepted
-        sends = " &&\n".join(send(self._dialect, stage, batch, self._site.grace_period) for batch in batches)
+        sends = make_all_folders(batches) + " &&\n".join(
+            send(self._dialect, stage, batch, self._site.grace_period) for batch in batches
+        )
         script = (
             f"{await self._node.login.script()}hpc_marker={marker} hpc_accepted={quote(accepted)}{SEND}{sends}\nexit 0"
         )

@@ -13,7 +13,7 @@ from airflow_hpc_provider._core.staging import contents, layout
 from airflow_hpc_provider._core.staging.contents import Entry
 
 PER_FILE = 5000
-_RUNNER = ("__init__", "__main__", "jobs", "journal", "node", "processes", "queues")
+_RUNNER = ("__init__", "__main__", "chores", "jobs", "journal", "node", "processes", "queues")
 _HELD = 16 * 1024**2
 
 
@@ -58,7 +58,7 @@ class Definitions(contextlib.ExitStack):
     def entries(self) -> Iterator[Entry]:
         """Also of any other file that has been put in ``folder``."""
         here = layout.revision_dir(self.revision)
-        for name in ("payload.sh", "call_function.py", *(f"runner/{each}.py" for each in _RUNNER)):
+        for name in ("payload.sh", "inputs.sh", "call_function.py", *(f"runner/{each}.py" for each in _RUNNER)):
             yield Entry(f"{here}/{name}", contents.remote_file(name))
         for file in filter(Path.is_file, self.folder.rglob("*")):
             name = str(file.relative_to(self.folder))

@@ -83,7 +83,7 @@ class PackedFiles(RemoteFiles):
         piece = self._pieces.get(path)
         return f"{super().locate(piece.file)}#{piece.offset}" if piece else super().locate(path)
 
-    async def read(self, reads: Iterable[Read]) -> dict[str, bytes]:
+    async def read(self, reads: Iterable[Read], *, then: str = ":") -> dict[str, bytes]:
         if self._unknown:
             await self._index.load(self._unknown)
             self._look_up()
@@ -96,7 +96,7 @@ class PackedFiles(RemoteFiles):
                 pieces[path] = _Piece(piece.file, piece.offset + (piece.size - size if read.tail else 0), size)
             else:
                 others.append(read)
-        return await super().read(others) | await self._read_pieces(pieces)
+        return await super().read(others, then=then) | await self._read_pieces(pieces)
 
     def add_usage(self, files: Mapping[int, JobFiles]) -> None:
         for slot, peak in self._peaks.items():
