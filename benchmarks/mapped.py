@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.tables import judged, table
 from tests.rigs.airflow import AirflowRig
 from tests.rigs.slurm import SlurmRig
 
@@ -30,17 +31,22 @@ _CONFIG = {
 
 
 def mapped():
-    with SlurmRig() as cluster, AirflowRig(connections={"cluster": cluster.connection()}, config=_CONFIG) as airflow:
-        airflow.write_dag("mapped.py", _DAG)
-        began, run = time.monotonic(), airflow.trigger("mapped")
-        airflow.wait_for_run(run, 3600)
-        seconds = time.monotonic() - began
-        passed = Counter(task["state"] for task in airflow.tasks(run))["success"]
-        if passed < _TASKS:
-            print(airflow.failures(run), file=sys.stderr)
-        calls = [len(cluster.faults.calls(command)) for command in ("sbatch", "squeue")]
-        cells = [f"{passed}, {'met' if passed == _TASKS else '**missed**'}", *calls, cluster.logins(), round(seconds)]
-    return (
-        f"| Tasks that passed, of {_TASKS} | sbatch | squeue | Logins | Seconds |\n| --- | --- | --- | --- | --- |\n"
-        f"| {' | '.join(map(str, cells))} |"
+    return table(
+        ["Transport", f"Tasks that passed, of {_TASKS}", "`sbatch`", "`squeue`", "Logins", "Seconds"],
+        *(_run(transport, most) for transport, most in (("ssh", _TASKS + 1), ("openssh", 5))),
     )
+
+
+def _run(transport, most_logins):
+    with SlurmRig() as cluster:
+        with AirflowRig(connections={"cluster": cluster.connection(transport=transport)}, config=_CONFIG) as airflow:
+            airflow.write_dag("mapped.py", _DAG)
+            began, run = time.monotonic(), airflow.trigger("mapped")
+            airflow.wait_for_run(run, 3600)
+            seconds = time.monotonic() - began
+            passed = Counter(task["state"] for task in airflow.tasks(run))["success"]
+            if passed < _TASKS:
+                print(airflow.failures(run), file=sys.stderr)
+        calls = [len(cluster.faults.calls(command)) for command in ("sbatch", "squeue")]
+        logins = f"at most {most_logins}: {judged(cluster.logins(), most=most_logins, digits=0)}"
+    return [f"`{transport}`", judged(passed, least=_TASKS, digits=0), *calls, logins, round(seconds)]

@@ -239,6 +239,7 @@ class WorkerSession:
         try:
             if event is not None:
                 handover.take_event(stage.ledger, event)
+                stage.read_ahead = self._observer.take_results() if event.get("has_read") else None
             if self._interrupted:
                 raise _Interrupted
             if deadline is not None and time.time() >= deadline:

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
+import gc
 import time
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar
@@ -31,6 +33,13 @@ _HOLD_LOG = 20
 _cancellations: set[asyncio.Task[None]] = set()
 
 
+@functools.cache
+def _spare_the_collector() -> None:
+    """Each full garbage collection would walk all of Airflow's modules, and hold up every trigger meanwhile."""
+    if not supervisor.runs_in_process():
+        gc.freeze()
+
+
 class BaseHpcTrigger(BaseTrigger):
     """What every scheduler's trigger does. Only the operator makes one, and its arguments are private."""
 
@@ -49,6 +58,7 @@ class BaseHpcTrigger(BaseTrigger):
         return f"{type(self).__module__}.{type(self).__qualname__}", self._arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        _spare_the_collector()
         ledger = self._ledger = Ledger.load(self._arguments.get("ledger"))
         try:
             event = await self._await_event(ledger)
@@ -75,7 +85,9 @@ class BaseHpcTrigger(BaseTrigger):
         except HpcError as caught:
             error = caught
         await observer.hand_over()
-        return TriggerEvent(event_of(ledger, tokens, error))
+        async with self._watcher(ledger) as watcher:
+            has_read = error is None and await observer.leave_results(watcher.scheduler)
+        return TriggerEvent(event_of(ledger, tokens, error) | ({"has_read": True} if has_read else {}))
 
     async def on_kill(self) -> None:
         """Only starts the work: Airflow gives this method a second, and a slow link takes longer."""

@@ -321,8 +321,12 @@ class Contract(Campaigns, Packing):
     def test_files_go_in_and_come_out(self, hook, tmp_path):
         (tmp_path / "data/deep").mkdir(parents=True)
         (tmp_path / "data/deep/table.csv").write_text("a;b\r\n1;2\r\n")
+        # So many travel as a folder.
+        for number in range(10):
+            (tmp_path / f"data/tell, {number}").write_text(f"echo {number}")
+            (tmp_path / f"data/tell, {number}").chmod(0o755)
         job = Job(
-            command="cp data/deep/table.csv .; echo 1 > r1.txt; echo 2 > r2.txt; printf '\\0\\1' > raw.bin",
+            command="cp data/deep/table.csv .; echo 1 > r1.txt; 'data/tell, 2' > r2.txt; printf '\\0\\1' > raw.bin",
             inputs=[tmp_path / "data"],
             outputs=[
                 "r*.txt",

@@ -46,9 +46,10 @@ class LocalSite(Site):
     def kill_from_outside(self):
         for process in self.live_jobs():
             if any(word.endswith("wrapper.sh") for word in process.info["cmdline"]):
-                for member in [process, *process.children(recursive=True)]:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        member.terminate()
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    for member in [process, *process.children(recursive=True)]:
+                        with contextlib.suppress(psutil.NoSuchProcess):
+                            member.terminate()
 
 
 class TestLocal(Contract):

@@ -205,3 +205,16 @@ def test_connection_forms_are_offered(scene):
     for kind in ("slurm", "local"):
         assert {"work_dir", "login_setup", "outage_limit"} <= forms[kind]["extra_fields"].keys()
         assert forms[kind]["standard_fields"]["host"]["title"] == "Login node"
+
+
+@side_by_side
+def test_the_worker_that_ends_a_simple_stage_does_not_log_in(scene):
+    sshd = scene.own_sshd()
+    scene.start(jobs=[scene.job("a", 'echo said; echo 7 >"$HPC_OBJECTIVES"')])
+    scene.wait_until_watched()
+    before = sshd.logins()
+    scene.succeeds(a=1)
+    (job,) = scene.xcoms()["return_value"]["job_statuses"]
+    assert (job["stdout"], job["stderr"], job["objectives"], job["return_code"]) == ("said\n", "", 7, 0)
+    assert sshd.logins() == before
+    assert "_hpc_results_1" not in scene.xcoms()

@@ -174,3 +174,29 @@ def test_cleanup_keeps_a_folder_that_failed_or_that_xcom_points_into(slurm, make
     (job,) = hook.run_stage("kept", [{"command": command, "outputs": "out"}], {"cleanup": "on_success"}).job_statuses
 
     assert Path(job.work_dir, "out").exists()
+
+
+def test_many_inputs_join_what_a_shared_working_folder_holds(hook, tmp_path):
+    files = {f"data/{folder}{number}": "new" for folder in ("", ".hidden/", "-old/", "é/") for number in range(5)}
+    write(tmp_path, files)
+    write(tmp_path / "shared", {"data/-old/0": "old", "data/-old/kept": "old"})
+    job = {"command": "cat data/-old/0 data/.hidden/4", "inputs": "data", "working_dir": str(tmp_path / "shared")}
+
+    result = hook.run_stage("inputs", [job] * 4)
+
+    assert [each.stdout for each in result.job_statuses] == ["newnew"] * 4
+    found = {
+        str(p.relative_to(tmp_path / "shared")): p.read_text() for p in (tmp_path / "shared").rglob("*") if p.is_file()
+    }
+    assert found == {**files, "data/-old/kept": "old"}
+
+
+def test_a_job_that_succeeds_in_silence_leaves_only_its_folder_and_its_record(hook):
+    quiet, loud, failed = hook.run_stage("s", [{"command": each} for each in ("true", "echo hi", "false")]).job_statuses
+
+    def left(job):
+        return sorted(path.name for path in Path(job.work_dir).parent.iterdir())
+
+    assert (left(quiet), left(loud), quiet.stdout, quiet.stderr) == (["work"], ["1.out", "work"], "", "")
+    assert "1.payload" in left(failed)
+    assert [path.name for path in Path(quiet.work_dir).parents[2].glob("tokens/*/*.log")] == ["3.log"]

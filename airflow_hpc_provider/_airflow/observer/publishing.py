@@ -68,6 +68,17 @@ def read_view(task: dict[str, Any], try_number: int) -> dict[str, Any] | None:
     return live and json.loads(zlib.decompress(base64.b64decode(live["view"])))
 
 
+def leave_results(task: dict[str, Any], try_number: int, text: str) -> None:
+    """For the worker that the trigger is about to wake."""
+    _write(task, f"_hpc_results_{try_number}", {"files": text})
+
+
+def take_results(task: dict[str, Any], try_number: int) -> str | None:
+    left = _read(task, key := f"_hpc_results_{try_number}")
+    supervisor.delete_plain_xcom(task, key)
+    return str(left["files"]) if left else None
+
+
 def write_as_worker(edition: Edition, link: str | None, *, last: bool) -> None:
     task, live = edition.task, _live_key(edition.try_number)
     head = {"try": edition.try_number, "turn": edition.turn, "status": edition.status, "link": link}

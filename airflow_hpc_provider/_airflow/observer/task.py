@@ -24,6 +24,7 @@ from airflow_hpc_provider._airflow.observer.output import OutputReader
 from airflow_hpc_provider._airflow.observer.pacing import Pacer
 from airflow_hpc_provider._airflow.observer.wording import log_fold, request_text
 from airflow_hpc_provider._airflow.vault import AirflowVault
+from airflow_hpc_provider._core.engine import reading_ahead
 from airflow_hpc_provider._core.engine.progress import cancelling, progress_of, stage_status
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.tracker import Log, Observer
@@ -91,6 +92,26 @@ class TaskObserver(Observer):
         if progress_of(self._ledger).over and not self._recalled:
             self._pacer.behind = False
         await self.flush()
+
+    async def leave_results(self, scheduler: Scheduler) -> bool:
+        """In a trigger, before its event. True if the worker need not ask the cluster for them."""
+        ledger = self._ledger
+        with contextlib.suppress(Exception):
+            if self._board.roster["outputs"] == [[]] and reading_ahead.is_simple(ledger):
+                if (text := await reading_ahead.read(scheduler, ledger)) is None:
+                    return False
+                write = self._in_lane(publishing.leave_results, ledger.origin, ledger.current.number, text)
+                await asyncio.wait_for(asyncio.wrap_future(write), _PATIENCE)
+                return True
+        return False
+
+    def take_results(self) -> str | None:
+        with contextlib.suppress(Exception):
+            text: str | None = self._in_lane(
+                publishing.take_results, self._ledger.origin, self._ledger.current.number
+            ).result()
+            return text
+        return None
 
     def outlive_task(self) -> None:
         """In a trigger whose task has ended, and which so speaks for no task any more."""

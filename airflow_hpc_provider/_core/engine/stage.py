@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from airflow_hpc_provider._core.engine import dealing, growing, report, results, secret_files
+from airflow_hpc_provider._core.engine import dealing, growing, reading_ahead, report, results, secret_files
 from airflow_hpc_provider._core.engine.large import large_manifest, large_results
 from airflow_hpc_provider._core.engine.manifest_setup import open_try
 from airflow_hpc_provider._core.engine.packing import demand, returns
@@ -53,6 +53,8 @@ class Stage:
         #: Of a large stage that has been collected: its first failures, and where all its results are.
         self._failures: list[JobStatus] = []
         self._location: str | None = None
+        #: What the trigger has read, from ``reading_ahead``.
+        self.read_ahead: str | None = None
 
     @property
     def ledger(self) -> Ledger:
@@ -279,6 +281,8 @@ class Stage:
             return {}
         jobs = {slot: self.jobs[slot] for slot in self.ledger.slots - self.ledger.settled}
         attempts = report.latest_attempts(self.ledger, jobs)
+        if known := reading_ahead.adopted(self.read_ahead, attempts):
+            return known
         files = await results.collect(self.roster, self._scheduler, self._workspace(), attempts, final=True)
         self.tracker.draw_conclusions()
         return files

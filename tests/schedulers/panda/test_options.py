@@ -152,6 +152,8 @@ def test_an_init_env_that_ends_in_the_jobs_command_wraps_it(hook, tmp_path):
     # As a container does, it drops the environment.
     (tmp_path / "src/enter").write_text('#!/bin/sh\nimage=$1; shift\nexec env -i PATH="$PATH" INSIDE="$image" "$@"\n')
     (tmp_path / "src/enter").chmod(0o755)
+    for number in range(10):
+        (tmp_path / f"src/more{number}.py").touch()
     jobs = [
         Job(function="m:look", source_dir=tmp_path / "src", resources={"options": {"init_env": text}})
         for text in ('image=eic; ./enter $image "$@"', './absent "$@"')
