@@ -38,6 +38,7 @@ setup: system-packages venv-dev ## Install everything that the tests need
 	@scripts/setup-conda-forge.sh apptainer
 	@scripts/setup-conda-forge.sh conda
 	@scripts/setup-conda-forge.sh lmod
+	@scripts/setup-conda-forge.sh python=3.6
 	@scripts/setup-slurm.sh 20.11 24.11
 	@scripts/setup-gridengine.sh
 	@scripts/setup-htcondor.sh

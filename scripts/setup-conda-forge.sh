@@ -1,8 +1,8 @@
 #!/bin/sh
-# setup-conda-forge.sh PROGRAM: installs PROGRAM in .venv-PROGRAM, for what the tests need and Debian 12 lacks.
+# setup-conda-forge.sh PROGRAM[=VERSION]: installs PROGRAM in .venv-PROGRAM, for what the tests need and Debian 12 lacks.
 set -eu
 cd "$(dirname "$0")/.."
-program=$1
+program=${1%=*}
 prefix=$PWD/.venv-$program
 
 if [ -e "$prefix/installed" ] && { [ -x "$prefix/bin/$program" ] || [ -d "$prefix/$program" ]; }; then
@@ -12,7 +12,7 @@ fi
 rm -rf "$prefix"
 if command -v micromamba >/dev/null; then
     echo "Installing $program in .venv-$program"
-    micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$program"
+    micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$1"
 elif installed=$(command -v "$program"); then
     mkdir -p "$prefix/bin"
     ln -s "$installed" "$prefix/bin/$program"

@@ -212,9 +212,8 @@ def test_the_worker_that_ends_a_simple_stage_does_not_log_in(scene):
     sshd = scene.own_sshd()
     scene.start(jobs=[scene.job("a", 'echo said; echo 7 >"$HPC_OBJECTIVES"')])
     scene.wait_until_watched()
-    before = sshd.logins()
     scene.succeeds(a=1)
     (job,) = scene.xcoms()["return_value"]["job_statuses"]
     assert (job["stdout"], job["stderr"], job["objectives"], job["return_code"]) == ("said\n", "", 7, 0)
-    assert sshd.logins() == before
+    assert sshd.logins() == 2, "the first worker's and the triggerer's"
     assert "_hpc_results_1" not in scene.xcoms()

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from airflow_hpc_provider import Job, Policy, Resources
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
+from tests.rigs import apptainer
 from tests.rigs.waiting import wait_for
 
 
@@ -190,6 +192,26 @@ def test_an_allocation_whose_reply_is_lost_is_not_sent_twice(slurm, hook, runs):
     assert result.success
     assert set(starts(runs).values()) == {1}
     assert len(slurm.faults.calls("sbatch")) == 1
+
+
+def test_nodes_may_have_python_3_6_and_jobs_may_have_images(slurm, make_hook, tmp_path):
+    old = Path(__file__).parents[2] / ".venv-python/bin"
+    hook = make_hook(SlurmHook, slurm.connection(login_setup=f"PATH={old}:{apptainer.BIN}:$PATH", **QUICK))
+    jobs = [
+        Job(name="version é", command="$(readlink /proc/$PPID/exe) -V; echo 1 >é.txt", outputs="*.txt"),
+        Job(command="sleep 60", resources=Resources(walltime="1s")),
+        Job(
+            command='ls /in-container; cat "$HPC_PARAMS" >"$HPC_OBJECTIVES"',
+            params={"x": 1},
+            env=apptainer.ENV,
+            resources=Resources(image=apptainer.tiny_image(tmp_path)),
+        ),
+    ]
+
+    version, slow, contained = hook.run_stage("packed", jobs, packed(cpus=4)).job_statuses
+
+    assert (version.stdout[:10], version.outputs, slow.reason) == ("Python 3.6", {"é.txt": "1\n"}, "timeout")
+    assert (contained.stdout, contained.objectives) == ("/in-container\n", {"x": 1})
 
 
 def test_a_plan_shows_the_allocations(slurm, hook):

@@ -54,13 +54,27 @@ def test_job_that_preemption_requeues_is_followed_and_spends_no_retry(hook, slur
     assert (job.status, job.attempts, job.stdout) == ("completed", 1, "first\nsecond\n")
 
 
+def test_preempted_allocation_fails_the_job_that_it_was_running_and_no_other(hook, slurm, trace):
+    jobs = [Job(command=trace.count), Job(command=f"trap 'exit 0' TERM; {trace.linger}"), Job(command=trace.count)]
+    stage_id = hook.submit_stage("s", jobs, Policy(FAST, pack={"cpus": 1, "queue": "scavenger"}))
+    wait_for(lambda: len(trace.runs()) == 2)
+    preempt(slurm)
+    assert endings(finish(hook, stage_id)) == [("completed", None), ("failed", "preempted"), ("completed", None)]
+    assert (trace.runs(), trace.survivors()) == (["job_0", "job_1", "job_2"], [])
+
+
 def test_job_whose_node_dies_is_retried_on_the_other(hook, slurm, trace):
     command = f'echo "$SLURMD_NODENAME"; [ "$HPC_ATTEMPT" = 2 ] || {{ {trace.linger}; }}'
     job = Job(command=command, resources={"options": {"no-requeue": True}})
-    stage_id = hook.submit_stage("s", [job], Policy(FAST, retry_max=1, retry_on=["node_failure"]))
-    wait_for(trace.runs)
-    node = slurm.run("squeue", "-ho%N").strip()
+    policy = Policy(FAST, retry_max=1, retry_on=["node_failure"])
+    stages = [
+        hook.submit_stage("plain", [job], policy),
+        hook.submit_stage("packed", [job], Policy(policy, pack={"cpus": 1, **job["resources"]})),
+    ]
+    wait_for(lambda: len(trace.runs()) == 2)
+    (node,) = set(slurm.run("squeue", "-ho%N").split())
     slurm.kill_node(node)
-    (status,) = finish(hook, stage_id).job_statuses
-    assert (status.status, status.attempts) == ("completed", 2)
-    assert {node, status.stdout.strip()} == {"node1", "node2"}
+    for stage_id in stages:
+        (status,) = finish(hook, stage_id).job_statuses
+        assert (status.status, [each["reason"] for each in status.history]) == ("completed", ["node_failure"])
+        assert {node, status.stdout.strip()} == {"node1", "node2"}
