@@ -1,4 +1,4 @@
-"""The dialect of docs/adding-a-scheduler.md, against the real Task Spooler."""
+"""The dialect that docs/adding-a-scheduler.md offers to copy, against the real Task Spooler."""
 
 import re
 import shutil
@@ -8,15 +8,12 @@ import tempfile
 import pytest
 
 from tests.contract.suite import Contract, Site
-from tests.docs.blocks import blocks
+from tests.docs.spooler import SpoolerHook
 from tests.rigs.faults import Faults
-
-EXAMPLE = {"__name__": "worked_dialect"}
-exec(blocks("docs/adding-a-scheduler.md")[0], EXAMPLE)
 
 
 class SpoolerSite(Site):
-    hook_class = EXAMPLE["SpoolerHook"]
+    hook_class = SpoolerHook
     impossible = {"gpus": 1}
 
     def __init__(self, folder):
