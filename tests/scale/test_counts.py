@@ -168,10 +168,10 @@ def test_a_cycle_reads_files_only_for_the_jobs_that_have_just_ended(slurm, make_
     array = stages.ledger_of(hook, stage_id).submissions[0].native_id
     paths, real = [], RemoteFiles.read
 
-    async def read(self, reads):
+    async def read(self, reads, **more):
         reads = list(reads)
         paths.extend(each.path for each in reads)
-        return await real(self, reads)
+        return await real(self, reads, **more)
 
     def reads_until(ended):
         paths.clear()
