@@ -1,7 +1,7 @@
 """`python -m tests.compatibility.record FOLDER` saves what this release stores for a deferred stage.
 
-Run it once for each new format. Of the stage's three jobs, one has completed and two are due again, so resuming
-it needs all that was stored.
+Run it once for each new format, with a DAG that needs that format. Of the stage's three jobs, one has completed
+and two are due again, so resuming it needs all that was stored.
 """
 
 import asyncio
@@ -20,25 +20,26 @@ from tests.rigs.slurm import SlurmRig
 from tests.rigs.waiting import wait_for
 
 PLACEHOLDER = "/WORK_DIR"
+VAULT = {"conn_type": "generic", "password": "open-sesame"}
 DAG = """
 from airflow.sdk import DAG
 from airflow_hpc_provider.operators.slurm import SlurmOperator
 
 def second_time_lucky(x):
     import os
-    assert os.environ["HPC_ATTEMPT"] == "2"
+    assert (os.environ["HPC_ATTEMPT"], os.environ["TOKEN"]) == ("2", "open-sesame")
     return {"double": 2 * x, "input": open("in.txt").read()}
 
 with DAG("stored"):
     SlurmOperator(
         task_id="stage",
         conn_id="stored",
-        policy={"retry_max": 1, "poll_interval": 1},
+        policy={"retry_max": 1, "poll_interval": 1, "pack": {"cpus": 2, "memory": "100MB"}},
         jobs=[
             {"name": "done", "command": 'echo 1 > "$HPC_OBJECTIVES"; echo "[2]" > out.json; echo said',
              "outputs": [{"path": "out.json", "format": "json"}]},
             {"name": "again", "function": second_time_lucky, "params": {"x": 21},
-             "inputs": [{"text": "kept", "path": "in.txt"}]},
+             "inputs": [{"text": "kept", "path": "in.txt"}], "secrets": {"TOKEN": "conn:vault.password"}},
             {"name": "broken", "command": "exit 3", "resources": {"memory": "100MB"}},
         ],
     )
@@ -56,7 +57,7 @@ def anonymous(member):
 
 
 def record(target):
-    with SlurmRig() as slurm, AirflowRig(connections={"stored": slurm.connection()}) as airflow:
+    with SlurmRig() as slurm, AirflowRig(connections={"stored": slurm.connection(), "vault": VAULT}) as airflow:
         airflow.triggerers[0].stop()
         airflow.write_dag("stored.py", DAG)
         run = airflow.trigger("stored")
@@ -65,7 +66,7 @@ def record(target):
         with sqlite3.connect(airflow.home / "airflow.db") as database:
             classpath, kwargs = database.execute("select classpath, kwargs from trigger").fetchone()
         trigger = {"classpath": classpath, "kwargs": deserialize(json.loads(kwargs))}
-        os.environ["AIRFLOW_CONN_STORED"] = json.dumps(slurm.connection())
+        os.environ.update(AIRFLOW_CONN_STORED=json.dumps(slurm.connection()), AIRFLOW_CONN_VAULT=json.dumps(VAULT))
         stored = {
             "state_store": airflow.state_store(run, "stage"),
             "trigger": trigger,

@@ -10,10 +10,11 @@ import pytest
 from airflow.sdk.exceptions import TaskDeferred
 
 from airflow_hpc_provider._airflow.state import TaskStore
+from airflow_hpc_provider._core.model.ledger import FORMAT
 from airflow_hpc_provider.exceptions import HpcError, StageFailed
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from airflow_hpc_provider.operators.slurm import SlurmOperator
-from tests.compatibility.record import PLACEHOLDER, first_event
+from tests.compatibility.record import PLACEHOLDER, VAULT, first_event
 from tests.conftest import QUICK
 
 SAMPLES = sorted(Path(__file__).parent.glob("format-*"))
@@ -54,11 +55,12 @@ class Stored:
 @pytest.fixture(params=SAMPLES, ids=[sample.name for sample in SAMPLES])
 def stored(request, slurm, monkeypatch, tmp_path):
     monkeypatch.setenv("AIRFLOW_CONN_STORED", json.dumps(slurm.connection(**QUICK)))
+    monkeypatch.setenv("AIRFLOW_CONN_VAULT", json.dumps(VAULT))
     return Stored(request.param, tmp_path / "work")
 
 
-def test_there_is_a_sample():
-    assert "format-1" in [sample.name for sample in SAMPLES]
+def test_the_first_and_the_newest_format_have_samples():
+    assert {"format-1", f"format-{FORMAT}"} <= {sample.name for sample in SAMPLES}
 
 
 @pytest.mark.parametrize("start", ["trigger", "event"])
@@ -74,7 +76,7 @@ def test_stored_stage_resumes_to_its_end(stored, slurm, start):
     assert "--mem=100M" in str(slurm.faults.calls("sbatch"))
 
 
-def test_stored_stage_takes_more_jobs_as_format_2(stored, tmp_path):
+def test_stored_stage_takes_more_jobs_as_format_2_or_later(stored, tmp_path):
     ledger, store = stored.store["hpc.ledger"], TaskStore(stored.store)
     (folder := tmp_path / "state" / ledger["stage_id"]).mkdir(parents=True)
     for key in ("ledger", f"manifest-{ledger['revision']}"):
@@ -91,7 +93,7 @@ def test_stored_stage_takes_more_jobs_as_format_2(stored, tmp_path):
         "new": None,
     }
     assert json.loads(ended["new"].stdout) == [2]
-    assert json.loads((folder / "ledger.json").read_text())["version"] == 2
+    assert json.loads((folder / "ledger.json").read_text())["version"] == max(2, ledger["version"])
 
 
 @pytest.mark.parametrize("part", ["ledger", "trigger", "event", "folder"])
