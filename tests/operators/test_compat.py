@@ -81,8 +81,8 @@ def test_metrics_can_be_counted_and_timed_with_tags():
 
 def test_masking_knows_what_airflow_hides():
     masking = module("masking")
-    masking.mask_secret("open-sesame-7")
-    assert masking.redacted("say open-sesame-7") == "say ***"
+    masking.mask_secret("abracadabra-7")
+    assert masking.redacted("say abracadabra-7") == "say ***"
     assert (masking.is_sensitive("api_key"), masking.is_sensitive("colour")) == (True, False)
 
 

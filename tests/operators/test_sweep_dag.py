@@ -12,6 +12,9 @@ dag = sweep_dag(schedule=None)
 
 
 def test_it_cancels_the_jobs_of_ended_tasks_and_no_others(busy_airflow, new_scene):
+    # Earlier tests' tasks may have left some, for clusters that are gone.
+    for variable in busy_airflow.api("GET", "/variables", limit=100)["variables"]:
+        busy_airflow.api("DELETE", f"/variables/{variable['key']}")
     marked, packed, deleted, unreachable, spared, healthy = scenes = [new_scene() for _ in range(6)]
     busy_airflow.triggerers[0].stop()
     busy_airflow.write_dag("hpc_sweep.py", _DAG)

@@ -110,7 +110,7 @@ def test_remote_scripts_run_in_place_and_are_not_edited(slurm, hook):
 
 
 def test_a_scripts_own_array_is_one_job_that_needs_every_element(hook):
-    head = "#!/bin/bash\n#SBATCH --array=0-2\n"
+    head = "#!/bin/bash\n#SBATCH --array=0-2%1\n"
     whole = head + 'echo $((SLURM_ARRAY_TASK_ID * 10)) > "$HPC_OBJECTIVES"; echo x > "$SLURM_ARRAY_TASK_ID.dat"'
     holed = head + '[ "$SLURM_ARRAY_TASK_ID" != 1 ] || { echo diverged >&2; exit 7; }'
 

@@ -32,7 +32,7 @@ def running(*argv):
         try:
             yield process
         finally:
-            process.terminate()
+            process.kill()
 
 
 def test_worker_processes_share_one_login_within_max_sessions(sshd):

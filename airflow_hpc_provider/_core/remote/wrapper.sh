@@ -54,8 +54,8 @@ hpc_objectives=$hpc_prefix.objectives.$hpc_run.json
 # scheduler spools them until the job ends, the launcher says where they will go.
 export -n hpc_stdout hpc_stderr
 hpc_link_logs() {
-    ln -sfn "${hpc_stdout:-$(readlink "/proc/$$/fd/1")}" "$hpc_job/$hpc_attempt.out"
-    ln -sfn "${hpc_stderr:-$(readlink "/proc/$$/fd/2")}" "$hpc_job/$hpc_attempt.err"
+    ln -sn "$@" "${hpc_stdout:-$(readlink "/proc/$$/fd/1")}" "$hpc_job/$hpc_attempt.out"
+    ln -sn "$@" "${hpc_stderr:-$(readlink "/proc/$$/fd/2")}" "$hpc_job/$hpc_attempt.err"
     ln -sfn "$hpc_job/$hpc_attempt.err" "$hpc_token/$hpc_element.log"
 }
 
@@ -231,7 +231,8 @@ if ! hpc_may_start; then
 elif [ "$hpc_as_script" = 1 ]; then
     # The scheduler has already chosen the folder and the output files, as it would without us.
     exec 8>&1 9>&2
-    hpc_link_logs
+    # A part that starts late must not take the links from one that has failed.
+    if [ -n "$hpc_part" ]; then hpc_link_logs 2>/dev/null; else hpc_link_logs -f; fi
 else
     [ ! -e "$hpc_prefix.err" ] || echo "airflow-hpc: the scheduler has started this job again" >>"$hpc_prefix.err"
     exec 8>>"$hpc_prefix.out" 9>>"$hpc_prefix.err" || exit 1
@@ -294,7 +295,7 @@ if [ -z "$hpc_code" ]; then
 fi
 hpc_end=${EPOCHREALTIME:-$(date +%s)}
 
-if [ "$hpc_as_script" = 1 ] && [ -n "$hpc_part" ] && [ "$hpc_code" != 0 ]; then hpc_link_logs; fi
+if [ "$hpc_as_script" = 1 ] && [ -n "$hpc_part" ] && [ "$hpc_code" != 0 ]; then hpc_link_logs -f; fi
 hpc_write_record || {
     echo "airflow-hpc: cannot write the exit record in $hpc_token; is the disk full, or the folder deleted?" >&2
     exit 1

@@ -47,7 +47,7 @@ _ROUTES = [
 class Group:
     name: str
     ids: dict
-    added: bool
+    added: bool = False
 
 
 class Api:
