@@ -17,8 +17,8 @@ from airflow_hpc_provider._core.transports.base import Transport
 from airflow_hpc_provider._core.transports.shell import join, quote
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 
-# Of one runner's events in one read, and the most reads in one look.
-_BYTES, _READS = 2 * 1024**2, 16
+# Of one runner's events in one read, and the most reads in one look: enough to catch up with a million jobs.
+_BYTES, _READS = 2 * 1024**2, 128
 
 # A queue appears whole, and only once. A folder that is in its place already has been declared void.
 _PUBLISH = f"""
