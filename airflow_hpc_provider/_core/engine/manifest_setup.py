@@ -5,7 +5,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from airflow_hpc_provider._core.engine import growing, handing_out, lending, secret_files, try_setup
+from airflow_hpc_provider._core.engine import dealing, growing, handing_out, lending, secret_files, try_setup
 from airflow_hpc_provider._core.engine.large import large_manifest
 from airflow_hpc_provider._core.engine.packing.allocations import workspace_for_scheduler
 from airflow_hpc_provider._core.engine.progress import live_slots, mark_cancelling, progress_of
@@ -50,6 +50,9 @@ async def open_try(
         return old
     if ledger.archived or not await try_setup.take_stock(tracker):
         earlier, added, reusing = {}, [], False
+    if earlier:
+        # What failed before this try must not count against it.
+        await dealing.release_ended(scheduler, Workspace(ledger, storage, save), ledger)
     secrets = secret_files.references(jobs, ledger.secrets if added else ())
     require_distinct(added, {job.name: job for job in jobs})
     spares = growing.spares_of(old) if grown and cleared and reusing else {}

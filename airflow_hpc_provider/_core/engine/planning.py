@@ -88,7 +88,7 @@ def batch_of(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJo
 
 
 def queue_plan(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJob]) -> QueuePlan:
-    request = request_in(ledger, submission, jobs[min(submission.slots)])
+    request = request_in(ledger, submission, jobs[min(submission.live)])
     awaited = {
         slot: sub.token
         for sub in ledger.submissions
@@ -168,7 +168,7 @@ def needs_worker(
     if now < current.not_before:
         return False
     if current.opening:
-        return not cancelling(ledger)
+        return bool(ledger.unconfirmed()) or not cancelling(ledger)
     if progress.over or ledger.unconfirmed() or stranded(ledger):
         return True
     if unreported(ledger, progress) or awaits_proposal(ledger, progress):

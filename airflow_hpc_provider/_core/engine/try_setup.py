@@ -195,6 +195,8 @@ async def retire(tracker: Tracker, keep: Slots) -> bool:
     ledger = tracker.ledger
     mark_cancelling(ledger, live_slots(ledger) - keep, time.time())
     if old := cancelling(ledger):
+        # Also if an earlier try began it, the wait for a cancel has its limit.
+        ledger.current.cancelled_at = ledger.current.cancelled_at or time.time()
         tracker.log.info("Cancelling an earlier try's jobs first: %s.", tracker.describe(old))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_WAIT_FOR_OLD_JOBS):

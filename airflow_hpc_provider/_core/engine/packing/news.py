@@ -41,8 +41,12 @@ def note(ledger: Ledger, look: dict[int, Observation], news: News, now: float, g
             take_events(ledger, own, run)
             if seen and not seen.is_live and run.is_partial:
                 del look[slot]
-            elif seen and not seen.is_live and not submission.cancelling and not _has_told_all(ledger, own):
-                look[slot] = replace(seen, provisional=True)
+            elif seen and not seen.is_live and not _has_told_all(ledger, own):
+                if not submission.cancelling:
+                    look[slot] = replace(seen, provisional=True)
+                elif own.read and (own.interrupted or ledger.current.opening):
+                    # Its jobs are to be sent again, so its last events are worth the wait. Other cancels are urgent.
+                    look[slot] = Observation("cancelled", provisional=True)
     note_look(ledger, look, now, grace)
     for submission, own in allocations:
         if submission.is_live:
@@ -89,8 +93,8 @@ def release(ledger: Ledger, submission: Submission, unknown: str | None = None) 
     assert own
     ending = submission.outcomes()[slot]
     outcome, how = demand.cause(submission)
-    # A machine that dies takes the last of what was written with it.
-    is_blind = unknown is not None or (ending in ("lost", "node_failure") and not _has_told_all(ledger, own))
+    # A machine that dies takes the last of what was written with it, whatever the scheduler calls that end.
+    is_blind = unknown is not None or not _has_told_all(ledger, own)
     for queue, held in demand.held_by(ledger, own):
         assert queue.queue
         cut = held if is_blind else held & queue.running
