@@ -8,6 +8,7 @@ import pytest
 from airflow_hpc_provider._core.engine.store import LEDGER
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.model.ledger import Ledger
+from tests.engine.simulation.clock import now
 from tests.engine.simulation.cluster import Cluster
 from tests.engine.simulation.dice import Dice
 from tests.engine.simulation.process import Killed, Process
@@ -93,6 +94,86 @@ def test_a_retry_runs_proposed_jobs_though_the_dag_no_longer_packs(play):
         result = await task.run_try(lambda: Declaration([], propose=propose))
         assert any("waits for a clear" in line for line in task.dice.lines)
         return result
+
+    result, runs = play(story, shares_files=True, between_turns=end_the_first_try)
+    assert (result.success, runs) == (True, 4)
+
+
+async def allocation_with_runs(task, count):
+    while task.cluster.truth.count < count:
+        await asyncio.sleep(0.1)
+    return task.cluster.live[0]
+
+
+def forget_the_allocation(task):
+    """As if the worker had died just before it asked for one."""
+    ledger = json.loads(task.stored[LEDGER])
+    del ledger["submissions"][1:]
+    task.stored[LEDGER] = json.dumps(ledger)
+    task.cluster.stop(task.cluster.live[0], "cancelled")
+
+
+def test_a_retry_runs_the_dealt_jobs_of_an_allocation_that_died_before_it(play):
+    async def story(task):
+        await first_try(task, declaration := Declaration(JOBS, policy={"pack": PACK}))
+        allocation = await allocation_with_runs(task, 1)
+        allocation.payload.lose_node()
+        await asyncio.sleep(200)
+        return await task.run_try(lambda: declaration)
+
+    result, _ = play(story, shares_files=False, between_turns=end_the_first_try)
+    assert result.success
+
+
+def test_a_retry_deals_a_queue_whose_first_job_was_edited(play):
+    async def story(task):
+        await first_try(task, Declaration(JOBS, policy={"pack": PACK}))
+        forget_the_allocation(task)
+        edited = [{**JOBS[0], "command": "version-1"}, *JOBS[1:]]
+        return await task.run_try(lambda: Declaration(edited, policy={"pack": PACK}))
+
+    result, runs = play(story, shares_files=False, between_turns=end_the_first_try)
+    assert (result.success, runs) == (True, 4)
+
+
+@pytest.mark.parametrize("stopped_by", ["a requeue", "a clear"])
+def test_jobs_that_a_stopped_allocation_had_completed_run_once_though_its_events_show_late(play, stopped_by):
+    async def story(task):
+        declaration = Declaration(JOBS, policy={"pack": PACK, "poll_interval": 5}, reuse_completed=True)
+        await first_try(task, declaration)
+        allocation = await allocation_with_runs(task, 3)
+        allocation.payload.packs.runs[allocation.slot]["0"].stale_until = now() + 60
+        if stopped_by == "a clear":
+            task.clears += 1
+        else:
+            allocation.payload.terminate()
+            allocation.stopping = "requeued"
+        task.cluster.truth.may_cancel = True
+        return (await task.run_try(lambda: declaration)).success, task.cluster.truth.duplicates
+
+    assert play(story, shares_files=True, between_turns=end_the_first_try)[0] == (True, [])
+
+
+def test_a_job_whose_start_died_with_a_preempted_node_is_not_taken_for_unstarted(play):
+    async def story(task):
+        await first_try(task, declaration := Declaration(JOBS, policy={"pack": PACK, "retry_max": 1}))
+        allocation = await allocation_with_runs(task, 1)
+        allocation.payload.lose_node()
+        allocation.stopping = "preempted"
+        await asyncio.sleep(200)
+        return (await task.run_try(lambda: declaration)).success, task.cluster.truth.duplicates
+
+    assert play(story, shares_files=True, between_turns=end_the_first_try)[0] == (True, [])
+
+
+def test_a_new_try_that_meets_an_outage_still_settles_a_cancelled_queue_whose_reply_was_lost(play):
+    async def story(task):
+        await first_try(task, declaration := Declaration(JOBS, policy={"pack": PACK}))
+        forget_the_allocation(task)
+        (queue,) = (ledger := json.loads(task.stored[LEDGER]))["submissions"]
+        queue["cancelling"], queue["native_id"] = queue["slots"], None
+        task.stored[LEDGER], task.cluster.down_until = json.dumps(ledger), now() + 20
+        return await task.run_try(lambda: declaration)
 
     result, runs = play(story, shares_files=True, between_turns=end_the_first_try)
     assert (result.success, runs) == (True, 4)
