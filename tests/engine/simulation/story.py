@@ -174,7 +174,9 @@ class Story:
             if self._stops and len(progress.ended) > len(jobs) / 2:
                 truth.may_cancel = True
                 raise StopStage
-            return [job for job in jobs[: 4 + 2 * len(progress.ended)] if job["name"] not in progress.params]
+            fresh = [job for job in jobs[: 4 + 2 * len(progress.ended)] if job["name"] not in progress.params]
+            self._proposed |= {job["name"] for job in fresh}
+            return fresh
 
         def declare():
             return Declaration(
