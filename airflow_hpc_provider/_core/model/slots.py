@@ -158,6 +158,8 @@ def parse_ranges(text: str) -> list[int]:
 
 def _pack(slots: Iterable[int]) -> str:
     members = _bitmap(slots)
+    if len(members) == 1:
+        return str(members.min())
     if len(members - members.shift(1)) <= _READABLE and len(ranges := format_ranges(slots)) <= _READABLE:
         return ranges
     first, last = members.min(), members.max()

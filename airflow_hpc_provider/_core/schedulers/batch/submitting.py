@@ -35,7 +35,8 @@ class Submitter:
                 notes.clusters = notes.clusters or self._dialect.site.clusters(batch.jobs[0], from_login)
         if kept := [batch for batch in batches if batch.submission.sends == 1 and not self._may_wait(stage, batch)]:
             return {batch.submission.token: Rejected("It cannot wait in the queue.") for batch in kept}
-        workspace.save()
+        if any(BatchNotes.of(batch.submission).clusters for batch in batches):
+            workspace.save()
         # One that has been sent before may exist, and so must not be called refused.
         if (limit := self._site.max_submitted) and all(batch.submission.sends == 1 for batch in batches):
             room = max(limit - await self._jobs_in_queue(stage, batches[0].submission), 0)

@@ -1,6 +1,7 @@
 """sbatch's options: those that we give, and those that a script's directives hold."""
 
 import contextlib
+import functools
 import itertools
 import math
 import re
@@ -49,7 +50,7 @@ SYNTAX = Syntax(
 _SAME = SYNTAX.same
 
 
-def settings(header: Sequence[str] | None, request: Request) -> dict[str, str]:
+def settings(header: tuple[str, ...] | None, request: Request) -> dict[str, str]:
     """A script's directives under its job's options, by long name."""
     return {each.key: each.value for each in _read(header)} | {
         key: _text(value) for key, value in _given(request).items()
@@ -85,7 +86,7 @@ def admit(header: tuple[str, ...] | None, request: Request) -> tuple[tuple[str, 
     return header, replace(request, memory=memory, walltime=walltime)
 
 
-def arguments(header: Sequence[str] | None, request: Request) -> Iterator[str]:
+def arguments(header: tuple[str, ...] | None, request: Request) -> Iterator[str]:
     given, found = _given(request), settings(header, request)
     words: dict[str, Any] = {}
     for name in ("nodes", "tasks_per_node", "cpus", "queue", "account"):
@@ -118,9 +119,10 @@ def seconds(text: str) -> int | None:
     return int(match[1] or 0) * 86400 + sum(map(int.__mul__, fields, units)) or None
 
 
-def _read(header: Sequence[str] | None) -> list[Directive]:
+@functools.lru_cache(maxsize=256)
+def _read(header: tuple[str, ...] | None) -> tuple[Directive, ...]:
     """Of a heterogeneous job, the first part's: the command line reaches no other."""
-    return list(itertools.takewhile(lambda each: each.value not in ("hetjob", "packjob"), SYNTAX.read(header or ())))
+    return tuple(itertools.takewhile(lambda each: each.value not in ("hetjob", "packjob"), SYNTAX.read(header or ())))
 
 
 def _given(request: Request) -> dict[str, Any]:
