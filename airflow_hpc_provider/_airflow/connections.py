@@ -1,6 +1,7 @@
 """Turns Airflow's connections and object stores into what the engine takes."""
 
 import asyncio
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,14 @@ async def async_endpoint_of(conn_id: str | None) -> Endpoint:
     if conn_id is None or supervisor.runs_in_process():
         return endpoint_of(BaseHook, conn_id)
     # Before Airflow 3.3.2, its asynchronous look-up masks secrets with a blocking call that can deadlock.
-    return await asyncio.to_thread(endpoint_of, BaseHook, conn_id)
+    async with _lookups(asyncio.get_running_loop()):
+        return await asyncio.to_thread(endpoint_of, BaseHook, conn_id)
+
+
+@functools.lru_cache(maxsize=1)
+def _lookups(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    """A triggerer that takes over 1,000 tasks would otherwise go on with all of them in one turn of its loop."""
+    return asyncio.Semaphore(20)
 
 
 def storage_at(base: Path) -> Storage:

@@ -40,6 +40,8 @@ from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.models.results import StageExecutionResult
 
 _PATIENCE = 20
+# When hundreds of tasks end together their writes queue up, and each that is given up costs the cluster a login.
+_PATIENCE_FOR_RESULTS = 120
 # The longest that catching up with a large stage holds the event loop before it lets others run.
 _SLICE = 0.01
 
@@ -101,7 +103,7 @@ class TaskObserver(Observer):
                 if (text := await reading_ahead.read(scheduler, ledger)) is None:
                     return False
                 write = self._in_lane(publishing.leave_results, ledger.origin, ledger.current.number, text)
-                await asyncio.wait_for(asyncio.wrap_future(write), _PATIENCE)
+                await asyncio.wait_for(asyncio.wrap_future(write), _PATIENCE_FOR_RESULTS)
                 return True
         return False
 
