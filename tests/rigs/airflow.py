@@ -64,6 +64,12 @@ class Triggerer:
         """As `psutil.Process`, for measuring."""
         return self._daemon.processes()
 
+    def died_of_a_clear(self):
+        """Airflow's triggerer exits if a task is cleared just as it stores that task's event."""
+        return not self._daemon.is_alive() and "StaleDataError: UPDATE statement on table 'task_instance'" in (
+            self.log.read_text()
+        )
+
     def stop(self):
         """Shut it down in good order, as a deployment does, and wait."""
         self._forget(self)

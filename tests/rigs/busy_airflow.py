@@ -22,7 +22,19 @@ class BusyAirflow(AirflowRig):
             "core.test_connection": "Enabled",
         }
         super().__init__(home=folder / "airflow", config=config, env={"HOME": str(folder), **(env or {})})
-        self._changing = threading.Lock()
+        self._changing, self._checking = threading.Lock(), threading.RLock()
+
+    def check(self):
+        """A triggerer that a clear has crashed is started again, as a deployment would. Any other exit is an error."""
+        with self._checking:
+            try:
+                super().check()
+            except RuntimeError:
+                if not (crashed := [each for each in self.triggerers if each.died_of_a_clear()]):
+                    raise
+                for each in crashed:
+                    each.kill()
+                self.start_triggerer()
 
     def api(self, method, path, body=None, **query):
         with contextlib.nullcontext() if method == "GET" else self._changing:
