@@ -1,5 +1,6 @@
 """What else a stage does, with its jobs packed. The Local scheduler runs the allocations."""
 
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,17 @@ def test_chains_run_in_one_allocation_and_a_failure_stops_its_own(hook, trace, t
     assert list(by_name(result).values()) == [*["completed"] * 6, "missing_output", "upstream_failed"]
     assert (result.job_statuses[5].stdout, trace.runs()) == ("5\n", [])
     assert len({each.native_id for each in result.job_statuses[:7]}) == 1
+
+
+@pytest.mark.parametrize("signal", ["TERM", "KILL"])
+def test_no_job_starts_while_a_signal_may_mean_that_the_allocation_is_ending(hook, signal):
+    jobs = [Job(name="hit", command=f"kill -{signal} $$"), Job(name="next", command="true")]
+
+    hit, following = hook.run_stage("s", jobs, packed(1, max_allocations=1)).job_statuses
+
+    pause = datetime.fromisoformat(following.metrics["start_time"]) - datetime.fromisoformat(hit.metrics["end_time"])
+    assert (hit.status, following.status, following.native_id) == ("failed", "completed", hit.native_id)
+    assert pause.total_seconds() > 0.9
 
 
 def test_a_child_waits_for_parents_in_other_allocations_and_for_their_retries(hook, trace):

@@ -22,6 +22,7 @@ SHOW_LOGS_AFTER = 5
 FAILURES_WITH_FILES = 50
 # A scheduler signals an allocation's processes one by one, so a job can die a moment before we are told why.
 SIGNAL_LAG = 1
+STOP_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 Attempt = Tuple[str, int]
@@ -137,6 +138,9 @@ class Node:
         """How many of its jobs could start now."""
         plan = queue.plan
         if self._told_at or (self._ended and time.time() + plan["walltime"] > self._deadline):
+            return 0
+        # The allocation may be ending, and would take a new job with it.
+        if any(job.code in STOP_CODES for job in self._killed):
             return 0
         needs = ((self._cpus, plan["cpus"]), (self._memory, plan["memory"]), (len(self._gpus), plan["gpus"]))
         return min([len(self._lanes)] + [int(free // need) for free, need in needs if need])
