@@ -346,7 +346,8 @@ def test_a_connections_form_keeps_times_and_hides_only_secrets(airflow, page):
     def edit(conn_id, changes):
         page.goto(f"{airflow.url}/connections?name_pattern={conn_id}")
         page.get_by_role("row").filter(has_text=conn_id).get_by_role("button", name="Edit Connection").click()
-        page.get_by_role("button", name="Extra Fields", exact=True).click()
+        if not SINCE_3_4:
+            page.get_by_role("button", name="Extra Fields", exact=True).click()
         for name, value in changes.items():
             field = page.locator(f"[name=element_{name}]")
             field.fill(value) if value else field.click()
