@@ -41,6 +41,16 @@ def test_no_job_starts_while_a_signal_may_mean_that_the_allocation_is_ending(hoo
     assert pause.total_seconds() > 0.9
 
 
+def test_a_job_that_exits_with_0_just_before_its_allocation_is_told_to_end_has_not_completed(hook):
+    """Slurm can signal the program of `program & wait` first, and the runner last."""
+    tell_runner = 'setsid bash -c "while kill -0 $$; do sleep 0.01; done; sleep 0.01; kill -TERM $PPID" &>/dev/null &'
+
+    (job,) = hook.run_stage("s", [Job(command=f"{tell_runner} sleep 1")], packed(1)).job_statuses
+
+    assert (job.status, job.return_code) == ("failed", 0)
+    assert "was cut off" in job.message
+
+
 def test_a_child_waits_for_parents_in_other_allocations_and_for_their_retries(hook, trace):
     parents = [Job(name=f"p{at}", command=f'sleep 0.3; [ "$HPC_ATTEMPT"{at} != 12 ]; {trace.count}') for at in range(6)]
     child = Job(name="child", command=f"wc -l <{trace.here}/runs", after=[each["name"] for each in parents])

@@ -17,6 +17,9 @@ from .queues import Queue
 BASH = shutil.which("bash") or "/bin/bash"
 START = 'exec 9<&0 </dev/null; . "$1/payload.sh"'
 KILL_AFTER = 10
+# A scheduler signals an allocation's processes one by one, so a job can die a moment before we are told why.
+# If only its child has been hit, it can even exit with 0. Its verdict waits for so many seconds at most.
+SIGNAL_LAG, EXIT_LAG = 1, 0.25
 # Output is held in memory up to this size. A log that grows larger than the second keeps its file.
 BUFFERED, FOLDED = 256 * 1024, 16 * 1024**2
 MOST_OBJECTIVES = MOST_LISTED = 1024**2 + 1
@@ -67,7 +70,7 @@ class Stream:
 class Job:
     def __init__(self, root: str, queue: Queue, slot: int, scratch: str, lane: int, gpus: List[str]) -> None:
         self.queue, self.slot, self.lane, self.gpus = queue, slot, lane, gpus
-        self.started_at = self.ended_at = time.time()
+        self.started_at = self.ended_at = self.judge_at = time.time()
         self.streams: List[Stream] = []
         self.code, self.cpu_seconds, self.peak = 0, 0.0, 0
         #: The outcome for which we stopped it.
@@ -130,6 +133,11 @@ class Job:
         processes.send([-self.session], signal.SIGKILL)
         if self.stopped_for:
             self.signal(signal.SIGKILL)
+        elif self.code > 128:
+            self.judge_at = self.ended_at + SIGNAL_LAG
+        else:
+            # Less for short jobs, of which many would otherwise be in doubt at once.
+            self.judge_at = self.ended_at + min(EXIT_LAG, (self.ended_at - self.started_at) / 2)
 
     def record(self, journal: Journal, keep_logs: bool, later: Callable[[Callable[[], None]], None]) -> str:
         """Writes all that is known of its end, and returns the outcome."""

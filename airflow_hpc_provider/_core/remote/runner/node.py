@@ -13,15 +13,13 @@ from typing import Any, Dict, List, Set, Tuple
 
 from . import processes
 from .chores import Chores
-from .jobs import Job
+from .jobs import SIGNAL_LAG, Job
 from .journal import Journal, Others
 from .queues import Queue
 
 LOOK_EVERY, WATCH_EVERY = 1, 0.25
 SHOW_LOGS_AFTER = 5
 FAILURES_WITH_FILES = 50
-# A scheduler signals an allocation's processes one by one, so a job can die a moment before we are told why.
-SIGNAL_LAG = 1
 STOP_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
@@ -46,7 +44,7 @@ class Node:
         self._known: Set[str] = set()
         self._queues: List[Queue] = []
         self._running: Dict[int, Job] = {}
-        self._killed: List[Job] = []
+        self._unjudged: List[Job] = []
         self._completed: Set[Attempt] = set()
         self._children: Dict[Attempt, List[Tuple[Queue, int, Set[Attempt]]]] = collections.defaultdict(list)
         self._selector = selectors.DefaultSelector()
@@ -57,16 +55,17 @@ class Node:
         self._listen()
         os.makedirs(self._root + "/jobs", exist_ok=True)
         while True:
-            was_idle = not self._running and not self._killed
+            was_idle = not self._running and not self._unjudged
             if was_idle or time.time() >= self._look_at:
                 self._look()
             for queue in self._queues:
                 self._fill(queue)
-            is_busy = bool(self._running or self._killed) or any(map(self._could_start, self._queues))
+            is_busy = bool(self._running or self._unjudged) or any(map(self._could_start, self._queues))
             if not self._others_are_busy(is_busy) and was_idle and not is_busy:
                 break
             self._journal.sync()
-            self._wait(WATCH_EVERY if self._running or self._killed or was_idle else 0)
+            pause = WATCH_EVERY if self._running or self._unjudged or was_idle else 0
+            self._wait(min([pause] + [job.judge_at - time.time() for job in self._unjudged]))
             self._reap()
             if time.time() >= self._watch_at:
                 self._watch()
@@ -140,7 +139,7 @@ class Node:
         if self._told_at or (self._ended and time.time() + plan["walltime"] > self._deadline):
             return 0
         # The allocation may be ending, and would take a new job with it.
-        if any(job.code in STOP_CODES for job in self._killed):
+        if any(job.code in STOP_CODES for job in self._unjudged):
             return 0
         needs = ((self._cpus, plan["cpus"]), (self._memory, plan["memory"]), (len(self._gpus), plan["gpus"]))
         return min([len(self._lanes)] + [int(free // need) for free, need in needs if need])
@@ -196,12 +195,10 @@ class Node:
             if job:
                 job.exited(status, usage.ru_utime + usage.ru_stime)
                 self._release(job)
-                if job.code > 128 and not job.stopped_for:
-                    self._killed.append(job)
-                else:
-                    self._record(job)
-        while self._killed and (self._told_at or time.time() > self._killed[0].ended_at + SIGNAL_LAG):
-            self._record(self._killed.pop(0))
+                self._unjudged.append(job)
+        for job in [job for job in self._unjudged if self._told_at or time.time() >= job.judge_at]:
+            self._unjudged.remove(job)
+            self._record(job)
 
     def _release(self, job: Job) -> None:
         for stream in job.streams:
@@ -215,12 +212,12 @@ class Node:
         self._sessions[job.lane] = 0
         self._lanes.append(job.lane)
         self._gpus += job.gpus
+        self._ended += 1
         job.queue.took(job.ended_at - job.started_at)
 
     def _record(self, job: Job) -> None:
-        if self._told_at and not job.stopped_for:
+        if 0 < self._told_at <= job.judge_at and not job.stopped_for:
             job.stopped_for = "cut"
-        self._ended += 1
         if job.record(self._journal, self._failures < FAILURES_WITH_FILES, self._chores.add) == "completed":
             self._note_completed((job.queue.token, job.slot))
         else:
