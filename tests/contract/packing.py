@@ -34,8 +34,7 @@ class Packing:
 
     @pytest.mark.usefixtures("at_home")
     def test_cancelling_a_packed_stage_leaves_nothing_running(self, hook, site, trace):
-        # A job that has only just begun is judged almost as it exits, which can be before its runner is told to end.
-        stage_id = hook.submit_stage("s", [Job(command=f"sleep 0.5; {trace.linger}")] * 3, PACKED)
+        stage_id = hook.submit_stage("s", [Job(command=trace.linger)] * 3, PACKED)
         wait_for(lambda: len(trace.runs()) == 2)
         assert hook.cancel_stage(stage_id)
         wait_for(lambda: not site.live_jobs() and not trace.survivors())

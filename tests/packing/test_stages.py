@@ -9,7 +9,9 @@ from airflow_hpc_provider import Job, Resources, StopStage
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.local import LocalHook
 from tests.contract.campaigns import TELL, by_name
+from tests.contract.suite import finish
 from tests.packing.conftest import connection
+from tests.rigs.waiting import wait_for
 
 
 def packed(cpus=4, **policy):
@@ -49,6 +51,16 @@ def test_a_job_that_exits_with_0_just_before_its_allocation_is_told_to_end_has_n
 
     assert (job.status, job.return_code) == ("failed", 0)
     assert "was cut off" in job.message
+
+
+def test_a_job_that_exits_with_0_as_it_is_cancelled_has_not_completed(hook, trace):
+    """The scheduler's signal can reach the job's program long before the runner, but never before our note."""
+    until_noted = "until [ -s ../../../packs/queues/*/cancelled ]; do sleep 0.01; done"
+    stage_id = hook.submit_stage("s", [Job(name="job", command=f"{trace.count}; {until_noted}")], packed(1))
+    wait_for(trace.runs)
+
+    assert hook.cancel_job(stage_id, "job")
+    assert by_name(finish(hook, stage_id)) == {"job": "cancelled"}
 
 
 def test_a_child_waits_for_parents_in_other_allocations_and_for_their_retries(hook, trace):

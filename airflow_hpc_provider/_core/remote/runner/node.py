@@ -187,6 +187,7 @@ class Node:
                 self._selector.unregister(key.fd)
 
     def _reap(self) -> None:
+        exited = []
         while self._running:
             pid, status, usage = os.wait4(-1, os.WNOHANG)
             if not pid:
@@ -195,7 +196,14 @@ class Node:
             if job:
                 job.exited(status, usage.ru_utime + usage.ru_stime)
                 self._release(job)
-                self._unjudged.append(job)
+                exited.append(job)
+        # A cancel is noted before any signal is sent, so it shows here if it may have ended a job's program.
+        for queue in {job.queue for job in exited}:
+            queue.read_marks()
+        for job in exited:
+            if job.slot in job.queue.cancelled:
+                job.stopped_for = job.stopped_for or "cancelled"
+        self._unjudged += exited
         for job in [job for job in self._unjudged if self._told_at or time.time() >= job.judge_at]:
             self._unjudged.remove(job)
             self._record(job)
