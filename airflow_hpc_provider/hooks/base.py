@@ -188,9 +188,9 @@ class BaseHpcHook(BaseHook):
         while (lines := portal.run(following())) is not None:
             yield from map(JobStatus.model_validate_json, lines)
 
-    def cancel_stage(self, stage_id: str) -> bool:
-        """Cancel every job. False if the stage had already ended, or the cancel could not be confirmed."""
-        return self._with_stage(stage_id, lambda stage: stage.cancel())
+    def cancel_stage(self, stage_id: str, *more_ids: str) -> bool:
+        """Cancel every job of these stages together. False if one had already ended, or its cancel is unconfirmed."""
+        return portal.run(self._stages.cancel([stage_id, *more_ids], storage_at(Path.cwd())))
 
     def check_status(self, stage_id: str, job_id: str) -> JobStatus:
         """One job, by its id or name; ``unknown`` if there is none. Logs and outputs come when it has ended."""

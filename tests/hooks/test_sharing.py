@@ -3,6 +3,8 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
 from tests.contract.suite import FAST, endings, finish
@@ -35,6 +37,24 @@ def test_checks_share_a_poll_and_cancels_a_command(slurm, make_hook):
         assert all(pool.map(hook.cancel_stage, ids))
     assert len(slurm.faults.calls("scancel")) <= 3
     assert not slurm.live_jobs()
+
+
+def test_one_call_cancels_many_stages_with_one_command(slurm, make_hook):
+    hook = make_hook(SlurmHook, stages.on_down(slurm, min_poll_interval=1))
+    ids = [hook.submit_stage("s", stages.waiting_jobs(1), {"poll_interval": 600}) for _ in range(9)]
+    *doomed, spared = ids
+
+    with pytest.raises(KeyError, match="no stage 'mistyped'"):
+        hook.cancel_stage(*doomed, "mistyped")
+    assert not slurm.faults.calls("scancel")
+
+    assert hook.cancel_stage(*doomed, doomed[0])
+    assert len(slurm.faults.calls("scancel")) == 1
+    assert len(slurm.live_jobs()) == 1
+
+    assert not hook.cancel_stage(doomed[0], spared)
+    assert not slurm.live_jobs()
+    assert [endings(finish(hook, each)) for each in ids] == [[("cancelled", "cancelled")]] * 9
 
 
 def test_stage_that_one_hook_runs_is_cancelled_by_another_and_by_a_thread(slurm, make_hook):

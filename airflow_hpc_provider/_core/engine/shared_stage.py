@@ -6,7 +6,7 @@ import json
 import math
 import re
 import time
-from collections.abc import AsyncIterator, Set
+from collections.abc import AsyncIterator, Iterable, Set
 from pathlib import Path
 
 from airflow_hpc_provider._core.engine import growing, report
@@ -29,6 +29,8 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, Invali
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult, StageStatus
 
 _NEVER_SENT = "The stage was never sent: the process that was submitting it has ended. Submit it again."
+# Each holds its lock file open, and a process may have as few as 1,024.
+_CANCELS_AT_ONCE = 200
 
 
 class SharedStage(Stage):
@@ -250,6 +252,21 @@ class SharedStages:
         ledger = Ledger(stage_id=stage_id, stage_name=name, scheduler=self._scheduler, conn_id=self._conn_id)
         ledger.working_dir = working_dir
         await self._hold(ledger, storage).submit(declaration)
+
+    async def cancel(self, stage_ids: Iterable[str], storage: Storage) -> bool:
+        """Side by side, so that they share their polls and commands. One stage's error does not spare the others."""
+        stages = [self.get(stage_id, storage) for stage_id in dict.fromkeys(stage_ids)]
+        room = asyncio.Semaphore(_CANCELS_AT_ONCE)
+
+        async def cancel(stage: SharedStage) -> bool:
+            async with room:
+                return await stage.cancel()
+
+        answers = await asyncio.gather(*map(cancel, stages), return_exceptions=True)
+        for answer in answers:
+            if isinstance(answer, BaseException):
+                raise answer
+        return all(answers)
 
     async def abandon(self, stage_id: str) -> None:
         """Cancel a stage of this process's, and forget it if nothing was ever sent."""
