@@ -55,7 +55,9 @@ def test_job_that_preemption_requeues_is_followed_and_spends_no_retry(hook, slur
 
 
 def test_preempted_allocation_fails_the_job_that_it_was_running_and_no_other(hook, slurm, trace):
-    jobs = [Job(command=trace.count), Job(command=f"trap 'exit 0' TERM; {trace.linger}"), Job(command=trace.count)]
+    # Were it to exit before the runner has had its own signal, the next job would start, and be preempted too.
+    checkpointing = Job(command=f"trap 'sleep 1; exit 0' TERM; {trace.linger}; sleep 1")
+    jobs = [Job(command=trace.count), checkpointing, Job(command=trace.count)]
     stage_id = hook.submit_stage("s", jobs, Policy(FAST, pack={"cpus": 1, "queue": "scavenger"}))
     wait_for(lambda: len(trace.runs()) == 2)
     preempt(slurm)
