@@ -148,6 +148,10 @@ class Trial:
         number = scene.airflow.task(scene.run, TASK)["try_number"]
         self._clears += 1
         scene.clear()
+        scene.wait(lambda: scene.airflow.task(scene.run, TASK)["try_number"] > number or self._state() == "failed")
+        if self._state() == "failed" and scene.airflow.failed_it_while_queued(scene.run, TASK):
+            # As the manual tells a user to.
+            scene.clear()
         scene.wait_for_state("deferred", try_number=number + 1)
 
     def _end(self, kind):

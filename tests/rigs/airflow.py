@@ -159,6 +159,11 @@ class AirflowRig(ThrowawayAirflow):
         }
         self.api("POST", f"/dags/{run.dag_id}/clearTaskInstances", {**body, **options})
 
+    def failed_it_while_queued(self, run, task_id):
+        """A clear gives a task a new id. If it is being queued just then, its worker has the old one, and fails."""
+        task = re.escape(f"{run.dag_id}.{task_id} {run.run_id} [queued]")
+        return bool(re.search(f"{task}.* finished with state failed", self._components["scheduler"].log.read_text()))
+
     def state_store(self, run, task_id, map_index=-1):
         """The task state store, as `{key: value}`."""
         path = f"{run.path}/taskInstances/{task_id}/state-store"
