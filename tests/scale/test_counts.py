@@ -215,3 +215,15 @@ def test_a_stage_past_the_limit_is_refused_before_any_login(slurm, make_hook):
     with pytest.raises(InvalidStage, match="at most 50,000 jobs, and this one has 50,001"):
         make_hook(SlurmHook, slurm.connection()).submit_stage("sweep", [{}] * 50_001)
     assert slurm.logins() == 0
+
+
+def test_a_job_that_succeeds_leaves_only_its_folders_its_record_and_what_it_wrote(slurm, make_hook):
+    hook = make_hook(SlurmHook, slurm.connection(**QUICK))
+    jobs = [{"command": "true"}, {"command": "echo hi"}, {"command": "false"}]
+
+    root = Path(hook.run_stage("s", jobs, {"poll_interval": 0.5}).job_statuses[0].work_dir).parents[2]
+
+    left = [sorted(path.name for path in (root / "jobs" / slot).iterdir()) for slot in "012"]
+    assert left == [["work"], ["1.out", "work"], ["1.err", "1.out", "1.params.json", "1.payload", "work"]]
+    assert [path.name for path in root.glob("tokens/*/*.log")] == ["3.log"]
+    assert sorted(path.name for path in root.glob("tokens/*/ends/*")) == ["1", "2", "3"]

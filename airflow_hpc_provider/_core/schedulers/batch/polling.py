@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import posixpath
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -29,11 +28,12 @@ _ENDINGS_IN_ONE_READ = 4000
 # A triggerer lives for months, and a site may gain a history or mend it.
 _WITHOUT_HISTORY = 3600
 
-_TIDY = r"""for name; do
-    logs=("$name")
-    [[ $name = *.log ]] || { logs=("$name".{out,err}); printf '%s\0' "$name".{payload,params.json}; }
-    for log in "${logs[@]}"; do [ -s "$log" ] || [ -L "$log" ] || printf '%s\0' "$log"; done
-done | xargs -0 rm -f 2>/dev/null"""
+# A loop in bash would take longer than the rest of the poll.
+_TIDY = r"""{
+    { printf '%s.payload\0' "$@"; printf '%s.params.json\0' "$@"; } | xargs -0 rm -f
+    { printf '%s.out\0' "$@"; printf '%s.err\0' "$@"; printf '%s\0' "${hpc_logs[@]}"; } |
+        xargs -0 sh -c 'find "$@" -prune -type f -size 0c -exec rm -f {} +' sh
+} 2>/dev/null"""
 
 _Result = TypeVar("_Result")
 _Rows = dict[str, list[Row]]
@@ -187,12 +187,12 @@ def _sort(tickets: list[list[Ticket]], rows: _Rows, looks: list[Look]) -> Iterat
 
 def _tidying(endings: list[_Ending]) -> str:
     """Sites count files, and of a job that has succeeded nobody wants the text that ran, or an empty log."""
-    words = []
-    for each in endings:
-        if each.row and each.row.observation.state == COMPLETED:
-            prefix = layout.attempt_prefix(each.slot, each.ticket.submission.attempt)
-            words += [f"{posixpath.dirname(posixpath.dirname(each.ticket.folder))}/{prefix}", each.log]
-    return f"set -- {join(words)}\n{_TIDY}" if words else ":"
+    done = [each for each in endings if each.row and each.row.observation.state == COMPLETED]
+    prefixes = (
+        f"{each.ticket.folder.rsplit('/', 2)[0]}/{layout.attempt_prefix(each.slot, each.ticket.submission.attempt)}"
+        for each in done
+    )
+    return f"set -- {join(prefixes)}; hpc_logs=({join(each.log for each in done)})\n{_TIDY}" if done else ":"
 
 
 def _reads(endings: list[_Ending]) -> Iterator[Read]:
