@@ -43,7 +43,8 @@ def test_env_setup_and_cpus_reach_a_step_where_the_site_exports_nothing(slurm, h
     step = srun + " sh -c 'echo $V $W $SLURM_CPUS_PER_TASK $LOGIN'"
     (tmp_path / "step.sh").write_text(f"#!/bin/bash\n{step}")
     given = {"env": {"V": "seen"}, "setup": "export W=too", "resources": {"cpus": 2, "tasks_per_node": 1}}
-    # A step that was given its CPUs takes only those, and not both tasks' share.
+    # A step that was given its CPUs takes only those, and not both tasks' share. On 20.11 every step has all.
+    taken = "4\n" if slurm.release == "20.11" else "2\n"
     shape = srun + " -n 1 sh -c 'scontrol show step $SLURM_JOB_ID.$SLURM_STEP_ID' | grep -oP ' CPUs=\\K\\d+'"
     wide = {"cpus": 2, "tasks_per_node": 2}
 
@@ -51,7 +52,7 @@ def test_env_setup_and_cpus_reach_a_step_where_the_site_exports_nothing(slurm, h
         "steps", [{**given, "command": step}, {**given, "script": "step.sh"}, {"command": shape, "resources": wide}]
     )
 
-    assert [job.stdout for job in result.job_statuses] == ["seen too 2\n"] * 2 + ["2\n"], result.error_message
+    assert [job.stdout for job in result.job_statuses] == ["seen too 2\n"] * 2 + [taken], result.error_message
 
 
 def test_a_remote_script_takes_arguments(home, hook):

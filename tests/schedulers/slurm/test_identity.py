@@ -7,7 +7,7 @@ from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
 from tests.contract.suite import FAST, endings, finish
-from tests.rigs.slurm import SlurmRig
+from tests.rigs.slurm import RELEASE, SlurmRig
 from tests.rigs.waiting import wait_for
 
 JOB_SUBMIT = """
@@ -24,6 +24,7 @@ function slurm_job_modify(change, job, partitions, user) return slurm.SUCCESS en
 """
 
 
+@pytest.mark.skipif(RELEASE == "20.11", reason="Slurm 20.11 reads job_submit.lua only from the machine's /etc/slurm")
 @pytest.mark.xdist_group("slurm_with_plugin")
 class TestSiteThatRewritesJobs:
     @pytest.fixture(scope="class")
@@ -55,9 +56,7 @@ class TestSiteThatRewritesJobs:
         slurm.run("scancel", job.id)
         wait_for(lambda: "CANCELLED" in slurm.run("sacct", "-nPoState", "-j", job.id))
         slurm.faults.rewrite("squeue", "2,$d", times=None)
-        # That release's sacct has nothing but the name to know a job by.
-        ending = ("failed", "lost") if slurm.release == "20.11" else ("cancelled", "cancelled")
-        assert endings(finish(hook, stage_id)) == [ending]
+        assert endings(finish(hook, stage_id)) == [("cancelled", "cancelled")]
 
     def test_arrays_can_be_turned_off(self, hook, slurm, make_hook):
         jobs = [Job(command="true", resources={"queue": "gpu"})] * 3
