@@ -103,10 +103,10 @@ def kept_in(final: list[dict[str, Any]], board: Board) -> list[dict[str, Any]]:
 
 
 def xcom_values(results: Mapping[str, Any]) -> dict[str, Any]:
-    return xcom.results_by_name([JobStatus.model_construct(**each) for each in results.values()])
+    return xcom.results_by_name([JobStatus(**each) for each in results.values()])
 
 
 def details(results: Mapping[str, Any]) -> dict[str, Any]:
     """For the tab, by slot."""
-    statuses = [JobStatus.model_construct(**each) for each in results.values()]
+    statuses = [JobStatus(**each) for each in results.values()]
     return dict(zip(results, summary.details_of(statuses), strict=True))
