@@ -8,7 +8,7 @@ from typing import Any
 from airflow.sdk import BaseHook, Variable
 
 from airflow_hpc_provider._airflow.compat import masking
-from airflow_hpc_provider._core.model.secrets import UNTRACED, Blindfold, Mask, parts_of
+from airflow_hpc_provider._core.model.secrets import UNTRACED, Blindfold, Mask, is_address, parts_of
 from airflow_hpc_provider.exceptions import InvalidStage
 
 _LONGEST = 64 * 1024
@@ -44,11 +44,13 @@ class AirflowVault:
         if UNTRACED in references and not self._renders:
             return Blindfold()
         try:
-            return Mask(
-                [value for each in references for value in self._values(each)], str if alone else masking.redacted
-            )
+            addresses = {self.value(each) for each in references if is_address(each)}
+            values = {value for each in references if not is_address(each) for value in self._values(each)}
         except Exception:
             return Blindfold()
+        if UNTRACED in references:
+            values |= masking.known() - addresses
+        return Mask(values, str if alone else masking.redacted, addresses)
 
     def _values(self, reference: str) -> Iterator[str]:
         name = reference.partition(":")[2]
@@ -61,7 +63,10 @@ class AirflowVault:
             with contextlib.suppress(TypeError, ValueError):
                 yield from _sensitive({name: json.loads(value)})
         elif reference != UNTRACED:
-            yield self.value(reference)
+            yield (value := self.value(reference))
+            # A job takes the password out of an extra, or out of a variable that is JSON.
+            with contextlib.suppress(ValueError):
+                yield from _sensitive(json.loads(value))
 
 
 def _field(connection: Any, field: str) -> Any:

@@ -35,4 +35,5 @@ def results_by_name(jobs: Sequence[JobStatus]) -> dict[str, Any]:
 
 
 def details_of(job: JobStatus) -> dict[str, Any]:
-    return {"status": job.status == COMPLETED, "error": job.message, "metrics": job.metrics}
+    completed = job.status == COMPLETED
+    return {"status": completed, "error": None if completed else job.message, "metrics": job.metrics}

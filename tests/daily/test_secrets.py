@@ -6,9 +6,14 @@ from pathlib import Path
 import pytest
 
 from airflow_hpc_provider import Job
+from airflow_hpc_provider._airflow.observer.board import Board
+from airflow_hpc_provider._airflow.observer.output import OutputReader
 from airflow_hpc_provider._airflow.template_secrets import sources
 from airflow_hpc_provider._airflow.vault import AirflowVault
+from airflow_hpc_provider._core.model.ledger import Submission
+from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest
 from airflow_hpc_provider._core.model.secrets import Mask
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.clusterx import ClusterxHook
 from airflow_hpc_provider.hooks.local import LocalHook
@@ -25,7 +30,7 @@ PACKED = {"pack": {"cpus": 2}}
 @pytest.fixture
 def connect(monkeypatch):
     def connect(password):
-        svc = {"conn_type": "generic", "password": password, "extra": {"pin": 987654}}
+        svc = {"conn_type": "generic", "host": "db.example.org", "password": password, "extra": {"pin": 987654}}
         monkeypatch.setenv("AIRFLOW_CONN_SVC", json.dumps(svc))
 
     connect(VALUE)
@@ -126,3 +131,85 @@ def test_a_trigger_that_cannot_find_a_secret_shows_nothing(connect):
     assert AirflowVault(renders=True).mask(untraced).text(f"a {VALUE}") == "a ***"
     for references in (untraced, ["var:deleted"]):
         assert AirflowVault(renders=False).mask(references).text("anything") is None
+
+
+TOKEN = "Zq8,Xv4-Lm2Kp9Rt7Wc3Yb6Nd1Hf5Gj0-Ua4Eo8Is2"
+
+
+def pieces_in(text, secret=TOKEN, size=3):
+    return [secret[at : at + size] for at in range(len(secret) - size + 1) if secret[at : at + size] in text]
+
+
+def objectives_at(place):
+    path, _, offset = place["location"].partition("#")
+    return json.loads(Path(path).read_bytes()[int(offset or 0) :][: place["size"]])
+
+
+@pytest.mark.parametrize("policy", [{}, PACKED], ids=["plain", "packed"])
+def test_a_value_that_holds_a_secret_is_given_by_location_and_outlives_cleanup(hook, connect, policy):
+    connect(TOKEN)
+    commands = {
+        "objectives": ("""printf '{"t": "%s"}' "$KEY" > $HPC_OBJECTIVES""", []),
+        "env": ("env > env.txt; echo fine > ok.txt", ["*.txt"]),
+        "cells": ('printf "a,b\\n%s\\n" "$KEY" > t', {"path": "t", "format": "csv"}),
+        "escaped": (r"""printf '"\\u005a%s"' "${KEY#Z}" > $HPC_OBJECTIVES""", []),
+        "pin": ("echo [$PIN] > $HPC_OBJECTIVES", []),
+        "chance": ("echo [0.1${PIN}2] > $HPC_OBJECTIVES", []),
+        "host": ("""printf '"%s"' "$HOST" > $HPC_OBJECTIVES; echo $HOST""", []),
+    }
+    secrets = SECRETS | {"HOST": "conn:svc.host"}
+    jobs = [Job(name=n, command=c, outputs=o, secrets=secrets) for n, (c, o) in commands.items()]
+
+    result = hook.run_stage("s", jobs, FAST | policy | {"cleanup": "on_success"})
+
+    whole, env, cells, escaped, pin, chance, host = result.job_statuses
+    assert result.success
+    assert pieces_in(result.model_dump_json(), size=5) == []
+    assert [objectives_at(each.objectives) for each in (whole, escaped, pin)] == [{"t": TOKEN}, TOKEN, [987654]]
+    assert whole.message == "the objectives file holds a secret, and is given by its location"
+    assert f"KEY={TOKEN}\n" in Path(env.outputs["env.txt"]["location"]).read_text()
+    assert (env.outputs["ok.txt"], set(cells.outputs["t"])) == ("fine\n", {"location", "size"})
+    assert (chance.objectives, host.objectives, host.stdout) == ([0.19876542], "db.example.org", "***\n")
+
+
+def test_no_excerpt_shows_a_piece_of_a_secret(hook, connect):
+    connect(TOKEN)
+    commands = [
+        ("""printf '{"token": "%s" oops}' "$KEY" > $HPC_OBJECTIVES""", []),
+        ("""printf '[oops, "%s"]' "$KEY" > t""", {"path": "t", "format": "json"}),
+        ("""printf '%070d%s\\n1,2,3\\n' 0 "$KEY" > t""", {"path": "t", "format": "csv"}),
+        ("""printf 'a: [%s%090d\\n}' "$KEY" 0 > t""", {"path": "t", "format": "yaml"}),
+        ("""printf '!%0495d%s' 0 "$KEY" > $HPC_OBJECTIVES""", []),
+        ('touch "$KEY"', "*"),
+    ]
+    jobs = [Job(command=command, outputs=outputs, secrets=SECRETS) for command, outputs in commands]
+
+    *broken, cut = hook.run_stage(
+        "s", [*jobs, Job(command='printf %s%08189d "$KEY" 0', secrets=SECRETS)], FAST
+    ).job_statuses
+
+    assert [job.reason for job in broken] == ["bad_output"] * len(jobs)
+    assert pieces_in(" ".join(f"{job.message} {list(job.outputs)}" for job in broken)) == []
+    assert 'near \'{"token": "***" oops}\'' in broken[0].message
+    assert cut.stdout == "***" + "0" * 8189
+
+
+@pytest.mark.parametrize("step", [1, 2, 3, 7, 50])
+def test_a_live_log_hides_a_secret_however_it_is_cut_into_pieces(step):
+    log = f"one {TOKEN} two\n{TOKEN}{TOKEN} Zq".encode()
+    submission = Submission(token="t", slots=Slots([0]), attempt=1, try_number=1, submitted_at=0)
+    reader, mask, shown = OutputReader(Board("s"), None), Mask([TOKEN]), b""
+    for at in range(0, len(log), step):
+        piece = LogPiece(log[at : at + step], min(at + step, len(log)))
+        shown += reader._masked(mask, LogRequest(submission, 0, "stdout", at, 100), piece).data
+    submission.end({0}, "completed")
+    shown += reader._masked(mask, LogRequest(submission, 0, "stdout", len(log), 100), None).data
+    assert shown == b"one *** two\n****** Zq"
+
+
+def test_a_secret_that_a_macro_has_fetched_counts_too(connect):
+    connect(TOKEN)
+    vault = AirflowVault(renders=True)
+    vault.value("conn:svc.password")
+    mask = vault.mask(["untraced", "conn:svc.host"])
+    assert (mask.is_in(f"a {TOKEN}"), mask.is_in("db.example.org")) == (True, False)

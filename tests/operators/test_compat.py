@@ -83,6 +83,7 @@ def test_masking_knows_what_airflow_hides():
     masking = module("masking")
     masking.mask_secret("abracadabra-7")
     assert masking.redacted("say abracadabra-7") == "say ***"
+    assert "abracadabra-7" in masking.known()
     assert (masking.is_sensitive("api_key"), masking.is_sensitive("colour")) == (True, False)
 
 

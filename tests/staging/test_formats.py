@@ -20,7 +20,6 @@ def parse(data, format_, encoding=None):
         TABLE.encode("utf-16"),
         TABLE.encode("utf-32"),
         b"\xfe\xff" + TABLE.encode("utf-16-be"),
-        TABLE.encode("cp1252"),
         TABLE.rstrip().encode(),
         f"\n{TABLE},\n\n".encode(),
         f"sep=|\n{TABLE.replace(',', '|')}".encode(),
@@ -122,20 +121,20 @@ def test_the_limit_is_on_the_value_and_not_on_its_file(text, format_):
 
 
 @pytest.mark.parametrize(("word", "encoding"), [("铁", "gbk"), ("テスト", "shift_jis"), ("µm° ±½", "cp1252")])
-def test_an_encoding_is_either_named_or_known_to_be_assumed(word, encoding):
-    data = f'"{word}"'.encode(encoding)
-    assert formats.parse(data, "json", MIB, encoding)[::2] == (word, False)
-    assert formats.parse(data, "json", MIB)[::2] == (data.decode("cp1252").strip('"'), True)
-    assert formats.parse(f'"{word}"'.encode(), "json", MIB)[::2] == (word, False)
+def test_an_encoding_is_named_and_never_assumed(word, encoding):
+    data = f"name\n{word}\n".encode(encoding)
+    assert parse(data, "csv", encoding) == parse(data.decode(encoding).encode(), "csv") == [{"name": word}]
+    with pytest.raises(Unusable, match=r"not UTF-8.*set encoding"):
+        parse(data, "csv")
 
 
 @pytest.mark.parametrize(
     ("data", "encoding", "message"),
     [
         ('"、"'.encode("shift_jis"), None, "set encoding"),
-        ('"ソ"'.encode("shift_jis"), None, "not valid JSON.*set encoding"),
+        ('"ソ"'.encode("shift_jis"), None, "set encoding"),
         (b'"\xff"', "gbk", "'gbk' codec can't decode byte 0xff in position 1"),
-        (b"\x89PNG\x02", None, "binary"),
+        (b"\0\1", None, "binary"),
     ],
 )
 def test_what_cannot_be_decoded_is_named(data, encoding, message):

@@ -52,7 +52,7 @@ def test_a_connection_cannot_name_an_encoding_that_no_log_is_in(hook_with):
         hook_with(encoding="UTF16").run_stage("refused", [{"command": "true"}])
 
 
-def test_what_a_job_writes_fails_at_most_that_job(hook_with, tmp_path, caplog):
+def test_what_a_job_writes_fails_at_most_that_job(hook_with, tmp_path):
     def job(command, path="out", **spec):
         return {"command": command, "outputs": {"path": path, **spec}}
 
@@ -70,15 +70,15 @@ def test_what_a_job_writes_fails_at_most_that_job(hook_with, tmp_path, caplog):
         {"command": 'echo ${#V}; wc -c <"$HPC_PARAMS"', "env": {"V": "x" * 131_069}, "params": {"a": "x" * MIB}},
     ]
 
-    *bad, wide, named, _, odd, first, second, large = hook_with().run_stage("odd", jobs).job_statuses
+    *bad, wide, named, unnamed, odd, first, second, large = hook_with().run_stage("odd", jobs).job_statuses
 
     assert [each.reason for each in bad] == ["bad_output"] * 4
     for each, words in zip(bad, ["no bool", "XCom keeps", "too many output files", "once it is parsed"], strict=True):
         assert words in each.message
     assert (wide.status, wide.outputs) == ("completed", {"out": {"location": f"{wide.work_dir}/out", "size": 20293}})
     assert named.outputs == {"out": "テスト"}
-    assert "Job 'unnamed': the objectives file is not UTF-8, and was read as Windows-1252" in caplog.text
-    assert "set encoding" in caplog.text
+    assert (unnamed.reason, unnamed.objectives) == ("bad_output", None)
+    assert "set encoding" in unnamed.message
     downloads = [file["location"] for each in (odd, first, second) for file in each.outputs.values()]
     assert [Path(each).read_text() for each in downloads] == ["", "a\n", "b\n"]
     assert large.stdout.split() == ["131069", str(MIB + 10)]

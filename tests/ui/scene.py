@@ -67,7 +67,7 @@ class Cluster:
     def native_id(self, submission, element):
         return submission.native_id if len(submission.slots) == 1 else f"{submission.native_id}_{element}"
 
-    async def preview(self, ledger, attempts):
+    async def preview(self, ledger, attempts, mask):
         return {each.job.slot: self.left.get(each.job.slot) or JobFiles(objectives=each.job.slot) for each in attempts}
 
     async def read_logs(self, ledger, requests):

@@ -33,11 +33,9 @@ async def read(board: Board, ledger: Ledger, scheduler: Scheduler, mask: Mask | 
                     chosen[slot] = Attempt(board.job_of(slot, outcome), submission, element, outcome)
             if not chosen:
                 break
-            files = await asyncio.wait_for(returns.preview(scheduler, ledger, list(chosen.values())), _PATIENCE)
+            files = await asyncio.wait_for(returns.preview(scheduler, ledger, [*chosen.values()], mask), _PATIENCE)
             for slot, attempt in chosen.items():
                 left = files.get(slot) or JobFiles()
-                if mask:
-                    left.hide(mask)
                 board.earlier[f"{attempt.submission.token} {slot}"] = {
                     "code": left.return_code,
                     "message": left.message,

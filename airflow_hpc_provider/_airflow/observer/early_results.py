@@ -48,13 +48,11 @@ async def read(board: Board, ledger: Ledger, scheduler: Scheduler, mask: Mask | 
     attempts = report.latest_attempts(ledger, {slot: jobs[slot] for slot in fresh})
     with contextlib.suppress(HpcError, TimeoutError):
         sent = [each for each in attempts if each.submission.native_id]
-        files = await asyncio.wait_for(returns.preview(scheduler, ledger, sent), _PATIENCE) if sent else {}
-        if mask:
-            for left in files.values():
-                left.hide(mask)
+        files = await asyncio.wait_for(returns.preview(scheduler, ledger, sent, mask), _PATIENCE) if sent else {}
         statuses = report.job_statuses(ledger, jobs, fresh, files, scheduler)
         for slot, left in files.items():
-            if left.fault:
+            # A worker may know the secrets that a trigger only suspects.
+            if left.fault and not left.withheld:
                 statuses[slot].status, statuses[slot].reason, statuses[slot].message = (
                     "failed",
                     left.fault,

@@ -36,6 +36,9 @@ class OutputReader:
         self._log = log
         self._sampled_at = 0.0
         self.mask: Mask | None = None
+        # By token, slot and stream: the offset that a log has been read to, and its end, if that may be the beginning
+        # of a secret. This is not on the board, which Airflow stores.
+        self._undecided: dict[tuple[str, int, str], tuple[int, bytes]] = {}
 
     async def stream(self, ledger: Ledger, changes: Sequence[Change], watcher: Watcher) -> bool:
         """Log what a single job has printed since the last look. True if there was anything."""
@@ -97,15 +100,30 @@ class OutputReader:
             with contextlib.suppress(Exception):
                 pieces = await asyncio.wait_for(watcher.read_logs(ledger, requests), _PATIENCE)
         if mask := self.mask:
-            hidden = [mask.data(piece.data, piece.encoding) if piece else None for piece in pieces]
-            pieces = [
-                replace(each, data=data) if each and data else None for each, data in zip(pieces, hidden, strict=True)
-            ]
+            pieces = [self._masked(mask, *each) for each in zip(requests, pieces, strict=True)]
+            followed = {(each.token, each.slot) for each in self._board.outputs}
+            self._undecided = {key: end for key, end in self._undecided.items() if key[:2] in followed}
         return [(*each, piece) for each, piece in zip(asked, pieces, strict=True)]
+
+    def _masked(self, mask: Mask, request: LogRequest, piece: LogPiece | None) -> LogPiece | None:
+        """A secret may be spread over any number of pieces."""
+        key, is_live = (request.submission.token, request.slot, request.stream), request.slot in request.submission.live
+        offset, held = self._undecided.get(key, (0, b""))
+        if piece is None:
+            if is_live or not held:
+                return None
+            output = self._board.output_of(*key[:2])
+            piece = LogPiece(b"", offset, output.encoding if output else None)
+        follows = offset == request.offset and 0 <= piece.end - offset <= request.limit
+        data = held + piece.data if follows else piece.data
+        end = mask.undecided(data, piece.encoding) if is_live else len(data)
+        self._undecided[key] = piece.end, data[end:]
+        shown = mask.data(data[:end], piece.encoding, cut=not follows)
+        return None if shown is None else replace(piece, data=shown)
 
 
 def _take(output: Output, stream: str, piece: LogPiece, now: float) -> None:
-    follows = piece.end > output.offsets.get(stream, 0)
+    follows = piece.end >= output.offsets.get(stream, 0)
     earlier = output.tails.get(stream, "") if follows and len(piece.data) < _TAIL else ""
     output.tails[stream] = (earlier + as_log(piece.data[-_TAIL:], piece.encoding))[-_TAIL:]
     output.offsets[stream], output.read_at, output.encoding = piece.end, now, piece.encoding

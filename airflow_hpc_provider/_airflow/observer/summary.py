@@ -11,7 +11,6 @@ from airflow_hpc_provider._airflow.observer.narration import job_title
 from airflow_hpc_provider._airflow.observer.wording import counted, inert, log_fold, span
 from airflow_hpc_provider._core.engine.tracker import Log
 from airflow_hpc_provider._core.model.observations import Observation
-from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 
@@ -82,7 +81,7 @@ def _tails(job: JobStatus) -> dict[str, str]:
 
 
 def _ending(job: JobStatus) -> str:
-    how = COMPLETED if job.status == COMPLETED else f"{job.status}: {job.message}" if job.message else job.status
+    how = f"{job.status}: {job.message}" if job.message else job.status
     if job.status in ("cancelled", "unknown") and job.message:
         how = job.message
     return f"{job_title(job.name, job.native_id, job.attempts)} {how}".rstrip(".") + "."

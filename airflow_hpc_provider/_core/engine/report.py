@@ -87,6 +87,8 @@ def job_statuses(
                 fields.update(reason=outcome, message=_message(outcome, attempt, left))
                 if {outcome, left.return_code} & set(ledger.rules.continue_on) and slot not in ledger.current.withdrawn:
                     fields["message"] += f", in the last of its {ledger.rules.max_slices} slices (policy.max_slices)"
+            elif left.remarks:
+                fields["message"] = "; ".join(left.remarks)
         elif attempt and slot in attempt.submission.cancelling and attempt.outcome is None:
             fields.update(status="unknown", message="was asked to stop, which the scheduler has not confirmed")
         if attempt:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection, Sequence
 
-from airflow_hpc_provider._core.engine import report, secret_files
+from airflow_hpc_provider._core.engine import report
 from airflow_hpc_provider._core.engine.packing import returns
 from airflow_hpc_provider._core.engine.packing.allocations import for_scheduler
 from airflow_hpc_provider._core.engine.roster import Report, Roster
@@ -35,7 +35,6 @@ async def collect(
     if not attempts:
         return {}
     files = await returns.collect(scheduler, workspace, ledger, attempts, index)
-    secret_files.mask_all(ledger, workspace.storage, files)
     # The result does not wait for mere figures.
     with contextlib.suppress(ClusterUnreachable):
         if final and (plain := [each for each in attempts if not each.submission.is_queue]):

@@ -1,13 +1,12 @@
 """Puts secrets where a submission's jobs can read them, for as long as one of those can start."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob
-from airflow_hpc_provider._core.model.observations import JobFiles
-from airflow_hpc_provider._core.model.secrets import MOST_SECRETS, key_of
+from airflow_hpc_provider._core.model.secrets import MOST_SECRETS, Mask, key_of
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.base import Workspace
@@ -78,8 +77,5 @@ async def remove_spent(scheduler: Scheduler, ledger: Ledger) -> None:
             ledger.secret_files = [token for token in ledger.secret_files if token not in spent]
 
 
-def mask_all(ledger: Ledger, storage: Storage, files: Mapping[int, JobFiles]) -> None:
-    if files and ledger.hidden and storage.vault:
-        mask = storage.vault.mask(ledger.hidden)
-        for left in files.values():
-            left.hide(mask)
+def mask_for(ledger: Ledger, storage: Storage) -> Mask | None:
+    return storage.vault.mask(ledger.hidden) if ledger.hidden and storage.vault else None

@@ -89,9 +89,21 @@ class JobFiles:
     origins: dict[str | None, dict[str, Any]] = field(default_factory=dict)
     #: What its earlier attempts left, by token.
     earlier: dict[str, "JobFiles"] = field(default_factory=dict)
+    #: What a user should know of it, though that has not failed it.
+    remarks: list[str] = field(default_factory=list)
+    #: Its objectives hold a secret, and are given by location.
+    withheld: bool = False
+
+    def strand_objectives(self) -> None:
+        """For a job whose node is gone, with all its files."""
+        if self.withheld:
+            self.objectives, self.remarks, self.pinned = None, [], False
+            self.fault = "bad_output"
+            self.message = "its objectives hold a secret, and its node, where they could stay, is gone. Leave it out"
 
     def hide(self, mask: Mask) -> None:
         self.stdout, self.stderr, self.message = (e and mask.text(e) for e in (self.stdout, self.stderr, self.message))
+        self.remarks = [mask.text(each) or each for each in self.remarks]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,9 @@
 """References to secrets, and the masking of their values."""
 
 import hashlib
+import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 from urllib.parse import quote
 
@@ -14,6 +15,7 @@ _REFERENCE = re.compile(r"conn:([^\0]+?)\.(password|login|host|port|schema|extra
 _STARS = "***"
 # Shorter pieces of a secret are not worth the plain text that would go with them.
 _PIECE = 4
+_ADDRESS = ("login", "host", "port", "schema")
 
 
 def reference(text: str) -> str:
@@ -30,37 +32,64 @@ def parts_of(text: str) -> tuple[str | None, str]:
     return match[1], match[2] or match[3]
 
 
+def is_address(text: str) -> bool:
+    """It says where, or as whom, to log in. Results name such things all the time."""
+    return bool((match := _REFERENCE.fullmatch(text)) and match[2] in _ADDRESS)
+
+
 def key_of(text: str) -> str:
     """What the cluster knows a reference by."""
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:16]
 
 
 class Mask:
-    """Hides values as they are, line by line, and as ``set -x`` and URLs spell them. ``then`` may hide more."""
+    """Knows secrets as they are, line by line, and as ``set -x``, URLs, JSON and Python spell them.
 
-    def __init__(self, values: Iterable[str] = (), then: Callable[[str], str] = str) -> None:
-        whole = {value for value in values if value.strip()}
-        whole |= {line.strip() for value in whole for line in value.splitlines() if len(line.strip()) > _PIECE}
-        spelled = (each for v in whole for each in (v, v.replace("'", r"'\''"), _in_ascii(v), quote(v, safe="")))
-        self._values, self._then = sorted(set(spelled), key=len, reverse=True), then
+    ``addresses`` are hidden in logs like the rest, but a value may hold them. ``then`` may hide more.
+    """
+
+    def __init__(
+        self, values: Iterable[str] = (), then: Callable[[str], str] = str, addresses: Iterable[str] = ()
+    ) -> None:
+        self._secrets, self._then = _spellings(values), then
+        self._all = self._secrets | _spellings(addresses)
+
+    def is_in(self, text: str) -> bool:
+        return any(each in text and re.search(_standing_alone(each), text) for each in self._secrets)
 
     def text(self, text: str) -> str | None:
         """None if it cannot be shown."""
-        return self._then(_hidden(text, self._values))
+        return self._then(_hidden(text, self._all, _PIECE))
 
-    def data(self, data: bytes, encoding: str | None) -> bytes | None:
-        spelled = (each.encode(code, "replace") for each in self._values for code in {"utf-8", encoding or "utf-8"})
-        hidden = _hidden(data.decode("latin-1"), [each.decode("latin-1") for each in spelled]).encode("latin-1")
+    def data(self, data: bytes, encoding: str | None, *, cut: bool = False) -> bytes | None:
+        """If its beginning has been ``cut`` off, even one byte there may be the end of a secret."""
+        hidden = _hidden(data.decode("latin-1"), self._as_bytes(encoding), 1 if cut else _PIECE).encode("latin-1")
         return self._then(hidden.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+    def undecided(self, data: bytes, encoding: str | None) -> int:
+        """Where the end of a growing log begins that may turn out to be a secret."""
+        text, values = data.decode("latin-1"), self._as_bytes(encoding)
+        start = len(text) - max((_overlap(text, value, 1) for value in values), default=0)
+        for first, end in sorted(_places(text, values), reverse=True):
+            if first < start < end:
+                start = first
+        return start
+
+    def _as_bytes(self, encoding: str | None) -> set[str]:
+        codes = {"utf-8", encoding or "utf-8"}
+        return {each.encode(code, "replace").decode("latin-1") for each in self._all for code in codes}
 
 
 class Blindfold(Mask):
     """For whoever knows that there are secrets, but not their values."""
 
+    def is_in(self, text: str) -> bool:
+        return True
+
     def text(self, text: str) -> None:
         return None
 
-    def data(self, data: bytes, encoding: str | None) -> None:
+    def data(self, data: bytes, encoding: str | None, *, cut: bool = False) -> None:
         return None
 
 
@@ -73,17 +102,59 @@ class Vault(Protocol):
     def mask(self, references: Sequence[str]) -> Mask: ...
 
 
-def _hidden(text: str, values: Sequence[str]) -> str:
-    for value in values:
-        text = text.replace(value, _STARS)
+def _spellings(values: Iterable[str]) -> set[str]:
+    whole = {value for value in values if value.strip()}
+    whole |= {line.strip() for value in whole for line in value.splitlines() if len(line.strip()) > _PIECE}
+    return {
+        each
+        for value in whole
+        for each in (
+            value,
+            value.replace("'", r"'\''"),
+            _in_ascii(value),
+            quote(value, safe="", errors="replace"),
+            json.dumps(value)[1:-1],
+            json.dumps(value, ensure_ascii=False)[1:-1],
+            repr(value)[1:-1],
+        )
+    }
+
+
+def _standing_alone(secret: str) -> str:
+    """A pattern. Digits are in other numbers by chance, and a few letters in other words."""
+    if secret.isdigit():
+        return rf"(?<!\d)(?<!\d\.){secret}(?!\.?\d)"
+    return re.escape(secret) if len(secret) > _PIECE else rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
+
+
+def _hidden(text: str, values: Iterable[str], shortest_start: int) -> str:
+    places = list(_places(text, values))
     # A tail, or one read of a log, may begin or end in the middle of a value.
     for value in values:
-        sizes = range(min(len(value) - 1, len(text)), _PIECE - 1, -1)
-        if value[-_PIECE:] in text[: len(value)] and (size := next((n for n in sizes if value.endswith(text[:n])), 0)):
-            text = _STARS + text[size:]
-        if value[:_PIECE] in text[-len(value) :] and (size := next((n for n in sizes if text.endswith(value[:n])), 0)):
-            text = text[:-size] + _STARS
-    return text
+        places += [(0, _overlap(value, text, shortest_start)), (len(text) - _overlap(text, value, _PIECE), len(text))]
+    pieces, shown_from = [], 0
+    for start, end in sorted(each for each in places if each[0] < each[1]):
+        if start >= shown_from:
+            pieces += [text[shown_from:start], _STARS]
+        shown_from = max(shown_from, end)
+    return "".join(pieces) + text[shown_from:]
+
+
+def _places(text: str, values: Iterable[str]) -> Iterator[tuple[int, int]]:
+    for value in values:
+        at = text.find(value)
+        while at >= 0:
+            yield at, at + len(value)
+            at = text.find(value, at + len(value))
+
+
+def _overlap(first: str, second: str, shortest: int) -> int:
+    """The length of the longest end of ``first`` with which ``second`` begins, or 0."""
+    end = first[-len(second) :] if len(second) >= shortest else ""
+    at = end.find(second[:shortest])
+    while at >= 0 and not second.startswith(end[at:]):
+        at = end.find(second[:shortest], at + 1)
+    return len(end) - at if at >= 0 else 0
 
 
 def _in_ascii(value: str) -> str:

@@ -14,7 +14,7 @@ def mended(data: bytes, name: str) -> bytes:
         raise InvalidStage(f"{name} is larger than {show_size(MAX_SCRIPT)}. Move its data to inputs.")
     try:
         # No shell reads a NUL, as UTF-16 and UTF-32 have them.
-        data = as_text(data).text.encode() if b"\0" in data else data.removeprefix(codecs.BOM_UTF8)
+        data = as_text(data).encode() if b"\0" in data else data.removeprefix(codecs.BOM_UTF8)
     except Unusable:
         raise InvalidStage(
             f"{name} is not text. Save it as UTF-8; or, for a program, use inputs and a command."

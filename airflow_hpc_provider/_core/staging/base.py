@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest
 from airflow_hpc_provider._core.model.references import StageRef
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.specs import JobSpec
 from airflow_hpc_provider._core.staging.listing import StageFolder
 from airflow_hpc_provider._core.staging.reading import RemoteInput
@@ -22,6 +23,8 @@ class Workspace:
     storage: Storage
     #: Makes all notes survive a crash. Its arguments are the submissions that are about to go out.
     save: Callable[..., None]
+    #: For what is collected, if the stage has secrets.
+    mask: Mask | None = None
 
 
 class Staging(ABC):
@@ -46,7 +49,9 @@ class Staging(ABC):
         """Asked only if it ``shares_files``."""
         raise NotImplementedError
 
-    async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
+    async def preview(
+        self, stage: StageRef, attempts: Sequence[Attempt], mask: Mask | None = None
+    ) -> Mapping[int, JobFiles]:
         """As ``collect``, for jobs without outputs and a caller that may store nothing. Empty if that cannot be."""
         return {}
 

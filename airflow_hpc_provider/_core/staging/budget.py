@@ -11,6 +11,8 @@ MIB = 1024**2
 OBJECTIVES_EACH, OBJECTIVES_IN_ALL = MIB, 32 * MIB
 INLINE_EACH, INLINE_IN_ALL = MIB // 4, 16 * MIB
 TAIL_EACH, TAILS_IN_ALL = 8192, MIB
+#: Of files that have a format, and are read only to see that they keep to it. YAML is slow, and counts for more.
+CHECKED_EACH, CHECKED_IN_ALL, YAML_WEIGHT = 16 * MIB, 256 * MIB, 16
 _SHORTEST_TAIL = 256
 
 _Item = TypeVar("_Item")

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import hashlib
-import logging
 import posixpath
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,13 +13,14 @@ from typing import IO, Any
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
 from airflow_hpc_provider._core.model.specs import XCOM_RESERVED_KEYS, OutputSpec
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.staging import budget, formats, layout, records
 from airflow_hpc_provider._core.staging.files import Files, Read
 from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.storage import NO_STORAGE, Storage
-from airflow_hpc_provider._core.staging.text import NAME_THE_ENCODING, Unusable, as_log
+from airflow_hpc_provider._core.staging.text import Unusable, as_log, as_tail
 from airflow_hpc_provider._core.transports.base import Sink
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
@@ -33,10 +33,9 @@ _OBJECTIVES_LIMITS = (
 )
 # Bytes of outputs that a preview reads, since it may run in a triggerer. YAML is slow, and counts tenfold.
 _PREVIEWED = 2 * budget.MIB
+_MOST_REMARKS = 5
 # In bytes, on nearly every file system.
 _LONGEST_NAME = 255
-
-_logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, slots=True)
@@ -55,6 +54,10 @@ class _Wanted:
         return self.spec.download_to if self.spec else None
 
     @property
+    def format(self) -> str | None:
+        return self.spec.format if self.spec else "json"
+
+    @property
     def title(self) -> str:
         return f"output {self.key!r}" if self.spec else "the objectives file"
 
@@ -63,23 +66,32 @@ class _Wanted:
         if self.attempt.outcome == COMPLETED and self.left.fault is None:
             self.left.fault, self.left.message = reason, f"{self.title} {problem}"
 
+    def remark(self, fact: str) -> None:
+        if len(self.left.remarks) < _MOST_REMARKS:
+            self.left.remarks.append(f"{self.title} {fact}")
+
 
 async def collect(
-    files: Files, attempts: Sequence[Attempt], storage: Storage, grace: float, encoding: str | None
+    files: Files,
+    attempts: Sequence[Attempt],
+    storage: Storage,
+    grace: float,
+    encoding: str | None,
+    mask: Mask | None = None,
 ) -> dict[int, JobFiles]:
     """By slot. What a shared file system shows late is awaited for ``grace`` seconds in all."""
-    return await _Collector(files, storage, grace, encoding).run(attempts)
+    return await _Collector(files, storage, grace, encoding, mask).run(attempts)
 
 
 class _Collector:
-    def __init__(self, files: Files, storage: Storage, grace: float, encoding: str | None) -> None:
+    def __init__(self, files: Files, storage: Storage, grace: float, encoding: str | None, mask: Mask | None) -> None:
         self._files = files
         self._storage = storage
         self._patience = grace
         self._encoding = encoding
+        self._mask = mask
         self._objectives = budget.Allowance[_Wanted](budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
         self._inline = budget.Allowance[_Wanted](budget.INLINE_EACH, budget.INLINE_IN_ALL)
-        self._assumed: list[_Wanted] = []
 
     async def run(self, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
         tails = {
@@ -106,9 +118,9 @@ class _Collector:
             slot = each.job.slot
             left = result[slot] = JobFiles(work_dir=each.job.working_dir or self._files.locate(layout.work_dir(slot)))
             if (out := found.get(tails[slot, "stdout"])) is not None:
-                left.stdout = as_log(out, self._encoding)
+                left.stdout = as_tail(out, limits[slot], self._encoding, self._mask)
             if (err := found.get(tails[slot, "stderr"])) is not None:
-                left.stderr = as_log(err, self._encoding)
+                left.stderr = as_tail(err, limits[slot], self._encoding, self._mask)
             if record := written.get(_key(each)):
                 wanted += self._take_record(each, record, left)
                 if not record.code and slot in limits:
@@ -117,14 +129,6 @@ class _Collector:
             elif each.outcome == COMPLETED:
                 left.fault, left.message = "lost", "its exit record has been deleted"
         await self._fetch(wanted)
-        for first in self._assumed[:1]:
-            _logger.warning(
-                "Job %r: %s is not UTF-8, and was read as Windows-1252%s. If that is wrong, %s.",
-                first.attempt.job.name,
-                first.title,
-                f", as were {len(self._assumed) - 1:,} more files" if self._assumed[1:] else "",
-                NAME_THE_ENCODING,
-            )
         return result
 
     async def _wait(self) -> bool:
@@ -163,8 +167,18 @@ class _Collector:
                 each = _Wanted(attempt, left, path, file.size, _shown(file.path), job.outputs[file.spec])
                 if each.key in XCOM_RESERVED_KEYS:
                     each.fail("bad_output", "has a name that XCom keeps for itself; rename it")
+                elif self._is_named_after_a_secret(each):
+                    each.key = job.outputs[file.spec].path
+                    each.fail("bad_output", "matches a file whose name holds a secret; rename it")
                 else:
                     yield each
+
+    def _is_named_after_a_secret(self, each: _Wanted) -> bool:
+        """By the job. If the secrets are not known, a name is shown, or no output could be given at all."""
+        mask, name = self._mask, str(each.key)
+        if not mask or isinstance(mask, Blindfold) or not each.spec:
+            return False
+        return mask.is_in(name) and not mask.is_in(each.spec.path)
 
     async def _fetch(self, wanted: list[_Wanted]) -> None:
         def fitting(files: Iterable[_Wanted], one: int, in_all: int) -> set[_Wanted]:
@@ -183,19 +197,24 @@ class _Collector:
             with contextlib.suppress(HpcError):
                 await asyncio.to_thread(self._storage.path, destination)
         wanted = [each for each in wanted if not self._is_downloaded(each)]
-        small |= {each for each in wanted if each.destination and each.size <= _SMALL}
 
         for group in _groups([each for each in wanted if each in small]):
             await self._fetch_small(group)
-        for each in (each for each in wanted if each not in small):
-            if each.destination:
-                await self._download(each, each.destination, None)
-            elif each.spec:
-                self._leave(each)
-            else:
+        rest = [each for each in wanted if each not in small]
+        for each in rest:
+            if not each.spec:
                 each.fail("bad_output", f"is too large for XCom at {show_size(each.size)}: {_OBJECTIVES_LIMITS}")
+            elif not each.destination:
+                self._leave(each)
+        await self._check([each for each in rest if each.spec and each.spec.format])
+        # Every verdict on the files' content is in before one of them is downloaded.
+        for group in _groups([each for each in rest if each.destination and each.size <= _SMALL]):
+            await self._fetch_small(group)
+        for each in rest:
+            if each.destination and each.size > _SMALL:
+                await self._download(each, each.destination, None)
 
-    async def _fetch_small(self, group: list[_Wanted]) -> None:
+    async def _read(self, group: list[_Wanted]) -> dict[str, bytes]:
         found: dict[str, bytes] = {}
         unread = group
         while unread:
@@ -203,6 +222,36 @@ class _Collector:
             found |= await self._files.read({Read(each.path, _limit(each.size)) for each in unread})
             late = [each for each in unread if len(found.get(each.path, b"")) < each.size]
             unread = late if any(each.attempt.outcome == COMPLETED for each in late) and await self._wait() else []
+        return found
+
+    async def _check(self, files: list[_Wanted]) -> None:
+        """Fail the jobs whose files, which are given by location, do not keep to their formats."""
+        files = [each for each in files if each.attempt.outcome == COMPLETED and not each.left.fault]
+        costs = ((each, each.size * (budget.YAML_WEIGHT if each.format == "yaml" else 1)) for each in files)
+        chosen = budget.fitting(costs, budget.CHECKED_EACH, budget.CHECKED_IN_ALL)
+        unchecked = set(files) - chosen
+        for group in _groups([each for each in files if each in chosen]):
+            found = await self._read(group)
+            for each in group:
+                if len(data := found.get(each.path, b"")) != each.size:
+                    each.remark("changed after the job had ended, and its format was not checked")
+                    continue
+                arguments = data, str(each.format), budget.CHECKED_EACH, self._encoding_of(each), self._mask
+                try:
+                    await asyncio.to_thread(formats.check, *arguments)
+                except budget.TooLarge:
+                    unchecked.add(each)
+                except Unusable as problem:
+                    each.fail("bad_output", str(problem))
+        for each in files:
+            if each in unchecked:
+                each.remark(f"was not checked as {str(each.format).upper()}: it is beyond the limits on that")
+
+    def _encoding_of(self, each: _Wanted) -> str | None:
+        return (each.spec and each.spec.encoding) or self._encoding
+
+    async def _fetch_small(self, group: list[_Wanted]) -> None:
+        found = await self._read(group)
         for each in sorted(group, key=lambda each: each.path):
             data = found.get(each.path, b"")
             if each.destination and len(data) >= each.size:
@@ -225,14 +274,20 @@ class _Collector:
     async def _take(self, each: _Wanted, data: bytes) -> None:
         left, spec, allowance = each.left, each.spec, self._inline if each.spec else self._objectives
         if not spec and not data.strip():
+            each.remark("is empty, so it gave no objectives")
             return
         try:
             # The function runner reports a value that it could not write in this way.
             if not spec and data.startswith(b"!"):
-                raise Unusable(f"was not written: {as_log(data[1:500])}")
-            encoding = (spec and spec.encoding) or self._encoding
-            parse = functools.partial(formats.parse, data, spec.format if spec else "json", allowance.each, encoding)
-            parsed = await asyncio.to_thread(parse) if spec and spec.format == "yaml" else parse()
+                said = as_log(data[1:])
+                said = (self._mask.text(said) or "") if self._mask else said
+                raise Unusable(f"was not written: {said[:500]}")
+            encoding = self._encoding_of(each)
+            parse = functools.partial(formats.parse, data, each.format, allowance.each, encoding, self._mask)
+            parsed = await asyncio.to_thread(parse) if each.format == "yaml" else parse()
+        except formats.Withheld:
+            self._withhold(each)
+            return
         except budget.TooLarge:
             self._give_way(each)
             return
@@ -245,12 +300,21 @@ class _Collector:
         if spec:
             left.outputs[str(each.key)] = parsed.value
         else:
-            left.objectives = parsed.value if each.key is None else {**(left.objectives or {}), each.key: parsed.value}
+            _set_objectives(each, parsed.value)
         grown = {"parsed": parsed.size} if parsed.size > each.size else {}
         left.origins[each.key if spec else None] = self._origin(each) | grown
-        self._assumed += [each] * parsed.assumed
         if largest := allowance.admit(each, parsed.size):
             self._give_way(largest)
+
+    def _withhold(self, each: _Wanted) -> None:
+        unknown = isinstance(self._mask, Blindfold)
+        why = "may hold a secret that cannot be looked up" if unknown else "holds a secret"
+        each.remark(f"{why}, and is given by its location")
+        if each.spec:
+            self._leave(each)
+        else:
+            _set_objectives(each, self._origin(each))
+            each.left.pinned = each.left.withheld = True
 
     def _give_way(self, each: _Wanted) -> None:
         each.left.origins.pop(each.key if each.spec else None, None)
@@ -294,6 +358,10 @@ class _Collector:
             # finds the job completed and downloads again.
             raise HpcError(f"Could not download {self._files.locate(each.path)} to {destination}: {error}") from error
         each.left.outputs[str(each.key)] = {"location": str(target), "size": each.size}
+
+
+def _set_objectives(each: _Wanted, value: Any) -> None:
+    each.left.objectives = value if each.key is None else {**(each.left.objectives or {}), each.key: value}
 
 
 def _writer(file: IO[bytes]) -> Sink:

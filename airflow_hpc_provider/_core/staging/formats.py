@@ -5,15 +5,17 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from datetime import date
 from typing import Any, NamedTuple
 
 import yaml
 
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.specs import MAX_DEPTH, XCOM_RESERVED_KEYS
 from airflow_hpc_provider._core.staging import tables, yaml_loader
 from airflow_hpc_provider._core.staging.budget import TooLarge
-from airflow_hpc_provider._core.staging.text import NAME_THE_ENCODING, Unusable, as_text
+from airflow_hpc_provider._core.staging.text import Unusable, as_text
 
 _TOO_DEEP = f"is nested deeper than {MAX_DEPTH} levels; flatten it"
 # PostgreSQL's JSONB can store neither.
@@ -26,35 +28,65 @@ _NUMBER = re.compile(
 )
 
 
+class Withheld(Exception):
+    """A value holds a secret."""
+
+
 class Parsed(NamedTuple):
     value: Any
     #: In bytes: of text as UTF-8, and of anything else as compact JSON.
     size: int
-    #: As ``Decoded.assumed``.
-    assumed: bool
 
 
-def parse(data: bytes, format_: str | None, limit: int, encoding: str | None = None) -> Parsed:
-    """Raises ``Unusable``, or ``TooLarge`` for a value beyond ``limit``, and nothing else whatever the data."""
-    text, assumed = as_text(data, encoding)
+def parse(
+    data: bytes, format_: str | None, limit: int, encoding: str | None = None, mask: Mask | None = None
+) -> Parsed:
+    """Raises ``Unusable``, ``Withheld``, or ``TooLarge`` beyond ``limit``, and nothing else whatever the data."""
+    text = as_text(data, encoding)
+
+    def stored(text: str) -> Any:
+        return _storable(_read(text, format_, limit), limit)
+
+    value = _discreetly(stored, text, mask)
+    written = json.dumps(value, ensure_ascii=False, separators=(",", ":")) if format_ else text
+    # Parsing can take a secret apart, as at a comma in CSV, and put one together, from escapes.
+    if mask and (mask.is_in(text) or (format_ and mask.is_in(written))):
+        raise Withheld
+    if (size := len(written.encode())) > limit:
+        raise TooLarge
+    return Parsed(value, size)
+
+
+def check(data: bytes, format_: str, limit: int, encoding: str | None, mask: Mask | None) -> None:
+    """As ``parse``, for a file that stays out of XCom, and so may hold what XCom cannot."""
+    _discreetly(lambda text: _read(text, format_, limit), as_text(data, encoding), mask)
+
+
+def _discreetly(read: Callable[[str], Any], text: str, mask: Mask | None) -> Any:
+    """An error quotes a piece of the text, in which a secret would no longer be recognised."""
+    try:
+        return read(text)
+    except Unusable:
+        if not mask or (hidden := mask.text(text)) == text:
+            raise
+    if hidden is not None:
+        with contextlib.suppress(TooLarge):
+            read(hidden)
+    raise Unusable("cannot be parsed, at a place that holds a secret; leave that out, or quote it as the format asks")
+
+
+def _read(text: str, format_: str | None, limit: int) -> Any:
     try:
         if format_ == "yaml":
-            value = yaml_loader.read(text, limit)
-        else:
-            value = text if format_ is None else _json(text) if format_ == "json" else tables.read(text)
+            return yaml_loader.read(text, limit)
+        return text if format_ is None else _json(text) if format_ == "json" else tables.read(text)
     except Unusable:
         raise
     except RecursionError:
         raise Unusable(_TOO_DEEP) from None
     except (ValueError, OverflowError, yaml.YAMLError) as error:
         said = " ".join(str(error).replace('in "<unicode string>", ', "in ").split())[:300]
-        doubt = f". It is not UTF-8, and was read as Windows-1252; {NAME_THE_ENCODING}" if assumed else ""
-        raise Unusable(f"is not valid {str(format_).upper()}: {said}{doubt}") from None
-    value = _storable(value, limit)
-    size = len((json.dumps(value, ensure_ascii=False, separators=(",", ":")) if format_ else text).encode())
-    if size > limit:
-        raise TooLarge
-    return Parsed(value, size, assumed)
+        raise Unusable(f"is not valid {str(format_).upper()}: {said}") from None
 
 
 def _storable(value: Any, room: int) -> Any:

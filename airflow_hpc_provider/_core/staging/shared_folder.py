@@ -8,6 +8,7 @@ from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat, re
 from airflow_hpc_provider._core.model.manifest import InputFile
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest
 from airflow_hpc_provider._core.model.references import StageRef
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.staging import layout, reading, records
 from airflow_hpc_provider._core.staging.base import Staging, Workspace
 from airflow_hpc_provider._core.staging.collect import collect
@@ -159,8 +160,10 @@ class SharedFolder(Staging):
     async def find_inputs(self, paths: Sequence[str]) -> Mapping[str, RemoteInput]:
         return await reading.find_inputs(self.transport, paths)
 
-    async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
-        return await collect(await self._files(stage, attempts), attempts, NO_STORAGE, 0, self.encoding)
+    async def preview(
+        self, stage: StageRef, attempts: Sequence[Attempt], mask: Mask | None = None
+    ) -> Mapping[int, JobFiles]:
+        return await collect(await self._files(stage, attempts), attempts, NO_STORAGE, 0, self.encoding, mask)
 
     async def read_records(
         self, stage: StageRef, attempts: Sequence[Attempt], index: EndIndex | None = None
@@ -186,7 +189,7 @@ class SharedFolder(Staging):
     ) -> dict[int, JobFiles]:
         """``index`` spares a search of the packed jobs' events for each of many calls."""
         files = await self._files(workspace.stage, attempts, index)
-        left = await collect(files, attempts, workspace.storage, self.grace, self.encoding)
+        left = await collect(files, attempts, workspace.storage, self.grace, self.encoding, workspace.mask)
         files.add_usage(left)
         return left
 

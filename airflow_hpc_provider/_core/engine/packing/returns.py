@@ -9,11 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from airflow_hpc_provider._core.engine import secret_files
 from airflow_hpc_provider._core.engine.packing.allocations import RETURNED, for_scheduler
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.packing import Question, RunNews
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider._core.schedulers.base import Scheduler
@@ -34,6 +36,7 @@ async def collect(
     index: EndIndex | None = None,
 ) -> dict[int, JobFiles]:
     plain, packed = _split(attempts)
+    workspace = replace(workspace, mask=secret_files.mask_for(ledger, workspace.storage))
     own = replace(workspace, stage=for_scheduler(ledger))
     files = dict(await scheduler.staging.collect(own, plain)) if plain else {}
     if packed and scheduler.shared_folder:
@@ -44,14 +47,16 @@ async def collect(
                 await bring_home(scheduler, workspace, ledger, submission)
         folder, here = _at_home(scheduler, ledger)
         files |= await folder.collect(replace(workspace, stage=here), packed)
-    return files
+    return _masked(files, workspace.mask)
 
 
-async def preview(scheduler: Scheduler, ledger: Ledger, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
+async def preview(
+    scheduler: Scheduler, ledger: Ledger, attempts: Sequence[Attempt], mask: Mask | None
+) -> Mapping[int, JobFiles]:
     plain, packed = _split(attempts)
-    files = dict(await scheduler.staging.preview(for_scheduler(ledger), plain)) if plain else {}
+    files = dict(await scheduler.staging.preview(for_scheduler(ledger), plain, mask)) if plain else {}
     folder = scheduler.shared_folder if packed else None
-    return files | dict(await folder.preview(ledger, packed)) if folder else files
+    return _masked(files | dict(await folder.preview(ledger, packed, mask)) if folder else files, mask)
 
 
 async def read_records(
@@ -74,8 +79,8 @@ async def bring_home(
             wanted = (OutputSpec(path=RETURNED, required=False, download_to=download),)
             job = FrozenJob("allocation", 0, slot, "", Request(), wanted)
             attempt = Attempt(job, submission, 1, submission.outcomes()[slot])
-            own = replace(workspace, stage=for_scheduler(ledger))
-            left = (await scheduler.staging.collect(own, [attempt])).get(slot) or JobFiles()
+            own = replace(workspace, stage=for_scheduler(ledger), mask=secret_files.mask_for(ledger, workspace.storage))
+            left = _masked(dict(await scheduler.staging.collect(own, [attempt])), own.mask).get(slot) or JobFiles()
             if RETURNED not in left.outputs:
                 said = (left.message if left.fault else None) or (left.stderr or "").strip()[-300:]
                 return f"sent nothing back{f' ({said})' if said else ''}"
@@ -87,6 +92,14 @@ async def bring_home(
 def remove(scheduler: Scheduler, ledger: Ledger) -> None:
     if ledger.deals:
         shutil.rmtree(_root(scheduler, ledger), ignore_errors=True)
+
+
+def _masked(files: dict[int, JobFiles], mask: Mask | None) -> dict[int, JobFiles]:
+    """Also what a scheduler has added in its own words."""
+    if mask:
+        for left in files.values():
+            left.hide(mask)
+    return files
 
 
 def _split(attempts: Sequence[Attempt]) -> tuple[list[Attempt], list[Attempt]]:

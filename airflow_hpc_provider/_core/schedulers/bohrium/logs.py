@@ -4,8 +4,9 @@ import contextlib
 import json
 
 from airflow_hpc_provider._core.model.observations import LogPiece
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.schedulers.bohrium.api import Api
-from airflow_hpc_provider._core.staging.text import as_log
+from airflow_hpc_provider._core.staging.text import as_tail
 
 #: Where Bohrium puts the output of a job's ``cmd``.
 CONSOLE = "STDOUTERR"
@@ -31,9 +32,9 @@ async def read(api: Api, job_id: object, file: str, offset: int, limit: int) -> 
     return LogPiece(data[-limit:], last * _PAGE + min(len(page), _PAGE)) if data else None
 
 
-async def tail(api: Api, job_id: object, file: str, limit: int) -> str | None:
+async def tail(api: Api, job_id: object, file: str, limit: int, mask: Mask | None = None) -> str | None:
     piece = await read(api, job_id, file, 0, limit)
-    return as_log(piece.data) if piece else None
+    return as_tail(piece.data, limit, None, mask) if piece else None
 
 
 class _Pages:

@@ -14,6 +14,7 @@ from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.schedulers.bohrium import logs
 from airflow_hpc_provider._core.schedulers.bohrium.api import Api, Json, together
 from airflow_hpc_provider._core.schedulers.bohrium.listing import LISTED, Lister
@@ -75,12 +76,14 @@ class Results(Staging):
                 bad[each.job.slot] = error
             elif error:
                 raise error
-        files = await collect(ReturnedFiles(root), ended, workspace.storage, 0, self._encoding)
+        files = await collect(ReturnedFiles(root), ended, workspace.storage, 0, self._encoding, workspace.mask)
         for each in ended:
             _explain(each, files[each.job.slot], bad.get(each.job.slot))
         silent = [each for each in ended if each.outcome != COMPLETED and files[each.job.slot].stderr is None]
         silent.sort(key=lambda each: each.outcome == "cancelled")
-        await together((self._ask_for_logs(each, files[each.job.slot]) for each in silent[:_MOST_EXPLAINED]), width)
+        await together(
+            (self._ask_for_logs(each, files[each.job.slot], workspace.mask) for each in silent[:_MOST_EXPLAINED]), width
+        )
         return files
 
     async def read_logs(self, requests: Sequence[tuple[StageRef, LogRequest]]) -> Sequence[LogPiece | None]:
@@ -138,13 +141,13 @@ class Results(Staging):
             await asyncio.to_thread(unpack, file, root, attempt, limit)
         return True
 
-    async def _ask_for_logs(self, attempt: Attempt, left: JobFiles) -> None:
+    async def _ask_for_logs(self, attempt: Attempt, left: JobFiles, mask: Mask | None) -> None:
         job_id = attempt.submission.native_id
         out, err = parcel.logs(attempt.job.slot, attempt.submission.attempt)
-        left.stdout = await logs.tail(self._api, job_id, out, budget.TAIL_EACH)
-        left.stderr = await logs.tail(self._api, job_id, err, budget.TAIL_EACH)
+        left.stdout = await logs.tail(self._api, job_id, out, budget.TAIL_EACH, mask)
+        left.stderr = await logs.tail(self._api, job_id, err, budget.TAIL_EACH, mask)
         # What went wrong before the wrapper began is in Bohrium's own log.
-        left.stderr = left.stderr or await logs.tail(self._api, job_id, logs.CONSOLE, budget.TAIL_EACH)
+        left.stderr = left.stderr or await logs.tail(self._api, job_id, logs.CONSOLE, budget.TAIL_EACH, mask)
 
 
 def _explain(attempt: Attempt, left: JobFiles, bad: BadParcel | None) -> None:

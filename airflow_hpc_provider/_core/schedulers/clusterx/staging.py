@@ -13,6 +13,7 @@ from typing import IO, Any
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.schedulers.clusterx import launching
 from airflow_hpc_provider._core.schedulers.clusterx.bridge import Bridge
 from airflow_hpc_provider._core.schedulers.clusterx.parameters import JobNotes
@@ -26,7 +27,7 @@ from airflow_hpc_provider._core.staging.parcel import ReturnedFiles
 from airflow_hpc_provider._core.staging.reading import RemoteInput
 from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.storage import NO_STORAGE
-from airflow_hpc_provider._core.staging.text import as_log
+from airflow_hpc_provider._core.staging.text import as_log, as_tail
 
 _LOGS_IN_ONE_CALL = 100
 _MOST_ANCHORS = 1000
@@ -48,8 +49,10 @@ class ClusterxStaging(Staging):
     async def find_inputs(self, paths: Sequence[str]) -> Mapping[str, RemoteInput]:
         return await self._folder.find_inputs(paths)
 
-    async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
-        return await self.collect(Workspace(stage, NO_STORAGE, lambda: None), attempts)
+    async def preview(
+        self, stage: StageRef, attempts: Sequence[Attempt], mask: Mask | None = None
+    ) -> Mapping[int, JobFiles]:
+        return await self.collect(Workspace(stage, NO_STORAGE, lambda: None, mask), attempts)
 
     async def read_records(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[tuple[str, int], Record]:
         return await self._folder.read_records(
@@ -83,16 +86,17 @@ class ClusterxStaging(Staging):
         limits, returned = budget.tail_limits(attempts), ReturnedFiles("")
         files = await self._folder.collect(workspace, shared) if shared else {}
         folder = RemoteFiles(self._bridge.transport, root_of(workspace.stage))
-        await _add_other_nodes(folder, shared, files, limits, self._folder.encoding)
+        await _add_other_nodes(folder, shared, files, limits, self._folder.encoding, workspace.mask)
         # Only the platform's log can tell why a job never reached the wrapper.
         silent = [each for each in shared if each.has_failed and files[each.job.slot].return_code is None]
         logs = await _read_logs(self._bridge, [*carried, *silent], limits, returned)
         recorded = [each for each in carried if returned.has_record(each)]
-        files |= await collect(returned, recorded, workspace.storage, 0, self._folder.encoding)
+        files |= await collect(returned, recorded, workspace.storage, 0, self._folder.encoding, workspace.mask)
         for each in [*carried, *silent]:
             _explain(each, files.setdefault(each.job.slot, JobFiles()), logs.get(each.job.slot, {}))
         for each in carried:
             files[each.job.slot].work_dir = each.job.working_dir
+            files[each.job.slot].strand_objectives()
         for each in attempts:
             if each.outcome == "timeout" and (limit := notes[each.job.slot].limit):
                 files[each.job.slot].message = f"ran for longer than its limit of {limit:g} s"
@@ -136,6 +140,7 @@ async def _add_other_nodes(
     files: dict[int, JobFiles],
     limits: dict[int, int],
     encoding: str | None,
+    mask: Mask | None,
 ) -> None:
     """A job that failed on another node than its first is explained by that node's code and errors."""
     spread = [each for each in attempts if each.has_failed and (JobNotes.of(each.submission).nodes or 1) > 1]
@@ -158,7 +163,7 @@ async def _add_other_nodes(
                 culprits[slot] = Read(path, limits[slot], tail=True)
     found = await folder.read(culprits.values())
     for slot, read in culprits.items():
-        files[slot].stderr = as_log(found.get(read.path, b""), encoding)
+        files[slot].stderr = as_tail(found.get(read.path, b""), read.limit, encoding, mask)
 
 
 async def _read_logs(

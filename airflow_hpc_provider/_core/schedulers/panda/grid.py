@@ -14,6 +14,7 @@ from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, Look
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.rehearsal import Rehearsal
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.model.specs import JobSpec
 from airflow_hpc_provider._core.schedulers.base import Batch, Cancel, Scheduler
@@ -55,9 +56,11 @@ class GridStaging(Staging):
             spec = sandbox.with_implied_source(spec, options.source_dir_parent_level)
         return with_pickled_params(spec) if options.pickle_params and spec.params else spec
 
-    async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
+    async def preview(
+        self, stage: StageRef, attempts: Sequence[Attempt], mask: Mask | None = None
+    ) -> Mapping[int, JobFiles]:
         return await results.read_results(
-            self._server, Workspace(stage, NO_STORAGE, lambda: None), attempts, self._encoding
+            self._server, Workspace(stage, NO_STORAGE, lambda: None, mask), attempts, self._encoding
         )
 
     async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:

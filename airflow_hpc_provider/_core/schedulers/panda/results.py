@@ -50,12 +50,13 @@ async def read_results(
             attempt = replace(attempt, job=replace(attempt.job, outputs=outputs))
         ready.append(attempt)
 
-    files = await collect(returned, ready, workspace.storage, 0, encoding)
+    files = await collect(returned, ready, workspace.storage, 0, encoding, workspace.mask)
     limit = show_size(GridNotes.of(workspace.stage).result_limit or _LARGEST)
     for attempt in attempts:
         left, case = files[attempt.job.slot], cases.get(attempt.job.slot)
         stranded = [path for path, value in left.outputs.items() if _is_stranded(value)]
         left.outputs = {path: value for path, value in left.outputs.items() if path not in stranded}
+        left.strand_objectives()
         left.work_dir = f"panda://task/{case.work.task}" if case and case.work.task else None
         left.pinned = False
         if attempt.outcome != COMPLETED:
@@ -73,7 +74,8 @@ async def read_results(
         elif stranded and not left.fault:
             left.fault = "bad_output"
             left.message = (
-                f"output {stranded[0]!r} is binary, or too large for XCom, and its node is gone. Give it a download_to"
+                f"output {stranded[0]!r} is binary, too large for XCom or holds a secret, and its node is gone. "
+                "Give it a download_to"
             )
     return files
 

@@ -10,6 +10,7 @@ from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest, Look
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.rehearsal import Rehearsal
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.model.specs import JobSpec
 from airflow_hpc_provider._core.schedulers.base import Batch, Cancel, Scheduler
@@ -62,11 +63,13 @@ class _EitherStaging(Staging):
         pieces = dict(zip(local, await self._sides[_LOCAL].read_logs(list(local.values())), strict=True))
         return [pieces.get(at) for at in range(len(requests))]
 
-    async def preview(self, stage: StageRef, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
+    async def preview(
+        self, stage: StageRef, attempts: Sequence[Attempt], mask: Mask | None = None
+    ) -> Mapping[int, JobFiles]:
         files: dict[int, JobFiles] = {}
         for name, side in self._sides.items():
             if own := [each for each in attempts if _side_of(each.submission) == name]:
-                files |= await side.preview(_Part(stage, name), own)
+                files |= await side.preview(_Part(stage, name), own, mask)
         return files
 
     async def collect(self, workspace: Workspace, attempts: Sequence[Attempt]) -> Mapping[int, JobFiles]:
