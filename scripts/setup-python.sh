@@ -10,10 +10,10 @@ pins=constraints${release:+-$release}.txt
 
 if [ "${1:-}" = dev ]; then
     stamp=$venv/installed-dev
-    set -- --editable '.[panda]' --group dev
+    set -- --editable '.[panda,testing]' --group dev
 else
     stamp=$venv/installed
-    set -- --editable .
+    set -- --editable '.[testing]'
 fi
 
 # The folder counts because an environment does not survive being moved.

@@ -1,10 +1,14 @@
 """The built wheel, away from the checkout."""
 
+import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -45,3 +49,22 @@ def test_demo_runs_from_the_wheel_and_falls_back_to_local(unpacked, tmp_path):
     assert ran.returncode == 0, ran.stderr
     assert "Scheduler: Local" in ran.stdout
     assert "The best job is x12, with the objective 3." in ran.stdout
+
+
+def test_all_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    # Only the OpenLineage provider calls the code that imports its client.
+    given = {*sys.stdlib_module_names, "airflow", "airflow_hpc_provider", "openlineage"}
+    distributions, undeclared = metadata.packages_distributions(), set()
+    for path in (ROOT / "airflow_hpc_provider").rglob("*.py"):
+        if path.parent.name == "remote" or path.parent.parent.name == "remote":
+            continue
+        lines = project["dependencies"] + project["optional-dependencies"].get(path.parent.name, [])
+        declared = {re.match(r"[\w-]+", line)[0] for line in lines}
+        for node in ast.walk(ast.parse(path.read_text())):
+            modules = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+            modules += [node.module] if isinstance(node, ast.ImportFrom) else []
+            for top in {module.partition(".")[0] for module in modules} - given:
+                if declared.isdisjoint(name.lower().replace("_", "-") for name in distributions.get(top, ())):
+                    undeclared.add((top, path.name))
+    assert undeclared == set()

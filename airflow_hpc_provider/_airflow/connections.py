@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,14 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.vault import AirflowVault
-from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.engine.tracker import Log
+from airflow_hpc_provider._core.model.faults import UnknownExtra
+from airflow_hpc_provider._core.model.site import Endpoint, Site
+from airflow_hpc_provider._core.registry import unknown_extras
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage
+
+_LONGEST_PAUSE = 60
 
 
 def endpoint_of(hook: type[BaseHook] | BaseHook, conn_id: str | None) -> Endpoint:
@@ -26,7 +33,10 @@ def endpoint_of(hook: type[BaseHook] | BaseHook, conn_id: str | None) -> Endpoin
         ) from None
     fields = ("conn_id", "host", "port", "login", "schema", "password")
     given: dict[str, Any] = {field: getattr(connection, field) or None for field in fields}
-    return Endpoint(**given, extra=connection.extra_dejson)
+    endpoint = Endpoint(**given, extra=connection.extra_dejson)
+    if said := unknown_extras(connection.conn_type, endpoint.extra, getattr(hook, "conn_type", None)):
+        raise UnknownExtra(f"Connection {conn_id!r} has {said}", endpoint.settings(Site).outage_limit)
+    return endpoint
 
 
 async def async_endpoint_of(conn_id: str | None) -> Endpoint:
@@ -36,6 +46,44 @@ async def async_endpoint_of(conn_id: str | None) -> Endpoint:
     # Before Airflow 3.3.2, its asynchronous look-up masks secrets with a blocking call that can deadlock.
     async with _lookups(asyncio.get_running_loop()):
         return await asyncio.to_thread(endpoint_of, BaseHook, conn_id)
+
+
+def mended_endpoint_of(hook: BaseHook, conn_id: str | None, log: Log, stop: Callable[[], bool]) -> Endpoint:
+    """For a live stage, to which an unknown extra is an outage: it waits, unless it is told to ``stop``."""
+    outage = _Outage(log)
+    while True:
+        try:
+            return endpoint_of(hook, conn_id)
+        except UnknownExtra as error:
+            if stop():
+                raise
+            until = time.monotonic() + outage.pause(error)
+            while not stop() and time.monotonic() < until:
+                time.sleep(0.2)
+
+
+async def async_mended_endpoint_of(conn_id: str | None, log: Log) -> Endpoint:
+    outage = _Outage(log)
+    while True:
+        try:
+            return await async_endpoint_of(conn_id)
+        except UnknownExtra as error:
+            await asyncio.sleep(outage.pause(error))
+
+
+class _Outage:
+    def __init__(self, log: Log) -> None:
+        self._log, self._began, self._said = log, time.monotonic(), ""
+
+    def pause(self, error: UnknownExtra) -> float:
+        """The seconds until the connection is read again. Raises ``error`` once it has lasted too long."""
+        lasted, limit = time.monotonic() - self._began, error.outage_limit
+        if lasted >= limit:
+            raise error
+        if self._said != str(error):
+            self._said = str(error)
+            self._log.warning("%s Waiting for up to %g s for it to be mended; the jobs are unaffected.", error, limit)
+        return min(max(lasted / 4, 1), _LONGEST_PAUSE)
 
 
 @functools.lru_cache(maxsize=1)

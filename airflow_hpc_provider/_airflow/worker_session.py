@@ -13,7 +13,7 @@ from airflow.sdk import conf
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 
 from airflow_hpc_provider._airflow import defer_race, detached_cancel, portal
-from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
+from airflow_hpc_provider._airflow.connections import mended_endpoint_of, storage_at
 from airflow_hpc_provider._airflow.ledger_backup import BackedUpStore
 from airflow_hpc_provider._airflow.lineage import Lineage
 from airflow_hpc_provider._airflow.observer import TaskObserver
@@ -202,7 +202,8 @@ class WorkerSession:
         if (ledger.scheduler, ledger.conn_id) != (hook.conn_type, hook.conn_id):
             hook = BaseHpcHook._class_for(ledger.scheduler)(ledger.conn_id)
         try:
-            self._endpoint = endpoint_of(hook, hook.conn_id)
+            waits = bool(live_slots(ledger)) or not self._first
+            self._endpoint = mended_endpoint_of(hook, hook.conn_id, self._log, lambda: self._interrupted or not waits)
             watcher = Watcher(hook.scheduler_class(self._endpoint))
         except Exception as error:
             if not live_slots(ledger):

@@ -15,7 +15,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from airflow_hpc_provider._airflow import defer_race, ledger_backup
 from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
-from airflow_hpc_provider._airflow.connections import async_endpoint_of
+from airflow_hpc_provider._airflow.connections import async_endpoint_of, async_mended_endpoint_of
 from airflow_hpc_provider._airflow.observer import TaskObserver
 from airflow_hpc_provider._core.engine.handover import event_of
 from airflow_hpc_provider._core.engine.progress import live_ids, live_slots
@@ -72,7 +72,7 @@ class BaseHpcTrigger(BaseTrigger):
     async def _await_event(self, ledger: Ledger) -> TriggerEvent:
         tokens = {submission.token for submission in ledger.watched()}
         deadline, error = ledger.current.deadline, None
-        self._endpoint = await async_endpoint_of(ledger.conn_id)
+        self._endpoint = await async_mended_endpoint_of(ledger.conn_id, self.log)
         observer = self._observer = TaskObserver(ledger, self.log)
         try:
             async with asyncio.timeout(deadline and deadline - time.time()):
@@ -180,6 +180,7 @@ class BaseHpcTrigger(BaseTrigger):
         """Nothing else of ours may ever run for this task, so an outage is waited out here too."""
         began, observer = time.time(), self._observer or TaskObserver(ledger, self.log)
         observer.outlive_task()
+        self._endpoint = self._endpoint or await async_mended_endpoint_of(ledger.conn_id, self.log)
         while True:
             await self._reread_connection(ledger)
             async with self._watcher(ledger) as watcher:

@@ -60,7 +60,7 @@ def test_a_stage_runs_through_a_jump_host_on_a_tcsh_site_without_sftp(make_hook,
         make_noisy(cluster.sshd.home)
         shutil.copy(cluster.sshd.folder / "user_key.pub", jump.folder)
         for count, kind in enumerate(("ssh", "openssh"), 1):
-            extras = {"transport": kind, "proxy_jump": address(jump), "known_hosts": trust(dot_ssh, jump)}
+            extras = {"transport": kind, "jump_host": address(jump), "known_hosts": trust(dot_ssh, jump)}
             hook = make_hook(SlurmHook, cluster.connection(**QUICK, **extras))
             job = {"command": "cp in out", "inputs": [{"text": AWKWARD, "path": "in"}], "outputs": ["out"]}
 
@@ -73,7 +73,7 @@ def test_two_jump_hosts_may_have_keys_of_their_own(kind, sshd, dot_ssh):
         (dot_ssh / "config").write_text(f"IdentityFile {first.key_file}\nIdentityFile {second.key_file}\n")
         route = f"{address(first)}, {address(second)}"
 
-        assert works(sshd.connection(transport=kind, proxy_jump=route, known_hosts=trust(dot_ssh, first, second)))
+        assert works(sshd.connection(transport=kind, jump_host=route, known_hosts=trust(dot_ssh, first, second)))
         assert (first.logins(), second.logins(), sshd.logins()) == (1, 1, 1)
 
 
@@ -91,7 +91,7 @@ def test_an_alias_and_its_jump_host_come_from_the_users_config(kind, sshd, dot_s
 
 def test_a_jump_host_is_checked_like_any_other(kind, sshd, dot_ssh):
     with Sshd() as jump:
-        extras = {"transport": kind, "proxy_jump": address(jump)}
+        extras = {"transport": kind, "jump_host": address(jump)}
         with pytest.raises(AccessDenied, match=r"host key of .*jump host"):
             works(sshd.connection(**extras, known_hosts=trust(dot_ssh)))
         with pytest.raises(AccessDenied, match="rejected the login"):
@@ -152,7 +152,7 @@ def test_a_host_that_is_down_is_an_outage(kind, sshd):
 @pytest.mark.parametrize(
     ("extras", "message"),
     [
-        ({"proxy_jump": "gate and more"}, r"proxy_jump: write each jump host as \[user@\]host"),
+        ({"jump_host": "gate and more"}, r"jump_host: write each jump host as \[user@\]host"),
         ({"host_key": "SHA256:a-fingerprint"}, "host_key: is not a public key"),
         ({"transport": "telnet"}, "'ssh', 'openssh' or 'local'"),
         ({"transport": "openssh", "private_key": "secret"}, "cannot use the password, private_key"),

@@ -73,7 +73,7 @@ def test_a_jump_host_passes_over_missing_files_too(kind, configure, dot_ssh, nam
             f"Host gate\nPort {jump.port}\nIdentityFile {jump.key_file}\n"
             f"Host cluster\n{'ProxyJump gate' if named_by == 'config' else ''}"
         )
-        extras = {"proxy_jump": "gate", "key_file": str(dot_ssh / "key")} if named_by == "connection" else {}
+        extras = {"jump_host": "gate", "key_file": str(dot_ssh / "key")} if named_by == "connection" else {}
         assert works(cluster(kind, **extras))
         assert jump.logins() == 1
 

@@ -1,6 +1,6 @@
 """The errors that steer the engine, beside the public ones."""
 
-from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
 
 
 class UnreadableReply(ClusterUnreachable):
@@ -13,6 +13,14 @@ class AccessDenied(ClusterUnreachable):
 
 class UnknownHost(ClusterUnreachable):
     """The host's name does not resolve: a typo at first contact, an outage afterwards."""
+
+
+class UnknownExtra(InvalidStage):
+    """A connection has an extra that nothing reads. A live stage waits for it to be mended, as in an outage."""
+
+    def __init__(self, message: str, outage_limit: float = 0) -> None:
+        super().__init__(message)
+        self.outage_limit = outage_limit
 
 
 class StageGone(HpcError):

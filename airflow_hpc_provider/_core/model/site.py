@@ -22,7 +22,7 @@ FromJson = BeforeValidator(_from_json)
 
 
 class Settings(BaseModel):
-    """Some of a connection's extras. The others are ignored: they belong to another part, or provider."""
+    """Some of a connection's extras. The others belong to another part; ``registry`` knows them all."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True, defer_build=True)
 

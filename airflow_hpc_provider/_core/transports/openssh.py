@@ -138,8 +138,8 @@ class OpenSshTransport(Transport):
 
     def _login_options(self) -> Iterator[str]:
         settings = self._settings
-        if settings.proxy_jump:
-            yield f"-oProxyJump={settings.proxy_jump}"
+        if settings.jump_host:
+            yield f"-oProxyJump={settings.jump_host}"
         if settings.key_file:
             yield "-oIdentitiesOnly=yes"
         if settings.host_key:

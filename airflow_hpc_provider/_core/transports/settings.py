@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import re
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, AliasChoices, Field
 
@@ -23,9 +23,9 @@ class Hop(NamedTuple):
     login: str | None
 
 
-def hops(proxy_jump: str | None) -> list[Hop]:
+def hops(jump_host: str | None) -> list[Hop]:
     found = []
-    for text in proxy_jump.split(",") if proxy_jump else ():
+    for text in jump_host.split(",") if jump_host else ():
         match = _HOP.fullmatch(text)
         if not match:
             raise ValueError("write each jump host as [user@]host[:port], with commas between them")
@@ -72,6 +72,8 @@ class SshSettings(TransportSettings):
         format="password",
         names=["passphrase", "private_key_passphrase"],
     )
+    #: The SSH provider's limit on a whole command, which ours do not have.
+    cmd_timeout: Any = None
     look_for_keys: bool = True
     host_key: Annotated[str, AfterValidator(_host_key)] | None = shown(
         None, "Host key", "The login node's public key. Default: look in ~/.ssh/known_hosts"
@@ -86,9 +88,7 @@ class SshSettings(TransportSettings):
     disabled_algorithms: Annotated[dict[str, list[Line]], FromJson] = Field(default_factory=dict)
     conn_timeout: Seconds = Field(30, validation_alias=AliasChoices("conn_timeout", "timeout"))
     keepalive_interval: Annotated[float, Field(ge=0)] = 15
-    proxy_jump: Annotated[str, AfterValidator(_jumps)] | None = shown(
-        None, "Jump host", "[user@]host[:port]", names=["proxy_jump", "jump_host"]
-    )
+    jump_host: Annotated[str, AfterValidator(_jumps)] | None = shown(None, "Jump host", "[user@]host[:port]")
 
     @property
     def trusts_any_host(self) -> bool:

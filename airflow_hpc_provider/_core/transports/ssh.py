@@ -104,7 +104,7 @@ class SshTransport(Transport):
     def _route(self) -> list[tuple[Hop, SshSettings]]:
         """The connection's keys and host checks are not for the jump hosts that only the config names."""
         settings, last = self._settings, Hop(self.where, self._endpoint.port, self._endpoint.login)
-        route = [(hop, settings) for hop in (*hops(settings.proxy_jump), last)]
+        route = [(hop, settings) for hop in (*hops(settings.jump_host), last)]
         plain = SshSettings(**settings.model_dump(include={"passphrase", "conn_timeout", "keepalive_interval"}))
         while earlier := UserConfig(route[0][0]).jump_hosts():
             route[:0] = ((hop, plain) for hop in earlier)

@@ -77,5 +77,5 @@ def test_job_page_has_a_default():
 def test_form_and_docs_cover_every_setting():
     page = (EXAMPLES.parent / "docs/schedulers/bohrium.md").read_text()
     (form,) = (each for each in get_provider_info()["connection-types"] if each["connection-type"] == "bohrium")
-    assert set(form["conn-fields"]) == {*BohriumSettings.model_fields, *Site.model_fields, "app_secret"} - {"app_key"}
+    assert set(form["conn-fields"]) == {*BohriumSettings.model_fields, *Site.model_fields}
     assert [name for name in (*BohriumSettings.model_fields, *Options.model_fields) if f"`{name}`" not in page] == []

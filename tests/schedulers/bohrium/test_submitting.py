@@ -145,7 +145,7 @@ def test_no_credential_reaches_a_log_the_ledger_or_a_result(bohrium, hook_with, 
     caplog.set_level(logging.DEBUG, "httpx")
     bohrium.app_key = "app-0123456789"
     monkeypatch.setattr(BohriumHook, "log", logging.getLogger("hook"))
-    hook = hook_with(app_key=bohrium.app_key)
+    hook = hook_with(app_secret=bohrium.app_key)
     fail_once(bohrium.api, "add", Failure(f"key {bohrium.access_key} of {bohrium.app_key} may not"))
     result = hook.run_stage("s", [Job(command="true", env={"PASSWORD": "hunter2"})] * 2, FAST)
     assert "key *** of *** may not" in result.error_message

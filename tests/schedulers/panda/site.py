@@ -38,7 +38,7 @@ class PandaSite(Site):
 
     def connection(self, user="alice", **extras):
         grid = self.grid
-        by_file = {"token_file", "proxy_file"} & extras.keys()
+        by_file = {"oidc_file", "x509_file"} & extras.keys()
         return {
             "conn_type": "panda",
             "host": grid.url,

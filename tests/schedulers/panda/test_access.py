@@ -28,7 +28,7 @@ assert not {"idds", "pandaclient"} & {name.partition(".")[0] for name in sys.mod
 
 def test_a_token_and_a_proxy_work_side_by_side(connect, grid):
     alice = connect("alice", idds_url=grid.idds_url)
-    bob = connect("bob", proxy_file=str(grid.proxy("bob")), ca_path=str(grid.ca_dir))
+    bob = connect("bob", x509_file=str(grid.proxy("bob")), ca_path=str(grid.ca_dir))
     stages = [(hook, hook.submit_stage("s", [Job(command="true")], FAST)) for hook in (alice, bob)]
     assert [finish(hook, stage_id).success for hook, stage_id in stages] == [True, True]
     assert [(each["user"], each["name"].split(".")[1]) for each in grid.requests()] == [("alice",) * 2, ("bob",) * 2]
@@ -36,7 +36,7 @@ def test_a_token_and_a_proxy_work_side_by_side(connect, grid):
 
 def test_renewed_credentials_are_picked_up(connect, grid, tmp_path):
     token, proxy = tmp_path / "token", tmp_path / "proxy"
-    hooks = connect(token_file=str(token)), connect(proxy_file=str(proxy))
+    hooks = connect(oidc_file=str(token)), connect(x509_file=str(proxy))
     for user, lifetime in (("alice", 3600), ("bob", 7200)):
         token.write_text(grid.token(user) + "\n")
         proxy.write_bytes(grid.proxy(user, lifetime=lifetime).read_bytes())
@@ -53,16 +53,16 @@ def test_bad_access_fails_at_once_and_says_why(site, make_hook, grid):
         (site.connection(vo="other"), "denied access"),
         (site.connection(ca_path=None), "not trusted"),
         (good | {"host": grid.url.replace("127.0.0.1", "localhost")}, "not trusted"),
-        (site.connection(proxy_file=str(grid.proxy(lifetime=-60))), "expired"),
-        (site.connection(proxy_file="/absent"), "cannot be read"),
-        (site.connection(proxy_file=str(grid.ca_file)), "not a proxy"),
+        (site.connection(x509_file=str(grid.proxy(lifetime=-60))), "expired"),
+        (site.connection(x509_file="/absent"), "cannot be read"),
+        (site.connection(x509_file=str(grid.ca_file)), "not a proxy"),
     ]
     for connection, expected in cases:
         with pytest.raises(ClusterUnreachable, match=expected) as caught:
             make_hook(site.hook_class, connection).submit_stage("s", [Job(command="true")])
         assert not JWT.search(str(caught.value))
     assert not grid.calls()
-    stranger = make_hook(site.hook_class, site.connection(proxy_file=str(grid.proxy(trusted=False))))
+    stranger = make_hook(site.hook_class, site.connection(x509_file=str(grid.proxy(trusted=False))))
     assert not stranger.test_connection()[0]
 
 

@@ -119,10 +119,10 @@ class Api:
         key = access_key_of(endpoint)
         # The older host is not known to accept the Bearer header alone.
         headers = {"Authorization": f"Bearer {key}", "accessKey": key}
-        if settings.app_key:
-            headers["x-app-key"] = settings.app_key
+        if settings.app_secret:
+            headers["x-app-key"] = settings.app_secret
         self.http = Http(
-            timeout=settings.request_timeout, headers=headers, secrets=(key, settings.app_key), remedy=_REMEDY
+            timeout=settings.request_timeout, headers=headers, secrets=(key, settings.app_secret), remedy=_REMEDY
         )
 
     async def user(self) -> str:

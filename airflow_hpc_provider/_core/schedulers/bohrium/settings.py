@@ -58,9 +58,7 @@ class BohriumSettings(Settings):
 
     api_version: Literal["v1", "v4"] | None = shown(None, "API version", "Default: v1 on openapi.dp.tech, else v4")
     sandbox: bool = shown(False, "Sandbox", "Use the sandbox's job routes")
-    app_key: Annotated[str, AfterValidator(_key)] | None = shown(
-        None, "App key", "For an app", format="password", names=["app_key", "app_secret"]
-    )
+    app_secret: Annotated[str, AfterValidator(_key)] | None = shown(None, "App key", "For an app", format="password")
     storage_url: _Url = shown("https://tiefblue.dp.tech", "Storage host", "For when Bohrium names none")
     request_timeout: Seconds = shown(60, "Request timeout", "Seconds of silence that end a request")
     parallel_requests: Annotated[int, Field(ge=1, le=64)] = shown(8, "Parallel requests", "For one stage")

@@ -45,15 +45,15 @@ class Credentials:
 def read_credentials(connection: Connection) -> Credentials:
     """Blocks."""
     extras, token = connection.extras, connection.token
-    if extras.token_file:
-        token = _read(extras.token_file, "oidc_file").decode(errors="replace").strip()
+    if extras.oidc_file:
+        token = _read(extras.oidc_file, "oidc_file").decode(errors="replace").strip()
     if token is not None and not re.fullmatch(r"[\w.~+/=-]+", token, re.ASCII):
         raise AccessDenied("The connection's token is not a bare OIDC token. Give the ID token alone, with no JSON.")
     trusted = Path(extras.ca_path or os.environ.get("X509_CERT_DIR") or _GRID_AUTHORITIES).expanduser().absolute()
     return Credentials(
         token=token,
-        proxy=extras.proxy_file and str(Path(extras.proxy_file).expanduser().absolute()),
-        proxy_expiry=_expiry(extras.proxy_file) if extras.proxy_file else None,
+        proxy=extras.x509_file and str(Path(extras.x509_file).expanduser().absolute()),
+        proxy_expiry=_expiry(extras.x509_file) if extras.x509_file else None,
         ca_file=str(trusted) if extras.ca_path and not trusted.is_dir() else None,
         ca_dir=str(trusted) if trusted.is_dir() else None,
     )

@@ -71,18 +71,17 @@ class Options(_Shared, Strict):
 class PandaSettings(_Shared, Settings):
     vo: Line | None = shown(None, "VO", "What PANDA_AUTH_VO would be. Needed with a token")
     task_vo: Line | None = shown(None, "Task VO", "The tasks' own VO. Default wlcg")
-    token_file: Line | None = shown(
-        None, "Token file", "Instead of a token: the path of one that is kept fresh", names=["token_file", "oidc_file"]
-    )
-    proxy_file: Line | None = shown(
-        None, "X.509 proxy", "Instead of a token: the path of a proxy", names=["proxy_file", "x509_file"]
-    )
+    oidc_file: Line | None = shown(None, "Token file", "Instead of a token: the path of one that is kept fresh")
+    x509_file: Line | None = shown(None, "X.509 proxy", "Instead of a token: the path of a proxy")
     ca_path: Line | None = shown(None, "Authorities", "A PEM file or folder. Default: /etc/grid-security/certificates")
     cache_url: Line | None = shown(None, "Sandbox cache", "What PANDACACHE_URL would be. Default: the PanDA server")
     idds_url: Line | None = shown(None, "iDDS server", "What IDDS_HOST would be. Default: the one that PanDA relays to")
     queue: Line | None = shown(None, "Queue", "The PanDA queue, for jobs that set no resources.queue")
     command_jobs: Literal["grid", "local"] = shown("grid", "Command jobs", "local runs them on the worker")
     request_timeout: Seconds = shown(120, "Request timeout", "Seconds to wait for each reply")
+    # For command jobs that run on the worker, as on a ``local`` connection.
+    work_dir: Line | None = None
+    cpus: PositiveInt | None = None
 
 
 class Connection:
@@ -98,10 +97,10 @@ class Connection:
         self.url = _server_url(endpoint.host, endpoint.port, what)
         self.cache_url = _server_url(extras.cache_url, None, what) if extras.cache_url else self.url
         self.host = urlsplit(self.url).netloc
-        given = [self.token, extras.token_file, extras.proxy_file]
+        given = [self.token, extras.oidc_file, extras.x509_file]
         if sum(each is not None for each in given) != 1:
             raise InvalidStage(f"{what} needs exactly one of: an OIDC token as its password, oidc_file, x509_file.")
-        if not extras.proxy_file and not extras.vo:
+        if not extras.x509_file and not extras.vo:
             raise InvalidStage(f"{what} has a token but no vo. Set it to what PANDA_AUTH_VO would be.")
         self._defaults = extras.model_dump(include=set(_Shared.model_fields), exclude_defaults=True)
 
