@@ -55,10 +55,14 @@ def record(site, target):
             archive.addfile(member, io.BytesIO(content))
 
 
-if __name__ == "__main__":
+def rename_host():
     if Path("/proc/self/ns/uts").readlink() == Path(f"/proc/{os.getppid()}/ns/uts").readlink():
         sys.exit("This would rename the machine. Run it directly under `unshare --uts`.")
     socket.sethostname("localhost")
+
+
+if __name__ == "__main__":
+    rename_host()
     for name in sys.argv[2:] or SITES:
         with contextlib.ExitStack() as stack:
             site = SITES[name](Path(stack.enter_context(tempfile.TemporaryDirectory()), "site"))
