@@ -1,6 +1,7 @@
 """A job's ``job_context``: an object of the hook's caller, which is told how the job has ended."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from airflow_hpc_provider._airflow.xcom import details_of
@@ -8,15 +9,46 @@ from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.models.results import JobStatus
 
 _Answer = TypeVar("_Answer")
+_Jobs = Sequence[Mapping[str, Any]]
 
 # By stage and job name. Not on the hook, which users copy and pickle.
 _waiting: dict[str, dict[str, Any]] = {}
 
 
-def taken_from(stage_id: str, jobs: Sequence[Mapping[str, Any]], first: int = 0) -> Sequence[Mapping[str, Any]]:
-    """The jobs without their contexts. What is no list of jobs is left for validation to explain."""
+@contextlib.contextmanager
+def taken_from(
+    stage_id: str, jobs: _Jobs, first: int = 0, names: Callable[[], Container[str]] = tuple
+) -> Iterator[_Jobs]:
+    """The jobs without their contexts, for the block to add to the stage, whose jobs have these ``names``."""
+    plain, contexts = _split(jobs, first)
+    if not contexts:
+        yield plain
+        return
+    # A job that repeats a name is about to be refused.
+    taken, waiting = names(), _waiting.setdefault(stage_id, {})
+    new = {name: context for name, context in contexts.items() if name not in taken and name not in waiting}
+    waiting.update(new)
+    try:
+        yield plain
+    except BaseException:
+        added = names()
+        for name in new:
+            if name not in added:
+                waiting.pop(name, None)
+        if not waiting:
+            _waiting.pop(stage_id, None)
+        raise
+
+
+def left_out(jobs: _Jobs) -> _Jobs:
+    """For jobs that will never end."""
+    return _split(jobs, 0)[0]
+
+
+def _split(jobs: _Jobs, first: int) -> tuple[_Jobs, dict[str, Any]]:
+    """What is no list of jobs is left for validation to explain."""
     if not isinstance(jobs, Sequence) or not any(isinstance(job, Mapping) and "job_context" in job for job in jobs):
-        return jobs
+        return jobs, {}
     plain, contexts = list(jobs), {}
     for index, job in enumerate(jobs):
         if isinstance(job, Mapping) and (context := job.get("job_context")) is not None:
@@ -24,16 +56,7 @@ def taken_from(stage_id: str, jobs: Sequence[Mapping[str, Any]], first: int = 0)
             if not callable(getattr(context, "xcom_push", None)):
                 raise InvalidStage(f"The job_context of job {name!r} needs a method xcom_push(key, value).")
             plain[index], contexts[name] = {**job, "name": name, "job_context": None}, context
-    if contexts:
-        _waiting.setdefault(stage_id, {}).update(contexts)
-    return plain
-
-
-def left_out(jobs: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
-    """For jobs that will never end."""
-    plain = taken_from("", jobs)
-    _waiting.pop("", None)
-    return plain
+    return plain, contexts
 
 
 def tell(stage_id: str, answer: _Answer) -> _Answer:

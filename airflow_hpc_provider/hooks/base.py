@@ -131,7 +131,12 @@ class BaseHpcHook(BaseHook):
 
     def add_jobs(self, stage_id: str, jobs: _Jobs) -> None:
         """Submit more jobs in a stage, also one that has ended. They may come after those that it has."""
-        self._with_stage(stage_id, lambda stage: stage.add(job_contexts.taken_from(stage_id, jobs, len(stage.jobs))))
+
+        async def add(stage: SharedStage) -> None:
+            with job_contexts.taken_from(stage_id, jobs, len(stage.jobs), lambda: stage.roster.named) as plain:
+                await stage.add(plain)
+
+        self._with_stage(stage_id, add)
 
     def as_completed(self, *stage_ids: str, timeout: float | None = None) -> Iterator[JobStatus]:
         """Drive these stages, and yield each job once, when its verdict is final. A timeout cancels nothing."""
@@ -260,13 +265,13 @@ class BaseHpcHook(BaseHook):
     ) -> None:
         if jobs is not None and jobs_from is not None:
             raise InvalidStage("Give either jobs or jobs_from, not both.")
-        jobs = job_contexts.taken_from(stage_id, jobs)
-        if isinstance(jobs, list | tuple) and len(jobs) > MAX_JOBS:
-            jobs_from = jobs.__iter__
         defaults = {"working_dir": working_dir} if working_dir else None
-        declaration = Declaration(jobs, defaults, policy, propose=propose, jobs_from=jobs_from)
         folder = str(working_dir) if working_dir else None
-        await self._stages.submit(stage_id, name, declaration, storage_at(Path.cwd()), folder)
+        with job_contexts.taken_from(stage_id, jobs) as plain:
+            if isinstance(plain, list | tuple) and len(plain) > MAX_JOBS:
+                jobs_from = plain.__iter__
+            declaration = Declaration(plain, defaults, policy, propose=propose, jobs_from=jobs_from)
+            await self._stages.submit(stage_id, name, declaration, storage_at(Path.cwd()), folder)
 
     def _with_stage(self, stage_id: str, work: Callable[[SharedStage], Awaitable[_Result]]) -> _Result:
         stages = self._stages

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from airflow_hpc_provider.testing._airflow_client import Run
 from tests.conftest import QUICK
 
 DAG = """
@@ -21,7 +22,7 @@ def double(x):
     return 2 * x
 
 
-with DAG("decorated") as dag:
+with DAG("decorated", params={"n": 3}) as dag:
     slurm = task.slurm(conn_id="decorated", job_defaults=Job(resources=Resources(walltime=timedelta(minutes=5))))
 
     @slurm
@@ -40,6 +41,17 @@ with DAG("decorated") as dag:
     def fail():
         raise KeyError("on the node")
 
+    @slurm
+    def filled(x, map_index, params, run_id=None, logical_date=None, ds=None, prev_end_date_success=None):
+        return [map_index, params, run_id, logical_date.timestamp(), ds, prev_end_date_success]
+
+    @slurm
+    def needy(ti=None):
+        return ti
+
+    filled.expand(x=[0])
+    needy()
+    needy.override(task_id="given")(ti="mine")
     total(add.partial(y=spread(1, "{{ dag.dag_id }}", None, 5, extra={"a": []})["got"]).expand(x=[10, 20]))
     fail()
     SlurmOperator.partial(task_id="partial", conn_id="decorated", job_defaults=Job(function=double)).expand(
@@ -64,16 +76,21 @@ print(json.dumps(DagSerialization.to_dict(dag), sort_keys=True))
 def test_arguments_and_results_pass_as_for_any_task(airflow, slurm):
     airflow.add_connection("decorated", slurm.connection(**QUICK))
     airflow.write_dag("decorated.py", DAG)
-    run = airflow.trigger("decorated")
+    airflow.wait_for_dag("decorated")
+    run = Run("decorated", "dated")
+    airflow.api("POST", "/dags/decorated/dagRuns", {"dag_run_id": "dated", "logical_date": "2024-02-01T03:04:05Z"})
     airflow.wait_for_run(run, timeout=600)
 
     failed = {task["task_id"]: task["map_index"] for task in airflow.tasks(run) if task["state"] == "failed"}
-    assert list(failed) == ["fail"], [airflow.log(run, *each)[-2000:] for each in failed.items()]
+    assert sorted(failed) == ["fail", "needy"], [airflow.log(run, *each)[-2000:] for each in failed.items()]
     spread = airflow.xcoms(run, "spread")
     assert spread["got"] == spread["return_value"]["got"] == [1, "decorated", [None, 5], 3, {"extra": {"a": []}}]
     assert (spread["objectives"], spread["stage_result"]["success"]) == ("mine", True)
     assert airflow.xcom(run, "total") == 32
     assert [airflow.xcom(run, task, "objectives", 0) for task in ("partial", "expand")] == [8, 10]
+    assert airflow.xcom(run, "filled", "return_value", 0) == [0, {"n": 3}, "dated", 1706756645, "2024-02-01", None]
+    assert airflow.xcom(run, "given") == "mine"
+    assert "needy() takes ti, a part of Airflow's context" in airflow.log(run, "needy")
     assert "raise KeyError" in airflow.log(run, "fail")
     assert "KeyError: 'on the node'" in airflow.xcom(run, "fail", "stage_result")["error_message"]
 

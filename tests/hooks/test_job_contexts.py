@@ -48,3 +48,16 @@ def test_bad_ids_and_contexts_are_refused(hook, fields, said):
 def test_a_task_refuses_a_context():
     with pytest.raises(InvalidStage, match="only for a hook"):
         job_specs([Job(command="true", job_context=Context())])
+
+
+def test_a_refused_add_jobs_changes_no_context(hook, trace):
+    first, refused = Context(), Context()
+    jobs = [Job(name="a", command=trace.wait, job_context=first), Job(name="b", command="true")]
+    stage_id = hook.submit_stage("s", jobs, FAST)
+    with pytest.raises(InvalidStage, match="used 2 times"):
+        hook.add_jobs(stage_id, [Job(name=name, command="true", job_context=refused) for name in "abc"])
+    hook.add_jobs(stage_id, [Job(name="c", command="true")])
+    trace.go()
+    finish(hook, stage_id)
+
+    assert ([key for key, _ in first], refused) == (["objectives", "results_details"], [])

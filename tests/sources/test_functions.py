@@ -26,7 +26,7 @@ def describe(point: dict[str, Path], scale: int | None = 2) -> list[str]:
 def numbers():
     import numpy as np
 
-    return {"array": np.eye(2, dtype="f4"), np.int64(3): np.bool_(True), "odd": [np.nan, -np.inf, np.float32("inf")]}
+    return {"array": np.eye(2, dtype="f4"), np.str_(3): np.bool_(True), "odd": [np.nan, -np.inf, np.float32("inf")]}
 
 
 async def factorial(n):

@@ -1,6 +1,7 @@
 """Existing scripts, on real Slurm."""
 
 import codecs
+import re
 
 import pytest
 
@@ -139,3 +140,16 @@ def test_a_script_that_cannot_run_is_refused_before_anything_is_submitted(slurm,
     with pytest.raises(InvalidStage, match=message):
         hook.run_stage("refused", [{"command": "true"}, job])
     assert not slurm.faults.calls("sbatch")
+
+
+@pytest.mark.parametrize(
+    ("line", "said"), [("#SBATCH\xa0-c 1", "Line 2 .*no-break space"), ("#SBATCH c 1", "directive")]
+)
+def test_a_directive_that_slurm_cannot_read_is_refused_at_once(slurm, hook, tmp_path, line, said):
+    (tmp_path / "job.sh").write_text(f"#!/bin/bash\n{line}\ntrue\n")
+    try:
+        message = hook.run_stage("pasted", [{"script": "job.sh"}]).error_message
+    except InvalidStage as refusal:
+        message = str(refusal)
+    assert re.search(said, message)
+    assert len(slurm.faults.calls("sbatch")) <= 1

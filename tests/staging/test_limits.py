@@ -62,7 +62,7 @@ def test_what_a_job_writes_fails_at_most_that_job(hook_with, tmp_path):
         job("touch __var", "*"),
         job("seq -f %0200g 6000 | xargs touch", "*"),
         {"command": "{ echo [; printf '1e15,%.0s' {1..100000}; echo 1]; } > $HPC_OBJECTIVES"},
-        job("{ printf '%020000d\\n' 0; seq 100; } > out", format="csv"),
+        job("{ printf 'x%019999d\\n' 0; seq 100; } > out", format="csv"),
         job(r"printf '\x83e\x83X\x83g' > out", encoding="shift_jis"),
         {"name": "unnamed", "command": r"""printf '{"el":"\xcc\xfa"}' > $HPC_OBJECTIVES"""},
         job("""printf %s "$(printf '\\xff%.0s' {1..99})" | xargs touch""", "*", download_to=tmp_path),
@@ -85,7 +85,7 @@ def test_what_a_job_writes_fails_at_most_that_job(hook_with, tmp_path):
 
 
 def test_a_stages_parsed_values_keep_to_its_limit_and_the_largest_give_way(hook_with):
-    command = "for n in {101..180}; do { printf '%02000d\\n' 0; seq $((n > 110 ? 120 : 100)); } > $n; done"
+    command = "for n in {101..180}; do { printf 'x%01999d\\n' 0; seq $((n > 110 ? 120 : 100)); } > $n; done"
     (job,) = (
         hook_with().run_stage("wide", [{"command": command, "outputs": {"path": "*", "format": "csv"}}]).job_statuses
     )

@@ -103,7 +103,8 @@ def test_a_table_comes_back_as_it_was_written_or_is_refused_as_ambiguous(data, s
         outcome = parse(file.getvalue(), "csv")
     except Unusable as error:
         outcome = str(error)
-    assert outcome == rows or str(outcome).startswith("could be separated by")
+    doubts = ("could be separated by", "has only numbers", "has a title or a header")
+    assert outcome == rows or (quoting != csv.QUOTE_ALL and str(outcome).startswith(doubts))
 
 
 @pytest.mark.parametrize("format_", ["json", "yaml", "csv", None])

@@ -5,6 +5,7 @@ import gc
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from airflow_hpc_provider._core.model import text_limits
 from airflow_hpc_provider._core.model.specs import PAYLOAD_FIELDS, JobSpec, ResourcesSpec, as_list
 from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider.exceptions import InvalidStage
@@ -25,13 +26,19 @@ def job_specs(jobs: object, *defaults: object, first: int = 0, limit: int = MAX_
     require_stage_size(first + len(jobs), limit)
     base = merged_defaults(*defaults)
     shared = validated(ResourcesSpec, base.get("resources") or {}, "resources in job_defaults")
-    specs = []
+    specs, text = [], 0
     with without_collecting():
         for index, job in enumerate(jobs, first):
             fields = _layered(base, _mapping(job, f"Job {index}"))
             if "resources" not in job:
                 fields["resources"] = shared
-            specs.append(validated(JobSpec, fields, f"Job {fields.get('name') or f'job_{index}'!r}"))
+            title, params = f"Job {fields.get('name') or f'job_{index}'!r}", fields.get("params")
+            # Validation would turn a number into text.
+            if params and isinstance(params, Mapping) and not all(isinstance(key, str) for key in params):
+                raise InvalidStage(f"{title} is invalid: params has a key that is not text. Name each one.")
+            specs.append(validated(JobSpec, fields, title))
+            text += text_limits.checked_size(specs[-1], title)
+            text_limits.require_room(text)
     return specs
 
 

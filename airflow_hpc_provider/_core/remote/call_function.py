@@ -3,11 +3,15 @@
     call_function.py NAME SOURCE_FILE SOURCE_DIR
 
 NAME is ``module:name`` for a function to import, or else the name of the one that SOURCE_FILE defines.
+The function may start ``sys.argv`` again, as distributed trainers do.
+Such a process makes the same call, and gives no value.
 """
 
 import base64
 import codecs
+import collections.abc
 import contextlib
+import datetime
 import functools
 import importlib
 import importlib.machinery
@@ -16,6 +20,7 @@ import io
 import json
 import os
 import pickle
+import re
 import sys
 import traceback
 import types
@@ -23,6 +28,11 @@ from typing import Any, Dict, List
 
 #: Set if each param is a pickle, in base64.
 PICKLED = "HPC_PICKLED_PARAMS"
+#: Names the params that are moments in UTC, written as ``MOMENT``.
+MOMENTS = "HPC_MOMENT_PARAMS"
+MOMENT = "%Y-%m-%dT%H:%M:%S.%f+00:00"
+# What the job's first process tells those that it starts.
+_CALL = "HPC_FUNCTION_CALL"
 
 
 def load(name: str, source_file: str) -> Any:
@@ -61,25 +71,112 @@ def call(function: Any, params: Dict[str, Any]) -> Any:
     return result
 
 
-def plain(value: Any) -> Any:
-    """Turn NumPy values and their like into what JSON can hold, keys included."""
-    if value is None or isinstance(value, (str, int, float)):
+def plain(value: Any, is_argument: bool = False) -> Any:
+    """Turn NumPy values and their like into what JSON can hold. Raises ``TypeError`` if something would be lost.
+
+    Less is converted for an argument, since the function's code counts on its type.
+    """
+    if value is None or type(value) in (str, int, float, bool):
         return value
-    if isinstance(value, dict):
-        return {plain(key): plain(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple, set, frozenset)):
-        return [plain(item) for item in value]
-    for method in ("tolist", "isoformat", "__fspath__", "__float__"):
+    if isinstance(value, collections.abc.Mapping):
+        mapping = {_key(key, is_argument): plain(item, is_argument) for key, item in value.items()}
+        if len(mapping) < len(value):
+            raise TypeError("two keys of a dict are the same as text")
+        return mapping
+    converted = value if type(value) in (list, tuple) else _converted(value, is_argument)
+    if isinstance(converted, (list, tuple)):
+        return [plain(item, is_argument) for item in converted]
+    return converted if converted is value else plain(converted, is_argument)
+
+
+def _key(key: Any, is_argument: bool) -> str:
+    text = key if is_argument else plain(key)
+    if not isinstance(text, str):
+        raise TypeError(
+            "a dict has a key of type {}, which would turn into text; write str(key), or use a list of pairs".format(
+                type(key).__name__
+            )
+        )
+    return text
+
+
+def _converted(value: Any, is_argument: bool) -> Any:
+    """One step towards JSON."""
+    kind, numpy = type(value).__name__, sys.modules.get("numpy")
+    if isinstance(value, (datetime.date, datetime.time)):
+        return value.isoformat()
+    dtype = value.dtype if numpy and isinstance(value, (numpy.ndarray, numpy.generic)) else None
+    fields = getattr(value, "_fields", None) if isinstance(value, tuple) else getattr(dtype, "names", None)
+    if fields and is_argument:
+        raise TypeError("a {} would lose the names of its fields; use dicts".format(kind))
+    _refuse_labels(value)
+    if dtype is not None and (fields or dtype.kind in "mM") and isinstance(value, numpy.ndarray):  # type: ignore[union-attr]
+        # tolist() gives tuples for records, and bare integers for nanoseconds.
+        return list(value) if value.ndim else None if value[()] is value else value[()]
+    if fields:
+        return {name: value[at] for at, name in enumerate(fields)}
+    if dtype is not None and dtype.kind == "m":
+        raise TypeError('a timedelta64 would lose its unit; divide it by one, such as numpy.timedelta64(1, "s")')
+    if dtype is not None and dtype.kind == "M" and isinstance(value.item(), int):
+        return re.sub(r"\.0+$|(?<=\.\d{6})0+$", "", str(value))
+    if isinstance(value, (str, int, float, list, tuple)):
+        return value
+    if isinstance(value, (set, frozenset)) and not is_argument:
+        return list(value)
+    for method in ("tolist", "__fspath__") + (() if is_argument else ("isoformat", "__float__")):
         if hasattr(value, method) and not isinstance(value, complex):
             converted = getattr(value, method)()
             if type(converted) is not type(value):
-                return plain(converted)
-    raise TypeError("a {} is not JSON".format(type(value).__name__))
+                return converted
+    # The output of a mapped task is a lazy sequence.
+    if (
+        is_argument
+        and hasattr(value, "__getitem__")
+        and hasattr(value, "index")
+        and not isinstance(value, (bytes, bytearray))
+    ):
+        return list(value)
+    raise TypeError("a {} is not JSON".format(kind))
 
 
-def main(name: str, source_file: str, source_dir: str) -> int:
-    sys.path[:1] = [source_dir, os.getcwd()]
-    del sys.argv[1:]
+def _refuse_labels(value: Any) -> None:
+    """By the attributes of pint, astropy, unyt and Brian; and of pandas, xarray and PyTorch."""
+
+    def has(*names: str) -> bool:
+        found = (getattr(value, name, None) for name in names)
+        return any(each is not None and not inspect.isroutine(each) for each in found)
+
+    kind = type(value).__name__
+    # The unit of a date in pandas is only its precision.
+    is_time = hasattr(value, "isoformat") or getattr(getattr(value, "dtype", None), "kind", None) == "M"
+    if has("units", "unit", "dimensions") and not is_time:
+        raise TypeError("a {} would lose its unit; give the number and the unit apart".format(kind))
+    if has("axes", "dims", "columns") or any(each is not None for each in getattr(value, "names", None) or ()):
+        raise TypeError("a {} would lose its labels; use its to_dict(), or tolist() for the bare values".format(kind))
+
+
+def this_call(arguments: List[str]) -> Dict[str, Any]:
+    """Takes ours out of ``sys.argv``, which is the function's to parse."""
+    job: Dict[str, Any] = json.loads(os.environ.get(_CALL, "{}"))
+    # A job that this job submits may inherit the variable.
+    is_first = job.get("objectives") != os.environ["HPC_OBJECTIVES"]
+    if is_first:
+        job = {
+            "objectives": os.environ["HPC_OBJECTIVES"],
+            "arguments": arguments,
+            "folder": os.getcwd(),
+            "pickled": os.environ.pop(PICKLED, None),
+            "moments": os.environ.pop(MOMENTS, "").split(),
+        }
+        os.environ[_CALL] = json.dumps(job)
+    if arguments[:3] == job["arguments"]:
+        del sys.argv[1:4]
+    return dict(job, is_first=is_first)
+
+
+def main(job: Dict[str, Any]) -> int:
+    name, source_file, source_dir = job["arguments"]
+    sys.path[:1] = [source_dir, job["folder"]]
     # In the C locale of a batch job, Python 3.6 cannot print an accent.
     if codecs.lookup(sys.stdout.encoding).name == "ascii":
         sys.stdout = io.TextIOWrapper(sys.stdout.buffer, "utf-8", "backslashreplace", write_through=True)
@@ -88,8 +185,10 @@ def main(name: str, source_file: str, source_dir: str) -> int:
         params = json.load(file)
     try:
         sys.dont_write_bytecode = True
-        if os.environ.pop(PICKLED, None):
+        if job["pickled"]:
             params = {key: pickle.loads(base64.b64decode(value)) for key, value in params.items()}
+        for key in job["moments"]:
+            params[key] = datetime.datetime.strptime(params[key], MOMENT).replace(tzinfo=datetime.timezone.utc)
         result = call(load(name, source_file), params)
     except Exception as error:
         frames = error.__traceback__
@@ -97,7 +196,7 @@ def main(name: str, source_file: str, source_dir: str) -> int:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         return 1
-    if result is None:
+    if result is None or not job["is_first"]:
         return 0
     try:
         text = json.dumps(plain(result))
@@ -111,4 +210,4 @@ def main(name: str, source_file: str, source_dir: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(this_call(sys.argv[1:])))

@@ -4,12 +4,12 @@ import ast
 import inspect
 import json
 import re
-from datetime import date
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from airflow_hpc_provider._core.model.specs import MAX_PARAMS
 from airflow_hpc_provider._core.model.units import show_size
+from airflow_hpc_provider._core.remote.call_function import plain
 from airflow_hpc_provider._core.sources.definitions import FUNCTIONS, REMEDY, portable
 from airflow_hpc_provider._core.sources.excerpt import Excerpt
 from airflow_hpc_provider.exceptions import InvalidStage
@@ -48,7 +48,7 @@ def ship(function: object, source_dir: Path | None) -> Shipped:
 
 def encode_params(params: dict[str, Any]) -> str:
     try:
-        text = json.dumps(params, default=_plain) if params else "{}"
+        text = json.dumps(plain(params, is_argument=True)) if params else "{}"
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidStage(
             f"params must be JSON values: {error}. Pass anything else as a file, in inputs; or, to a function on "
@@ -57,19 +57,6 @@ def encode_params(params: dict[str, Any]) -> str:
     if len(text) > MAX_PARAMS:
         raise InvalidStage(f"params is larger than {show_size(MAX_PARAMS)}. Pass the bulk as a file, in inputs.")
     return text
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, date):
-        return value.isoformat()
-    if isinstance(value, PurePath):
-        return str(value)
-    # The output of a mapped task is a lazy sequence.
-    if hasattr(value, "__getitem__") and hasattr(value, "index") and not isinstance(value, bytes | bytearray):
-        return list(value)
-    raise TypeError(f"a {type(value).__name__} is not one")
 
 
 def _reference(function: Any, source_dir: Path) -> str | None:

@@ -3,6 +3,7 @@
 import itertools
 import re
 import shlex
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,7 +11,11 @@ from typing import NamedTuple
 from airflow_hpc_provider.exceptions import InvalidStage
 
 # One word of a directive: quotes and backslashes work as in a shell. Else a comment, or a quote that is never closed.
-_WORD = re.compile(r"""(?P<word>(?:[^\s"'#\\]|\\.|"(?:[^"\\]|\\.)*"|'[^']*'|(?<=\S)#)+)|#.*|(?P<open>["'])""")
+_WORD = re.compile(r"""(?P<word>(?:[^\s"'#\\]|\\.|"(?:[^"\\]|\\.)*"|'[^']*'|(?<=\S)#)+)|#.*|(?P<open>["'])""", re.ASCII)
+# What web pages and word processors put for a space or a hyphen. The surrogate is a no-break space in Windows-1252.
+_ODD_SPACE = re.compile(r"[^\S\x00-\x7f]|[\u200b-\u200f\u2060\ufeff]|(?<![^\x00-\x7f])\udca0")
+_ODD_DASH = re.compile(r"(?<![^\s-])[\u2010-\u2015\u2212]")
+_QUOTED_OR_COMMENT = re.compile(r""""(?:[^"\\]|\\.)*"|'[^']*'|(?<=[^#\s])\s+#.*""")
 
 
 class Directive(NamedTuple):
@@ -47,12 +52,28 @@ class Syntax:
 
     def header(self, script: bytes) -> tuple[str, ...]:
         found = []
-        for line in script.decode("latin-1").split("\n"):
+        for number, line in enumerate(script.decode("latin-1").split("\n"), 1):
+            if not line.isascii():
+                self._refuse_lookalikes(as_text(line), number)
             if re.match(self.prefix, line) or line.startswith(self.others):
                 found.append(line)
             elif line.strip() and not line.lstrip().startswith("#") and not self.anywhere:
                 break
         return tuple(found)
+
+    def _refuse_lookalikes(self, line: str, number: int) -> None:
+        """A scheduler would refuse the line in obscure words, or skip it, or take two options for one."""
+        meant = _ODD_DASH.sub("-", _ODD_SPACE.sub(" ", line)).lstrip()
+        prefix = re.match(self.prefix, meant)
+        if not prefix or not meant[prefix.end() :].lstrip().startswith("-"):
+            return
+        bare = _QUOTED_OR_COMMENT.sub("''", line)
+        if odd := _ODD_SPACE.search(bare) or _ODD_DASH.search(bare):
+            name = unicodedata.name(odd[0], "no-break space").lower()
+            raise InvalidStage(
+                f"Line {number} of the script, {line[:200]!r}, has a character that only looks like a space or a "
+                f"hyphen ({name}), as text that is pasted from a page often does. Type the line again."
+            )
 
     def read(self, header: Iterable[str]) -> list[Directive]:
         found: list[Directive] = []

@@ -96,7 +96,9 @@ class Submitter:
         title, submission = self._node.title, batch.submission
         if code == UNWRITABLE:
             raise HpcError(f"Could not write to {root_of(stage)} for {title}: {said}. Check the space and quota.")
-        meaning = meaning_of(said, self._dialect.refusals) if 0 < int(code) <= 128 else Refusal.UNCLEAR
+        # 255 may be from a site's wrapper whose ssh has failed. But sbatch, too, gives it for a bad directive.
+        is_own_word = 0 < int(code) <= 128 or (code == "255" and re.search(f"(?m)^{self._dialect.programs[0]}: ", text))
+        meaning = meaning_of(said, self._dialect.refusals) if is_own_word else Refusal.UNCLEAR
         answer: Answer
         if meaning is Refusal.UNCLEAR:
             doubt = f"{title} gave no clear answer: {said or 'it printed nothing'}"
