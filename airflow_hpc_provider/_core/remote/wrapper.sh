@@ -93,15 +93,29 @@ hpc_may_start() {
     done
 }
 
-# Prints the outermost processes of a tree that have a handler for USR1, which is signal 10.
+# Prints the outermost processes of a tree that are ready for USR1 (bit 0x200). They catch it, or they block it and
+# wait for it, as srun does. One that catches even VTALRM catches everything: a shell with an EXIT trap, which the
+# warning would end, or Apptainer, which would pass it to such a shell. Those give way to the processes inside them.
 hpc_listeners() {
-    local hpc_pid hpc_mask
-    hpc_mask=$(sed -n 's/^SigCgt:[[:space:]]*//p' "/proc/$1/status")
-    if ((16#0${hpc_mask: -4} & 512)); then
-        echo "$1"
-    else
-        for hpc_pid in $(cat /proc/"$1"/task/*/children || pgrep -P "$1"); do hpc_listeners "$hpc_pid"; done
+    local hpc_pid hpc_key hpc_mask hpc_caught=0 hpc_blocked=0 hpc_inner=''
+    while read -r hpc_key hpc_mask; do
+        case $hpc_key in
+        SigBlk:) hpc_blocked=$((16#${hpc_mask: -8} & 0x200)) ;;
+        SigCgt:) hpc_caught=$((16#${hpc_mask: -8})) ;;
+        esac
+    done <"/proc/$1/status"
+    ! grep -q sigtimedwait "/proc/$1/wchan" || hpc_blocked=1
+    if ((hpc_caught & 0x200 ? hpc_caught & 0x2000000 : !hpc_blocked)) && ! hpc_traps_usr1 "$1" "$hpc_caught"; then
+        hpc_inner=$(for hpc_pid in $(cat /proc/"$1"/task/*/children || pgrep -P "$1"); do hpc_listeners "$hpc_pid"; done)
     fi
+    if [ -n "$hpc_inner" ]; then echo "$hpc_inner"; elif ((hpc_caught & 0x200 || hpc_blocked)); then echo "$1"; fi
+}
+
+# Only its text tells whether a bash that catches everything has a trap for USR1. It reads a script on descriptor 255.
+hpc_traps_usr1() {
+    (($2 & 0x200)) && [ "$(basename "$(readlink "/proc/$1/exe")")" = bash ] || return 1
+    { [ "$1" != "$hpc_payload" ] || echo "$hpc_spec"; } |
+        grep -qasi -D skip 'trap.*USR1' - "/proc/$1/"{cmdline,fd/255}
 }
 
 # The warning is for whoever is ready for it, and would kill the shells and pipes around them.
@@ -110,9 +124,25 @@ hpc_warn_in_time() {
     trap '' HUP USR1 USR2 ALRM XCPU
     sleep "$hpc_warning" || return
     hpc_tree=$(hpc_listeners "$hpc_payload")
+    stat -L -c %s "/proc/$$/fd/"{8,9} >"$hpc_prefix.warned"
     # shellcheck disable=SC2086
     kill -USR1 ${hpc_tree:-$hpc_payload $(hpc_descendants "$hpc_payload")}
 }
+
+# A script can go on after the warning has killed its program, and exit with any code. The shell or the launcher has
+# then named the signal in the logs, beyond the sizes that they had at the warning.
+hpc_died_of_warning() {
+    # As dash, bash, srun, Open MPI and MPICH put it.
+    local hpc_fd hpc_size hpc_words='(^|: +[0-9]+ |tasks? [0-9,-]+: |exited on signal 10 \(|EXIT STRING: )'
+    hpc_words+='User defined signal 1|Cancelled pending job step with signal 10'
+    [ "$hpc_code" != 138 ] || return 0
+    for hpc_fd in 8 9; do
+        read -r hpc_size || break
+        [ -f "/proc/$$/fd/$hpc_fd" ] || continue
+        ! tail -c "+$((hpc_size + 1))" "/proc/$$/fd/$hpc_fd" | grep -qaE "$hpc_words" || return 0
+    done <"$hpc_prefix.warned"
+    return 1
+} 2>/dev/null
 
 # The payload stays in our process group, where the scheduler can find it, so it is stopped as a tree.
 hpc_watch_the_time() {
@@ -215,7 +245,11 @@ hpc_write_record() {
         sleep 1
     done
     [ ! -f "$hpc_objectives" ] || hpc_size=$(($(wc -c <"$hpc_objectives")))
-    [ ! -e "$hpc_prefix.timeout" ] || hpc_late=1
+    if [ -e "$hpc_prefix.timeout" ]; then
+        hpc_late=1
+    elif [ -n "$hpc_warner" ] && [ -e "$hpc_prefix.warned" ] && hpc_died_of_warning; then
+        hpc_late=2
+    fi
     {
         echo "1 code=$hpc_code term=$hpc_term timeout=$hpc_late missing=$hpc_missing restarts=$hpc_restarts" \
             "parts=$hpc_parts run=$hpc_run objectives=$hpc_size start=$hpc_start end=$hpc_end$hpc_early" &&
@@ -267,6 +301,7 @@ if [ -z "$hpc_code" ]; then
         hpc_watchdog=$!
     fi
     if [ "$hpc_warning" != 0 ]; then
+        rm -f "$hpc_prefix.warned"
         hpc_warn_in_time </dev/null >/dev/null 2>&1 8>&- 9>&- &
         hpc_warner=$!
     fi

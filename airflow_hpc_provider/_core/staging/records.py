@@ -19,7 +19,7 @@ HEAD = 256
 WHOLE = 1024**2
 
 _FIRST_LINE = re.compile(
-    rb"1 code=(\d+) term=([01]) timeout=([01]) missing=([01]) restarts=(\d+) parts=(\d+) run=(\d+) "
+    rb"1 code=(\d+) term=([01]) timeout=([012]) missing=([01]) restarts=(\d+) parts=(\d+) run=(\d+) "
     rb"objectives=(-?\d+) start=(\d+(?:[.,]\d+)?) end=(\d+(?:[.,]\d+)?)( early)?\n"
 )
 _TIMES = re.compile(rb"(\d{1,9})m(\d{1,2}(?:[.,]\d{1,9})?)s")
@@ -52,6 +52,8 @@ class Record:
     cpu_seconds: float
     #: It was started before its parents had all succeeded, and so did not run.
     early: bool = False
+    #: Our warning of its time limit has killed it, or its program.
+    died_of_warning: bool = False
     work_dir: str | None = None
     #: None when the listing was not read to its end.
     outputs: tuple[OutputFile, ...] | None = None
@@ -61,7 +63,7 @@ class Record:
         """As far as the job itself can tell. The scheduler's word on a failure outranks it."""
         if self.early:
             return RECALLED
-        if self.timed_out:
+        if self.timed_out or self.died_of_warning:
             return "timeout"
         if self.terminated:
             return "cancelled"
@@ -100,7 +102,8 @@ def _parse(data: bytes, part: str | None) -> Record | None:
     return Record(
         code=code,
         terminated=bool(term),
-        timed_out=bool(timeout),
+        timed_out=timeout == 1,
+        died_of_warning=timeout == 2,
         missing_output=bool(missing),
         restarts=restarts,
         parts=parts,
@@ -136,6 +139,7 @@ def _joined(parts: list[Record]) -> Record:
         terminated=any(part.terminated for part in parts),
         early=all(part.early for part in parts),
         timed_out=any(part.timed_out for part in parts),
+        died_of_warning=any(part.died_of_warning for part in parts),
         missing_output=all(part.missing_output for part in parts),
         restarts=max(part.restarts for part in parts),
         objectives=tuple(each for part in parts for each in part.objectives),

@@ -8,6 +8,7 @@ from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED
 from airflow_hpc_provider._core.staging.records import Record
 
 _NO_RECORD = "left no exit record; its node may have died, or the disk may be full"
+_DIED_OF_WARNING = "ran out of time: it does not handle USR1, so the warning (policy.warn_before) ended it"
 # A scheduler's clock for a job starts before the login shell, and the wrapper's after it.
 _LOGIN_SECONDS = 10
 
@@ -52,6 +53,8 @@ def _weighed(evidence: Evidence) -> Observation:
 
     failed = evidence.said is not None and said.state != COMPLETED and not said.is_live
     vague = not failed or said.state == "exit_code"
+    if vague and record and record.died_of_warning:
+        return replace(said, state="timeout", provisional=said.is_live, note=_DIED_OF_WARNING)
     if failed and record and (record.outcome in evidence.explained_by or (vague and record.timed_out)):
         return replace(said, state=record.outcome, provisional=False, note=None)
     # A scheduler that kills for memory may call that a cancellation.

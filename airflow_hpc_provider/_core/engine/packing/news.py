@@ -82,7 +82,7 @@ def take_events(ledger: Ledger, own: Allocation, run: RunNews) -> None:
         late = queue.ended_by(["cancelled"]) if ledger.deals and outcome == COMPLETED else Slots()
         if ended := slots & (queue.live | late):
             queue.end(ended, outcome, _NOTES.get(outcome))
-            if code in ledger.rules.codes and outcome == "exit_code":
+            if code in ledger.rules.codes and outcome in ("exit_code", "timeout"):
                 queue.codes.setdefault(code, Slots()).update(ended)
             own.fruitful, ledger.current.barren = True, 0
 

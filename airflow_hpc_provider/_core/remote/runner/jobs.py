@@ -31,12 +31,16 @@ class Stream:
     def __init__(self, pipe: int, path: str) -> None:
         self.pipe, self.size, self._path = pipe, 0, path
         self._buffer, self._written = bytearray(), False
+        #: None until the job is warned. Then, whether a shell or a launcher has said that this killed a program.
+        self.tells_of_kill: Optional[bool] = None
 
     def pull(self) -> bool:
         """False at its end."""
         data = os.read(self.pipe, 65536)
         self._buffer += data
         self.size += len(data)
+        if self.tells_of_kill is False:
+            self.tells_of_kill = bool(processes.KILLED_BY_USR1.search(self._buffer[-len(data) - 50 :]))
         if len(self._buffer) > BUFFERED:
             self.write_out()
         return bool(data)
@@ -119,6 +123,16 @@ class Job:
         if self.stopped_for is None:
             self.stopped_for, self.kill_at = outcome, time.time() + KILL_AFTER
             self.signal(signal.SIGKILL if at_once else signal.SIGTERM)
+
+    def warn(self, found: List[processes.Process]) -> None:
+        self.warned = True
+        for stream in self.streams:
+            stream.tells_of_kill = False
+        processes.send([each.pid for each in processes.listeners(found, self._definition["spec"])], signal.SIGUSR1)
+
+    @property
+    def died_of_warning(self) -> bool:
+        return self.warned and (self.code == 128 + signal.SIGUSR1 or any(each.tells_of_kill for each in self.streams))
 
     def signal(self, number: int) -> None:
         processes.send([each.pid for each in processes.by_session()[self.session]], number)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import glob
 import os
+import re
 import resource
 import selectors
 import signal
@@ -167,7 +168,13 @@ class Node:
         job = Job(self._root, queue, slot, self._scratch, self._lanes.pop(), gpus)
         # Programs go by these, and would each take the whole node.
         variables: Dict[str, object] = {"OMP_NUM_THREADS": plan["cpus"]}
-        variables.update({"SLURM_CPUS_PER_TASK": plan["cpus"]} if "SLURM_CPUS_PER_TASK" in os.environ else {})
+        if "SLURM_CPUS_PER_TASK" in os.environ:
+            # Or srun would start as many copies as fit in the allocation.
+            variables.update(SLURM_CPUS_PER_TASK=plan["cpus"], SLURM_NTASKS=1)
+        if "SLURM_TRES_PER_TASK" in os.environ:
+            # srun refuses to start if the two differ.
+            share = r"\g<1>%d" % plan["cpus"]
+            variables["SLURM_TRES_PER_TASK"] = re.sub(r"\b(cpu[=:])\d+", share, os.environ["SLURM_TRES_PER_TASK"])
         variables.update(dict.fromkeys(self._gpu_variables if self._settings["gpus"] else (), ",".join(gpus)))
         self._journal.tell(["start", queue.token, slot, "%.3f" % job.started_at])
         started = job.start(variables)
@@ -226,6 +233,8 @@ class Node:
     def _record(self, job: Job) -> None:
         if 0 < self._told_at <= job.judge_at and not job.stopped_for:
             job.stopped_for = "cut"
+        if job.died_of_warning and not job.stopped_for:
+            job.stopped_for = "timeout"
         if job.record(self._journal, self._failures < FAILURES_WITH_FILES, self._chores.add) == "completed":
             self._note_completed((job.queue.token, job.slot))
         else:
@@ -248,8 +257,7 @@ class Node:
                 job.timed_out = job.timed_out or (not job.stopped_for and 0 < plan["timeout"] < age)
                 job.stop("timeout")
             elif 0 < plan["warn_after"] < age and not job.warned:
-                job.warned = True
-                processes.send([each.pid for each in processes.listeners(found[job.session])], signal.SIGUSR1)
+                job.warn(found[job.session])
             for stream in job.streams if age > SHOW_LOGS_AFTER else ():
                 stream.write_out()
         self._watch_memory({job: found[job.session] for job in jobs if not job.stopped_for})

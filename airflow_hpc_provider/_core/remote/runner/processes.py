@@ -4,18 +4,29 @@ import collections
 import contextlib
 import mmap
 import os
+import re
 import shutil
 import signal
 from typing import Dict, Iterable, List, NamedTuple
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
+USR1, VTALRM = 1 << signal.SIGUSR1 - 1, 1 << signal.SIGVTALRM - 1
+# As dash, bash, srun, Open MPI and MPICH put it.
+KILLED_BY_USR1 = re.compile(
+    rb"(^|: +[0-9]+ |tasks? [0-9,-]+: |exited on signal 10 \(|EXIT STRING: )User defined signal 1"
+    rb"|Cancelled pending job step with signal 10",
+    re.MULTILINE,
+)
+TRAP = re.compile(b"trap.*USR1", re.IGNORECASE)
 
 
 class Process(NamedTuple):
     pid: int
     parent: int
     resident: int
-    handles_usr1: bool
+    #: Masks of signals.
+    blocked: int
+    caught: int
 
 
 def by_session() -> Dict[int, List[Process]]:
@@ -23,8 +34,8 @@ def by_session() -> Dict[int, List[Process]]:
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError), open("/proc/" + name + "/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()
-            handled = int(fields[31]) >> (signal.SIGUSR1 - 1) & 1
-            found[int(fields[3])].append(Process(int(name), int(fields[1]), int(fields[21]) * PAGE, bool(handled)))
+            process = Process(int(name), int(fields[1]), int(fields[21]) * PAGE, int(fields[29]), int(fields[31]))
+            found[int(fields[3])].append(process)
     return found
 
 
@@ -37,15 +48,34 @@ def own_memory(processes: Iterable[Process]) -> int:
     return total
 
 
-def listeners(processes: List[Process]) -> List[Process]:
-    """The outermost that have a handler for USR1, which would kill the shells around them. Failing those, all."""
-    ready = {each.pid for each in processes if each.handles_usr1}
-    parents = {each.pid: each.parent for each in processes}
+def listeners(processes: List[Process], spec: str) -> List[Process]:
+    """Whom to warn, by the rule of the wrapper's ``hpc_listeners``. ``spec`` is the job's definition."""
+    pids = {each.pid for each in processes}
 
-    def is_inner(pid: int) -> bool:
-        return pid in parents and (parents[pid] in ready or is_inner(parents[pid]))
+    def outermost(process: Process, text: bytes = b"") -> List[Process]:
+        if process.caught & USR1:
+            is_ready, gives_way = True, bool(process.caught & VTALRM) and not _traps_usr1(process.pid, text)
+        else:
+            is_ready = bool(process.blocked & USR1) or b"sigtimedwait" in _read(process.pid, "wchan")
+            gives_way = not is_ready
+        children = [each for each in processes if gives_way and each.parent == process.pid]
+        return [found for each in children for found in outermost(each)] or ([process] if is_ready else [])
 
-    return [each for each in processes if each.pid in ready and not is_inner(each.pid)] or processes
+    tops = [each for each in processes if each.parent not in pids]
+    return [found for each in tops for found in outermost(each, os.fsencode(spec))] or processes
+
+
+def _traps_usr1(pid: int, text: bytes) -> bool:
+    if os.path.basename(os.path.realpath("/proc/%d/exe" % pid)) != "bash":
+        return False
+    return any(TRAP.search(each) for each in (text, _read(pid, "cmdline"), _read(pid, "fd/255")))
+
+
+def _read(pid: int, name: str) -> bytes:
+    path = "/proc/%d/%s" % (pid, name)
+    with contextlib.suppress(OSError), open(path if os.path.isfile(path) else os.devnull, "rb") as file:
+        return file.read()
+    return b""
 
 
 def send(pids: Iterable[int], number: int) -> None:
