@@ -1,7 +1,9 @@
 """Turns Airflow's connections and object stores into what the engine takes."""
 
 import asyncio
+import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +22,20 @@ from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage
 
 _LONGEST_PAUSE = 60
+_REREAD_EVERY = 5
+
+
+class _StoredEndpoint(Endpoint):
+    _latest: Endpoint | None = None
+    _read_at = -math.inf
+
+    async def latest(self) -> Endpoint:
+        if time.monotonic() >= self._read_at + _REREAD_EVERY:
+            self._read_at = time.monotonic()
+            # One that is gone or half edited leaves us with what we have.
+            with contextlib.suppress(Exception):
+                self._latest = await async_endpoint_of(self.conn_id)
+        return self._latest or self
 
 
 def endpoint_of(hook: type[BaseHook] | BaseHook, conn_id: str | None) -> Endpoint:
@@ -33,7 +49,7 @@ def endpoint_of(hook: type[BaseHook] | BaseHook, conn_id: str | None) -> Endpoin
         ) from None
     fields = ("conn_id", "host", "port", "login", "schema", "password")
     given: dict[str, Any] = {field: getattr(connection, field) or None for field in fields}
-    endpoint = Endpoint(**given, extra=connection.extra_dejson)
+    endpoint = _StoredEndpoint(**given, extra=connection.extra_dejson)
     if said := unknown_extras(connection.conn_type, endpoint.extra, getattr(hook, "conn_type", None)):
         raise UnknownExtra(f"Connection {conn_id!r} has {said}", endpoint.settings(Site).outage_limit)
     return endpoint

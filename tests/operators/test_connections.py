@@ -1,8 +1,11 @@
 """Connections that stop working while jobs run, under a real Airflow on a real Slurm."""
 
+import re
+
 import pytest
 
 from tests.operators.scenes import MARKS, side_by_side
+from tests.rigs.authority import SAID, Authority
 
 pytestmark = MARKS
 
@@ -20,6 +23,26 @@ def test_unknown_extra_is_waited_out_by_a_worker_that_has_live_jobs(scene, defer
     assert scene.live_jobs()
     scene.connect()
     scene.succeeds(tries=1 if deferrable else 2, a=1, b=2)
+
+
+@pytest.mark.parametrize("transport", ["ssh", "openssh"])
+@side_by_side
+def test_certificate_expires_before_the_task_and_while_it_is_deferred(scene, transport):
+    ca = Authority(scene.own_sshd(), scene.folder)
+    ca.sign(-60)
+    ca.down()
+    scene.start(extras={"transport": transport, "key_file": str(ca.key), "renew_command": ca.command()})
+    scene.wait_for_log("Its renew_command exited with code 3")
+    scene.wait_for_state("deferred")
+    ca.sign(3600)
+    scene.wait_for_runs(a=1, b=1)
+    scene.wait_for_looks(2)
+    ca.sign(-30)
+    scene.link.cut()
+    scene.wait(lambda: len(set(re.findall(r"expired at (.*?) UTC", scene.log()))) == 2, "the second expiry in the log")
+    ca.down(False)
+    scene.succeeds(a=1, b=1)
+    assert SAID not in scene.log()
 
 
 def test_unknown_extra_is_waited_out_by_a_new_triggerer(busy_airflow, new_scene):

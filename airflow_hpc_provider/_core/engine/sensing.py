@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from airflow_hpc_provider._core.engine.tracker import Log
-from airflow_hpc_provider._core.model.faults import AccessDenied
+from airflow_hpc_provider._core.model.faults import AccessDenied, CredentialExpired
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS
 from airflow_hpc_provider._core.schedulers.base import Scheduler
@@ -40,6 +40,8 @@ class _Rounds(Generic[_Answer]):
         self._denial: AccessDenied | None = None
 
     async def ask(self, query: _Query[_Answer], key: str, by: float) -> _Answer | None:
+        if self._denial and not self._denial.stands():
+            self._denial, self._quiet_until = None, 0
         if self._denial and time.time() < self._quiet_until:
             raise AccessDenied(str(self._denial))
         answer: asyncio.Future[_Answer | None] = asyncio.get_running_loop().create_future()
@@ -64,7 +66,7 @@ class _Rounds(Generic[_Answer]):
             try:
                 found = await query(sorted({key for key, _ in waiting.values()}))
             except Exception as error:
-                self._failures += 1
+                self._failures = 0 if isinstance(error, CredentialExpired) else self._failures + 1
                 self._denial = error if isinstance(error, AccessDenied) else None
                 pause = min(self._floor * 1.5 ** min(self._failures, 30), _LONGEST_BACKOFF) * random.uniform(0.8, 1)
                 self._quiet_until = time.time() + (_AFTER_DENIAL if self._denial else max(pause, self._floor))

@@ -13,7 +13,13 @@ from airflow_hpc_provider._core.engine.planning import cancel_overdue, needs_wor
 from airflow_hpc_provider._core.engine.progress import accept, cancelling, live_ids, live_slots, progress_of, withdraw
 from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.answers import Accepted, Unknown
-from airflow_hpc_provider._core.model.faults import AccessDenied, StageGone, UnknownFormat, UnreadableReply
+from airflow_hpc_provider._core.model.faults import (
+    AccessDenied,
+    CredentialExpired,
+    StageGone,
+    UnknownFormat,
+    UnreadableReply,
+)
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider._core.model.slots import Slots
@@ -48,6 +54,7 @@ class Tracker:
         self.observer = observer or Observer()
         self._outage_since: float | None = None
         self._denied = False
+        self._credentials = watcher.scheduler.credentials_stamp()
 
     async def look(self, *, by: float | None = None) -> None:
         """Wait for one look. Raises what kept it from being had, unless that may still be a passing fault."""
@@ -61,6 +68,9 @@ class Tracker:
                 raise
             return
         ledger.gone_since = ledger.current.unreadable_since = None
+        if ledger.current.stalled_since and (stamp := self.watcher.scheduler.credentials_stamp()) != self._credentials:
+            # The worker that could not log in need not wait any longer.
+            self._credentials, ledger.current.not_before = stamp, 0
         if self._outage_since is not None:
             self.log.info("%s answers again.", self.watcher.scheduler.title)
             self._outage_since = None
@@ -92,6 +102,7 @@ class Tracker:
         """Log an outage once, and raise when it has lasted too long."""
         now, limit = time.time(), self.watcher.scheduler.site.outage_limit
         current = self.ledger.current
+        denied = isinstance(error, AccessDenied | CredentialExpired)
         stalled, unreadable = current.stalled_since, current.unreadable_since
         current.unreadable_since = (unreadable or now) if isinstance(error, UnreadableReply) else None
         if current.unreadable_since:
@@ -108,10 +119,10 @@ class Tracker:
             if stalled is None:
                 self.log.warning("%s Waiting for up to %g s; the jobs are unaffected.", sentence(error), limit)
                 self.observer.outage(self.ledger)
-        elif (isinstance(error, AccessDenied) and not self._denied) or (current.unreadable_since and not unreadable):
+        elif (denied and not self._denied) or (current.unreadable_since and not unreadable):
             # Unlike the outage that they follow, these may not pass by themselves.
             self.log.warning("%s", error)
-        self._denied = isinstance(error, AccessDenied)
+        self._denied = denied
         if not current.unreadable_since and now - self._outage_since >= limit:
             raise ClusterUnreachable(
                 f"{self.watcher.scheduler.title} has been out of reach for longer than the connection's "

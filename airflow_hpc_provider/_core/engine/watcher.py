@@ -18,7 +18,7 @@ from airflow_hpc_provider._core.engine.packing.allocations import for_scheduler
 from airflow_hpc_provider._core.engine.planning import shares
 from airflow_hpc_provider._core.engine.progress import cancelling
 from airflow_hpc_provider._core.engine.timetable import Appointment
-from airflow_hpc_provider._core.model.faults import AccessDenied
+from airflow_hpc_provider._core.model.faults import AccessDenied, CredentialExpired
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest, Look, Observation
 from airflow_hpc_provider._core.schedulers.base import Scheduler
@@ -175,6 +175,8 @@ class Watcher:
             if not self._requests:
                 return
             now = time.time()
+            if self._denial and not self._denial.stands():
+                self._denial, self._quiet_until = None, 0
             if (denial := self._denial) and now < self._quiet_until:
                 # Those who ask are told, at the usual pace, without another login being tried.
                 await asyncio.sleep(min(floor, timetable.URGENT_FLOOR))
@@ -305,7 +307,7 @@ class Watcher:
                 await asyncio.sleep(0)
 
     def _back_off(self, error: HpcError) -> None:
-        self._failures += 1
+        self._failures = 0 if isinstance(error, CredentialExpired) else self._failures + 1
         self._may_hint = False
         site = self.scheduler.site
         self._denial = error if isinstance(error, AccessDenied) else None

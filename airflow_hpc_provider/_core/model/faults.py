@@ -1,5 +1,7 @@
 """The errors that steer the engine, beside the public ones."""
 
+from collections.abc import Callable
+
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
 
 
@@ -9,6 +11,17 @@ class UnreadableReply(ClusterUnreachable):
 
 class AccessDenied(ClusterUnreachable):
     """The credentials or the host's identity were rejected. Sites ban those who keep trying."""
+
+    #: False once there are other credentials to try.
+    stands: Callable[[], bool] = staticmethod(lambda: True)
+
+
+class LoginRejected(AccessDenied):
+    """It is our credentials that were rejected, so new ones may help."""
+
+
+class CredentialExpired(ClusterUnreachable):
+    """An outage that ends with a renewal. Until then, asking again does not trouble the site."""
 
 
 class UnknownHost(ClusterUnreachable):

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
+from airflow_hpc_provider._core.model.faults import AccessDenied, CredentialExpired, UnknownHost
 from airflow_hpc_provider._core.model.observations import LIVE_STATES, Observation
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 _REMEDIES = (
     (AccessDenied, "Correct the connection's credentials or host key before you try again: sites ban repeated tries."),
+    (CredentialExpired, "Renew it. Tasks wait for that, for up to the connection's outage_limit."),
     (UnknownHost, "Correct the connection's host."),
     (ClusterUnreachable, "Check the connection's host and port, any VPN or firewall, and whether the site is down."),
     (HpcError, "Correct the connection, under Admin > Connections."),

@@ -75,6 +75,10 @@ class Endpoint:
         given = {key: value for key, value in self.extra.items() if value not in (None, "")}
         return validated(model, given, f"Connection {self.conn_id!r}")
 
+    async def latest(self) -> "Endpoint":
+        """As the connection is now, for a credential in it that has expired."""
+        return self
+
     @property
     def fingerprint(self) -> str:
         """Equal for connections that reach the same cluster in the same way, whatever their ids."""

@@ -114,6 +114,10 @@ class Scheduler(ABC):
         """The stage folder, if its jobs see it."""
         return self.staging if isinstance(self.staging, SharedFolder) and self.staging.shares_files else None
 
+    def credentials_stamp(self) -> object:
+        """Changes when there are new credentials to log in with."""
+        return self.transport and self.transport.credentials_stamp()
+
     async def extend(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
         """As ``prepare``, for more jobs of a stage that has been prepared. The earlier revisions stay in use."""
         return await self.prepare(workspace, revision, jobs)

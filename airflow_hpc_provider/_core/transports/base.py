@@ -71,6 +71,10 @@ class Transport(ABC):
     async def close(self) -> None:  # noqa: B027 - not every transport holds something open
         """Let go of the connection. The next script opens a new one."""
 
+    def credentials_stamp(self) -> object:
+        """Changes when the files with which it logs in do."""
+        return None
+
     def _cut_short(self, errors: str) -> ClusterUnreachable:
         return ClusterUnreachable(f"The command on {self.where} was cut short. {errors}".strip())
 

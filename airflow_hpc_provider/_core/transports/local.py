@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import socket
+import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable
 _INHERITED = frozenset(
     {"HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "SHELL", "SLURM_CONF", "TMPDIR", "TZ", "USER"}
 )
+_MOST_OUTPUT = 1024**2
 
 
 def clean_environment() -> dict[str, str]:
@@ -52,6 +54,32 @@ async def process_channel(argv: Sequence[str], env: Mapping[str, str]) -> AsyncI
             await asyncio.wait_for(process.communicate(b""), 5)
         raise
     await process.wait()
+
+
+async def run_program(
+    argv: Sequence[str], env: Mapping[str, str], timeout: float, *, errors: bool = True
+) -> tuple[int, str]:
+    """Its exit code and its output, with or without its ``errors``. A ``TimeoutError`` ends its whole group."""
+    # A file, because a child that goes into the background would keep a pipe open.
+    with tempfile.TemporaryFile() as output:
+        nothing = asyncio.subprocess.DEVNULL
+        process = await asyncio.create_subprocess_exec(
+            *argv,
+            stdin=nothing,
+            stdout=output,
+            stderr=output if errors else nothing,
+            env=env,
+            cwd="/",
+            start_new_session=True,
+        )
+        try:
+            code = await asyncio.wait_for(process.wait(), timeout)
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        output.seek(0)
+        return code, output.read(_MOST_OUTPUT).decode(errors="replace")
 
 
 class LocalTransport(Transport):

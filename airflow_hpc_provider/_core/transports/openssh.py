@@ -3,24 +3,21 @@
 That login is the user's own ControlMaster while one is open, and otherwise a master of ours.
 """
 
-import asyncio
 import contextlib
-import hashlib
 import math
 import os
 import re
-import secrets
 import shutil
-import signal
-import tempfile
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
+from airflow_hpc_provider._core.model.faults import AccessDenied, LoginRejected, UnknownHost
 from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.transports import certificates
 from airflow_hpc_provider._core.transports.base import REMOTE_COMMAND, Channel, Transport
-from airflow_hpc_provider._core.transports.local import clean_environment, process_channel
-from airflow_hpc_provider._core.transports.locks import one_of, private_folder
+from airflow_hpc_provider._core.transports.credentials import Credentials
+from airflow_hpc_provider._core.transports.local import clean_environment, process_channel, run_program
+from airflow_hpc_provider._core.transports.locks import digest, one_of, private_folder, write_whole
 from airflow_hpc_provider._core.transports.settings import SESSIONS, SshSettings
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
 
@@ -45,11 +42,15 @@ class OpenSshTransport(Transport):
         self._env = clean_environment() | {key: os.environ[key] for key in _CREDENTIALS if key in os.environ}
         self._sockets: tuple[str | None, str] | None = None
         self._proxied = False
+        self._credentials = Credentials(endpoint)
+
+    def credentials_stamp(self) -> object:
+        return self._credentials.stamp()
 
     @contextlib.asynccontextmanager
     async def _channel(self) -> AsyncIterator[Channel]:
         socket = await self._master()
-        async with one_of(SESSIONS, private_folder() / f"{_digest(socket)}.session"):
+        async with one_of(SESSIONS, private_folder() / f"{digest(socket)}.session"):
             # Without a way out of its own, ssh cannot answer a refused session with a second login.
             argv = self._command(_control(socket), "-oControlMaster=no", "-oProxyCommand=false", *_UNATTENDED)
             async with process_channel([*argv, REMOTE_COMMAND], self._env) as channel:
@@ -68,7 +69,7 @@ class OpenSshTransport(Transport):
                 return socket
         async with one_of(1, Path(f"{ours}.login")):
             if not await self._is_open(ours):
-                await self._log_in(ours)
+                await self._credentials.log_in(lambda: self._log_in(ours))
         return ours
 
     async def _find_sockets(self) -> tuple[str | None, str]:
@@ -78,9 +79,11 @@ class OpenSshTransport(Transport):
         if code:
             raise InvalidStage(f"ssh cannot use {self._name}: {_one_line(said)}. Check it, and ~/.ssh/config.")
         self._proxied = bool(re.search(r"^proxy(jump|command) ", said, re.MULTILINE))
+        keys, own = (re.findall(rf"(?m)^{kind}file (.+?)\r?$", said) for kind in ("identity", "certificate"))
+        self._credentials.also_in([*certificates.beside(keys), *(Path(each).expanduser() for each in own)])  # noqa: ASYNC240
         users = re.search(r"^controlpath (.+)$", said, re.MULTILINE)
         # Named after all that decides the login, so that one connection never rides on another's credentials.
-        return users and users[1], str(private_folder() / _digest(said))
+        return users and users[1], str(private_folder() / digest(said))
 
     async def _is_open(self, socket: str) -> bool:
         if not os.path.exists(socket):  # noqa: ASYNC240, PTH110 - a look at one local name
@@ -106,7 +109,7 @@ class OpenSshTransport(Transport):
                 f"the site, then set host_key in {self._name} or add it to known_hosts."
             )
         if re.search(r"Permission denied \(|Too many authentication failures", said):
-            return AccessDenied(
+            return LoginRejected(
                 f"{self.where}, or a jump host, rejected the login: {text}. Check the login and the key of "
                 f"{self._name}. Where a second factor is asked for, open a ControlMaster by hand: ssh -fN {self.where}"
             )
@@ -128,6 +131,8 @@ class OpenSshTransport(Transport):
         yield f"ServerAliveInterval {math.ceil(settings.keepalive_interval)}"
         if settings.key_file:
             yield f"IdentityFile {_file(settings.key_file)}"
+        if certificate := self._credentials.settings.certificate:
+            yield f"CertificateFile {_stored(certificate)}"
         if settings.trusts_any_host:
             yield "StrictHostKeyChecking no"
             yield f"UserKnownHostsFile {os.devnull}"
@@ -147,41 +152,18 @@ class OpenSshTransport(Transport):
             yield from (f"-oGlobalKnownHostsFile={os.devnull}", "-oStrictHostKeyChecking=yes", "-oUpdateHostKeys=no")
 
     async def _ssh(self, argv: list[str]) -> tuple[int, str]:
-        # A file, because a master that goes into the background would keep a pipe open.
-        with tempfile.TemporaryFile() as output:
-            process = await asyncio.create_subprocess_exec(
-                *argv,
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=self._env,
-                cwd="/",
-                start_new_session=True,
-            )
-            try:
-                # ConnectTimeout does not cover authentication, and is for each hop.
-                code = await asyncio.wait_for(process.wait(), 3 * self._settings.conn_timeout)
-            except TimeoutError:
-                raise ClusterUnreachable(f"No SSH connection to {self.where}: timed out.") from None
-            finally:
-                if process.returncode is None:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.killpg(process.pid, signal.SIGKILL)
-            output.seek(0)
-            return code, output.read().decode(errors="replace")
-
-
-def _digest(text: str) -> str:
-    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+        try:
+            # ConnectTimeout does not cover authentication, and is for each hop.
+            return await run_program(argv, self._env, 3 * self._settings.conn_timeout)
+        except TimeoutError:
+            raise ClusterUnreachable(f"No SSH connection to {self.where}: timed out.") from None
 
 
 def _stored(text: str) -> str:
     """The path of a private file that holds ``text``."""
-    path = private_folder() / f"{_digest(text)}.txt"
+    path = private_folder() / f"{digest(text)}.txt"
     if not path.exists():
-        draft = path.with_suffix(f".{secrets.token_hex(4)}")
-        draft.write_text(f"{text}\n")
-        draft.replace(path)
+        write_whole(path, f"{text}\n")
     return str(path)
 
 

@@ -3,12 +3,13 @@
 import base64
 import contextlib
 import re
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, AliasChoices, Field
+from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
 from airflow_hpc_provider._core.model.site import FromJson, Settings, shown
-from airflow_hpc_provider._core.model.specs import Line, Lines, Seconds
+from airflow_hpc_provider._core.model.specs import Line, Lines, Seconds, Text
+from airflow_hpc_provider._core.transports import certificates
 
 # sshd allows ten sessions a login, but frees them late: wider than this, some are refused.
 SESSIONS = 5
@@ -54,6 +55,12 @@ def _host_key(text: str) -> str:
     raise ValueError('is not a public key; give one as ssh-keyscan prints it, such as "ssh-ed25519 AAAAC3..."')
 
 
+def _certificate(text: str) -> str:
+    if found := certificates.first_in(" ".join(text.split())):
+        return found
+    raise ValueError('is not an SSH certificate; give the text of a -cert.pub file, such as "ssh-ed25519-cert-v01@..."')
+
+
 class TransportSettings(Settings):
     transport: Literal["ssh", "openssh", "local"] | None = shown(
         None, "Transport", "ssh, openssh or local. Default: ssh, or local with no host"
@@ -72,6 +79,12 @@ class SshSettings(TransportSettings):
         format="password",
         names=["passphrase", "private_key_passphrase"],
     )
+    certificate: Annotated[str, AfterValidator(_certificate)] | None = shown(
+        None, "Certificate", "The text of the key's SSH certificate. Default: the key file's -cert.pub"
+    )
+    renew_command: Text | None = shown(
+        None, "Renew command", "Runs on Airflow's side when the key or certificate is missing or about to expire"
+    )
     #: The SSH provider's limit on a whole command, which ours do not have.
     cmd_timeout: Any = None
     look_for_keys: bool = True
@@ -89,6 +102,12 @@ class SshSettings(TransportSettings):
     conn_timeout: Seconds = Field(30, validation_alias=AliasChoices("conn_timeout", "timeout"))
     keepalive_interval: Annotated[float, Field(ge=0)] = 15
     jump_host: Annotated[str, AfterValidator(_jumps)] | None = shown(None, "Jump host", "[user@]host[:port]")
+
+    @model_validator(mode="after")
+    def _certificate_has_a_key(self) -> Self:
+        if self.certificate and not (self.private_key or self.key_file):
+            raise ValueError("certificate needs its key; set private_key or key_file too")
+        return self
 
     @property
     def trusts_any_host(self) -> bool:

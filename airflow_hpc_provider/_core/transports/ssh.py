@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import socket
 import time
@@ -13,9 +14,10 @@ import asyncssh
 from asyncssh import ConfigParseError
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
-from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
+from airflow_hpc_provider._core.model.faults import AccessDenied, LoginRejected, UnknownHost
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.transports.base import REMOTE_COMMAND, Channel, Transport
+from airflow_hpc_provider._core.transports.credentials import Credentials
 from airflow_hpc_provider._core.transports.settings import SESSIONS, Hop, SshSettings, hops
 from airflow_hpc_provider._core.transports.user_config import UserConfig
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
@@ -37,9 +39,12 @@ class SshTransport(Transport):
         self._endpoint = endpoint
         self._settings = endpoint.settings(SshSettings)
         super().__init__(str(endpoint.host), self._settings)
+        self._last_hop = Hop(self.where, endpoint.port, endpoint.login)
         self._connection: asyncssh.SSHClientConnection | None = None
         self._logging_in = asyncio.Lock()
-        self._denial, self._denied_until = "", 0.0
+        self._credentials = Credentials(endpoint)
+        self._denial: AccessDenied | None = None
+        self._denied_until = 0.0
         self._sessions = asyncio.Semaphore(SESSIONS)
         # asyncssh would write ten lines a command into the task's log.
         if not logging.getLogger("asyncssh").level:
@@ -55,6 +60,9 @@ class SshTransport(Transport):
                 raise _lost(self.where, error) from error
             finally:
                 process.close()
+
+    def credentials_stamp(self) -> object:
+        return self._credentials.stamp()
 
     async def close(self) -> None:
         if self._connection is not None:
@@ -80,12 +88,15 @@ class SshTransport(Transport):
         async with self._logging_in:
             if self._connection is None or self._connection.is_closed():
                 # Scripts that waited for one login share its rejection, since sites count failed logins.
-                if time.monotonic() < self._denied_until:
-                    raise AccessDenied(self._denial)
+                if self._denial and time.monotonic() < self._denied_until and self._denial.stands():
+                    raise copy.copy(self._denial)
+                if not self._credentials.names_a_key:
+                    with _explained(self.where, self._endpoint.conn_id, jump=False):
+                        self._credentials.also_in((await asyncio.to_thread(UserConfig, self._last_hop)).key_files())
                 try:
-                    self._connection = await self._log_in()
+                    self._connection = await self._credentials.log_in(self._log_in)
                 except AccessDenied as error:
-                    self._denial, self._denied_until = str(error), time.monotonic() + _DENIAL_STANDS
+                    self._denial, self._denied_until = error, time.monotonic() + _DENIAL_STANDS
                     raise
             return self._connection
 
@@ -103,7 +114,7 @@ class SshTransport(Transport):
 
     def _route(self) -> list[tuple[Hop, SshSettings]]:
         """The connection's keys and host checks are not for the jump hosts that only the config names."""
-        settings, last = self._settings, Hop(self.where, self._endpoint.port, self._endpoint.login)
+        settings, last = self._credentials.settings, self._last_hop
         route = [(hop, settings) for hop in (*hops(settings.jump_host), last)]
         plain = SshSettings(**settings.model_dump(include={"passphrase", "conn_timeout", "keepalive_interval"}))
         while earlier := UserConfig(route[0][0]).jump_hosts():
@@ -164,6 +175,8 @@ class SshTransport(Transport):
             keys = [asyncssh.import_private_key(settings.private_key, passphrase)]
         elif settings.key_file:
             keys = [*asyncssh.load_keypairs(str(Path(settings.key_file).expanduser()), passphrase)]
+        if settings.certificate:
+            keys = [*asyncssh.load_keypairs([(keys[-1], asyncssh.import_certificate(settings.certificate))])]
         if keys and jump:
             # The jump host may have a key of its own, in the config or under a usual name.
             keys += config.keys(settings.passphrase) or asyncssh.SSHClientConnectionOptions().client_keys or ()
@@ -208,7 +221,7 @@ def _explained(host: str, conn_id: str | None, *, jump: bool) -> Iterator[None]:
         yield
     except asyncssh.PermissionDenied as error:
         remedy = "the jump host's user and the key" if jump else "the login and the key or password"
-        raise AccessDenied(
+        raise LoginRejected(
             f"{who} rejected the login ({error.reason}). Check {remedy} of {name}. Where a second factor "
             "is asked for, use the openssh transport."
         ) from None
@@ -228,7 +241,7 @@ def _explained(host: str, conn_id: str | None, *, jump: bool) -> Iterator[None]:
     except (ValueError, FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise InvalidStage(
             f"A key or known_hosts file of {name} cannot be used: {error}. Check key_file, "
-            "private_key and private_key_passphrase."
+            "private_key, certificate and private_key_passphrase."
         ) from None
     except socket.gaierror as error:
         kind = ClusterUnreachable if error.errno == socket.EAI_AGAIN else UnknownHost

@@ -10,6 +10,7 @@ from typing import Any
 
 import asyncssh
 
+from airflow_hpc_provider._core.transports import certificates
 from airflow_hpc_provider._core.transports.settings import Hop, hops
 
 _KNOWN_HOSTS = {
@@ -44,6 +45,11 @@ class UserConfig:
 
     def keys(self, passphrase: str | None) -> list[str]:
         return _usable(self._get("IdentityFile", ()), lambda path: asyncssh.load_keypairs([path], passphrase))
+
+    def key_files(self) -> list[Path]:
+        """Where the keys and certificates may be that a login offers."""
+        keys = self._get("IdentityFile") or [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa")]
+        return [*certificates.beside(keys), *(Path(each).expanduser() for each in self._get("CertificateFile", ()))]
 
     def options(self, passphrase: str | None) -> dict[str, Any]:
         """For ``asyncssh.connect``, in place of what it would take from the file."""
