@@ -86,7 +86,7 @@ def test_ledger_is_stored_again_with_all_but_its_defaults(at_defaults, monkeypat
     file.with_name(f"manifest-{written.get('revision')}.json").write_text(json.dumps(jobs))
     LocalHook("down", state_dir=tmp_path).check_stage_status(written["stage_id"])
 
-    stored = json.loads(file.read_text())
+    stored = json.loads(file.read_text()) | {"version": 1}
     if at_defaults:
         del stored["current"]["stalled_since"]
     assert {"rules": {}} | stored == (ledger(lambda table: {}) if at_defaults else written)

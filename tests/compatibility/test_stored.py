@@ -93,7 +93,7 @@ def test_stored_stage_takes_more_jobs_as_format_2_or_later(stored, tmp_path):
         "new": None,
     }
     assert json.loads(ended["new"].stdout) == [2]
-    assert json.loads((folder / "ledger.json").read_text())["version"] == max(2, ledger["version"])
+    assert json.loads((folder / "ledger.json").read_text())["version"] == FORMAT
 
 
 @pytest.mark.parametrize("part", ["ledger", "trigger", "event", "folder"])

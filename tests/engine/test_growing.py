@@ -141,4 +141,4 @@ def test_the_ledger_and_the_writing_for_a_job_do_not_grow_with_the_stage(in_skip
     in_skipping_time(run())
     assert large.calls["bytes"] / 320 < 1.1 * small.calls["bytes"] / 64
     ledger = json.loads(large.stored["ledger"])
-    assert (ledger["version"], len(ledger["submissions"]) <= 2) == (2, True)
+    assert len(ledger["submissions"]) <= 2

@@ -3,8 +3,7 @@
 It is stored before each submission and handed to the trigger, so it holds no secret and no script, and
 it grows with submissions, not with jobs. Times are seconds since the epoch.
 
-A field at its default is not stored, so changing a default changes the format. Formats 2 and 3 only add fields. A
-stage is stored in the lowest that has what it needs, so that triggerers which await their upgrade can read it.
+A field at its default is not stored, so changing a default changes the format. Formats 2 and 3 only add fields.
 """
 
 import functools
@@ -343,12 +342,7 @@ class Ledger(_Noted):
         return [sub for sub in self.submissions if sub.native_id is None and sub.is_live]
 
     def dump(self) -> dict[str, Any]:
-        rules = self.rules
-        newer = self.after or self.is_eager or rules.codes or rules.warn_before
-        return {
-            "version": 3 if self.packs or self.secrets or self.borrowed else 2 if newer else 1,
-            **self.model_dump(mode="json", exclude_defaults=True),
-        }
+        return {"version": FORMAT, **self.model_dump(mode="json", exclude_defaults=True)}
 
     @classmethod
     def load(cls, stored: object) -> Self:

@@ -199,9 +199,9 @@ def _in_format_1(ledger):
     def only(fields, *names):
         return {key: value for key, value in fields.items() if any(key in each for each in names)}
 
-    assert ledger["version"] == 1
     always = ("token", "slots", "attempt", "try_number", "submitted_at")
-    return only(ledger, format_1.LEDGER, ("version", "stage_id", "stage_name", "scheduler")) | {
+    return only(ledger, format_1.LEDGER, ("stage_id", "stage_name", "scheduler")) | {
+        "version": 1,
         "rules": only(ledger.get("rules", {}), format_1.RULES),
         "current": only(ledger.get("current", {}), format_1.CURRENT),
         "submissions": [only(each, format_1.SUBMISSION, always) for each in ledger.get("submissions", ())],
