@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from airflow_hpc_provider._core.engine.shared_stage import SharedStage
+from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider.exceptions import StageTimeout
 from airflow_hpc_provider.models.results import JobStatus
 
@@ -16,6 +17,8 @@ class Arrivals:
         self._given = dict.fromkeys(stage_ids, 0)
         # They outlast a call, since stopping one could cut a submission short.
         self._waits: dict[str, asyncio.Task[list[JobStatus] | None]] = {}
+        #: A stage's folder has been deleted. That is raised last, since the others must still be driven or cancelled.
+        self._gone: BaseException | None = None
 
     async def next(self) -> list[JobStatus]:
         """Empty when all have ended. Each call asks every stage again, as the caller may have added jobs to it."""
@@ -28,13 +31,19 @@ class Arrivals:
             await asyncio.wait(self._waits.values(), timeout=patience, return_when=asyncio.FIRST_COMPLETED)
             done = [stage_id for stage_id, wait in self._waits.items() if wait.done()]
             if not done:
-                raise StageTimeout(
+                raise self._gone or StageTimeout(
                     f"{len(self._waits)} stage(s) had not ended after {self._timeout:g} s. No job was cancelled."
                 )
             for stage_id in done:
-                if ended := self._waits.pop(stage_id).result():
+                wait = self._waits.pop(stage_id)
+                if (error := wait.exception()) and isinstance(error.__cause__, StageGone):
+                    self._gone = self._gone or error
+                    del self._given[stage_id]
+                elif ended := wait.result():
                     self._given[stage_id] += len(ended)
                     return ended
+        if self._gone:
+            raise self._gone
         return []
 
     async def close(self) -> None:

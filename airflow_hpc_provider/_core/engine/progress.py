@@ -71,9 +71,12 @@ def progress_of(ledger: Ledger) -> SlotProgress:
 
     failed = Slots.joined(slots for outcome, slots in ended.items() if outcome != COMPLETED)
     again, progress.continuing = _to_run_again(ledger, failed - withdrawn)
-    _take_out(ended, again)
+    # A job that is withdrawn between two slices has not failed.
+    stopped = failed & withdrawn if ledger.rules.continue_on else Slots()
+    _, between = _to_run_again(ledger, stopped, only_this_try=True)
+    _take_out(ended, again | between)
     progress.due = (unseen - withdrawn) | again
-    ended["cancelled"] |= unseen & withdrawn
+    ended["cancelled"] |= (unseen & withdrawn) | between
     for outcome, slots in growth.settled.items() if growth else ():
         ended[outcome] |= slots & ledger.slots
     ended[COMPLETED] |= ledger.borrowed
@@ -86,7 +89,7 @@ def progress_of(ledger: Ledger) -> SlotProgress:
     return progress
 
 
-def _to_run_again(ledger: Ledger, failed: Slots) -> tuple[Slots, Slots]:
+def _to_run_again(ledger: Ledger, failed: Slots, *, only_this_try: bool = False) -> tuple[Slots, Slots]:
     """Those of the failed jobs that this try owes a run, and those of them for which it is another slice."""
     current, rules = ledger.current, ledger.rules
     again, retried, continued = Slots(), Slots(), Slots()
@@ -107,7 +110,7 @@ def _to_run_again(ledger: Ledger, failed: Slots) -> tuple[Slots, Slots]:
             spent.add(own - cut - void)
     again |= ((failed - spent.above(0)) | (retried - spent.above(rules.retry_max))) - continued
     continued -= slices.above(rules.max_slices - 1)
-    return again | continued, continued
+    return again | continued, continued & slices.above(0) if only_this_try else continued
 
 
 def _heed_parents(progress: SlotProgress, graph: Graph, withdrawn: Slots, settled: Slots) -> None:

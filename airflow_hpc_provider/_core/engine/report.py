@@ -22,6 +22,7 @@ from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 _IN_FULL = 5
 _BY_NAME = 50
 _STDERR_LINES = 20
+_SIGPIPE_CODE = 141
 _ERRORS = {
     "out_of_memory": exceptions.OutOfMemory,
     "timeout": exceptions.TimedOut,
@@ -167,8 +168,16 @@ def stage_error(result: StageExecutionResult) -> exceptions.StageFailed:
 def _message(outcome: str, attempt: Attempt | None, left: JobFiles) -> str:
     if attempt is None:
         return "was cancelled before it was submitted"
+    if outcome == "cancelled" and attempt.outcome != outcome:
+        return f"was cancelled after its slice {attempt.submission.slice}"
     if left.message:
         return left.message
+    if outcome == "exit_code" and left.return_code == _SIGPIPE_CODE:
+        return (
+            "exited with code 141 (signal 13): a program wrote to a pipe that its reader, such as head, had closed. "
+            "Under pipefail, which is set for commands, that fails the job. Write `{ program || true; } | head`, "
+            "or begin with `set +o pipefail`"
+        )
     if outcome == "exit_code" and left.return_code:
         signal = f" (signal {left.return_code - 128})" if 128 < left.return_code < 160 else ""
         return f"exited with code {left.return_code}{signal}"

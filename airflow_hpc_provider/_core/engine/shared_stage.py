@@ -20,7 +20,7 @@ from airflow_hpc_provider._core.engine.tracker import Log, Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.defaults import MAX_JOBS
-from airflow_hpc_provider._core.model.faults import UnknownFormat
+from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Growth, Ledger
 from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.model.slots import Slots
@@ -230,6 +230,11 @@ class SharedStage(Stage):
                 self._watched_since = math.inf
             try:
                 yield
+            except StageGone as error:
+                # As a task does: nothing that the jobs go on to do could be read.
+                self.stop_watching()
+                await self.tracker.cancel()
+                raise HpcError(str(error)) from error
             finally:
                 self.save()
 
