@@ -1,4 +1,4 @@
-"""A DAG that cancels the jobs of tasks that ended while none of the provider's code was running for them."""
+"""A DAG that cancels the jobs of ended tasks, for sites where only the workers can log in."""
 
 from datetime import timedelta
 from typing import Any

@@ -1,11 +1,12 @@
 """A ledger with live jobs has a copy in a Variable.
 
-No other task can read a task's state store, and from Airflow 3.4 a clear empties it.
+No other task can read a task's state store, which goes with its run. From Airflow 3.4 a clear empties it too.
 """
 
 import hashlib
 import json
 import logging
+import math
 from typing import Any
 
 from airflow.sdk import Variable
@@ -16,7 +17,7 @@ from airflow_hpc_provider._airflow.state import TaskStore
 from airflow_hpc_provider._core.engine.store import LEDGER, load_ledger, manifest_key
 from airflow_hpc_provider._core.model.ledger import Ledger
 
-_PREFIX = "hpc_ledger_"
+PREFIX = "hpc_ledger_"
 
 _logger = logging.getLogger(__name__)
 
@@ -59,12 +60,15 @@ class BackedUpStore(TaskStore):
     def earlier_ledger(self, task: dict[str, Any], try_number: int) -> Ledger | None:
         """What earlier tries left. If its manifest has gone, the new try cancels its jobs and reuses none."""
         ledger = load_ledger(self)
-        if not SINCE_3_4 or try_number == 1:
+        if try_number == 1:
             return ledger
-        if ledger is None and (text := Variable.get(_name(task), default=None)):
-            ledger = Ledger.load(json.loads(text))
+        if ledger is None and (text := read(_name(task))):
+            ledger = parsed(text)
             self._backed_up = _live(ledger)
-        if ledger and ledger.revision and self.read(manifest_key(ledger.revision)) is None:
+            # The copy lacks what has ended since it was written, so nothing can be reused by it.
+            ledger.large = False
+        # The manifest of a large stage is in the stage folder.
+        if ledger and ledger.revision and not ledger.large and self.read(manifest_key(ledger.revision)) is None:
             ledger.revision = ledger.growth = None
         return ledger
 
@@ -75,23 +79,41 @@ def discard(task: dict[str, Any]) -> None:
 
 
 def names() -> list[str]:
-    return list(Variable.keys(_PREFIX))
+    return list(Variable.keys(PREFIX))
 
 
-def to_sweep(name: str) -> Ledger | None:
-    """None if it has gone meanwhile, or if its jobs are meant to outlive their task."""
-    if (text := Variable.get(name, default=None)) is None:
-        return None
+def read(name: str) -> str | None:
+    """None if it has gone meanwhile, or is another team's."""
+    text: str | None = Variable.get(name, default=None)
+    return text
+
+
+def parsed(text: str) -> Ledger:
     try:
         stored = json.loads(text)
     except ValueError:
         stored = None
-    ledger = Ledger.load(stored)
-    return None if stored.get("spared") else ledger
+    return Ledger.load(stored)
+
+
+def is_spared(text: str) -> bool:
+    """Its jobs are meant to outlive their task."""
+    return bool(json.loads(text).get("spared"))
+
+
+def began_at(ledger: Ledger) -> float:
+    """When the oldest of its live jobs was submitted."""
+    return min((each.submitted_at for each in ledger.submissions if each.is_live), default=math.inf)
+
+
+def title(ledger: Ledger) -> str:
+    task = ledger.origin
+    index = f"[{task['map_index']}]" if task["map_index"] >= 0 else ""
+    return f"{task['dag_id']}.{task['task_id']}{index} of run {task['run_id']}"
 
 
 def _name(task: dict[str, Any]) -> str:
-    return _PREFIX + hashlib.sha256(json.dumps(coordinates(task)).encode()).hexdigest()[:24]
+    return PREFIX + hashlib.sha256(json.dumps(coordinates(task)).encode()).hexdigest()[:24]
 
 
 def _live(ledger: Ledger) -> tuple[tuple[str, str | None], ...]:

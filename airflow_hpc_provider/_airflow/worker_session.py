@@ -12,7 +12,7 @@ from typing import Any
 from airflow.sdk import conf
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 
-from airflow_hpc_provider._airflow import defer_race, detached_cancel, portal
+from airflow_hpc_provider._airflow import defer_race, detached_cancel, hand_back, portal
 from airflow_hpc_provider._airflow.connections import mended_endpoint_of, storage_at
 from airflow_hpc_provider._airflow.ledger_backup import BackedUpStore
 from airflow_hpc_provider._airflow.lineage import Lineage
@@ -31,8 +31,6 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, Invali
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 from airflow_hpc_provider.models.results import StageExecutionResult
 
-# A triggerer that cannot run the trigger, perhaps for want of this package, leaves the watching to the worker.
-_MOST_TRIGGER_CRASHES = 3
 # Airflow follows its SIGTERM with SIGKILL after five seconds.
 _DYING = 4
 # We keep the deadline ourselves. Airflow's alarm, put back by this much, is for a call that blocks.
@@ -144,6 +142,14 @@ class WorkerSession:
         self._hold(ledger, hook)
         return True
 
+    def count_trigger_failures(self, event: dict[str, Any] | None) -> None:
+        """A triggerer that cannot run the trigger, perhaps for want of this package, leaves the watching to us."""
+        current = self.stage.ledger.current
+        if not event:
+            current.trigger_crashes += 1
+        elif "cut_off" not in event:
+            current.trigger_crashes = 0
+
     def hold_leftovers(self, hook: BaseHpcHook) -> None:
         """For a try that cannot begin, so that the guard can cancel what an earlier one left running."""
         ledger = self._store.earlier_ledger(self._origin({}), self._ti.try_number)
@@ -246,6 +252,8 @@ class WorkerSession:
             if deadline is not None and time.time() >= deadline:
                 raise TimeoutError
             async with asyncio.timeout(deadline and deadline - time.time()):
+                if event and "cut_off" in event and not await hand_back.take_back(stage.tracker, event["cut_off"]):
+                    return None
                 result = await stage.run(declare, until=self._defers)
                 if result:
                     self._observer.ended(stage, result)
@@ -272,7 +280,7 @@ class WorkerSession:
 
     def _defers(self) -> bool:
         self._observer.waiting(self.stage)
-        return self._deferrable and self.stage.ledger.current.trigger_crashes < _MOST_TRIGGER_CRASHES
+        return self._deferrable and self.stage.ledger.current.trigger_crashes < hand_back.MOST_TRIGGER_FAILURES
 
     def _task_state(self) -> TaskState:
         state = state_of(self.stage.ledger.origin)

@@ -170,8 +170,7 @@ class BaseHpcOperator(BaseOperator):
         """Carry on after the trigger. With no event, it crashed or timed out, which is no fault of the jobs."""
         with self._in_session(context) as session:
             if session.resume(self.hook_class(self.conn_id)):
-                current = session.stage.ledger.current
-                current.trigger_crashes = 0 if event else current.trigger_crashes + 1
+                session.count_trigger_failures(event)
                 return self._proceed(context, session, event)
         # When Airflow clears a task that a trigger has woken, it hands the new try the old one's event.
         return self.execute(context)

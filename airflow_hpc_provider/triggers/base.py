@@ -16,14 +16,16 @@ from airflow_hpc_provider._airflow import defer_race, ledger_backup
 from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._airflow.connections import async_endpoint_of, async_mended_endpoint_of
+from airflow_hpc_provider._airflow.hand_back import CutOff, TriggerTracker
 from airflow_hpc_provider._airflow.observer import TaskObserver
 from airflow_hpc_provider._core.engine.handover import event_of
 from airflow_hpc_provider._core.engine.progress import live_ids, live_slots
 from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.site import Endpoint
-from airflow_hpc_provider.exceptions import HpcError, InvalidStage
+from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 
 _LONGEST_PAUSE = 300
@@ -62,6 +64,12 @@ class BaseHpcTrigger(BaseTrigger):
         ledger = self._ledger = Ledger.load(self._arguments.get("ledger"))
         try:
             event = await self._await_event(ledger)
+        except asyncio.CancelledError:
+            # Ctrl-C in dag.test(), which calls no on_kill and leaves the task as it is.
+            if supervisor.runs_in_process() and self._endpoint and self._arguments.get("cancel_on_kill", True):
+                async with self._watcher(ledger) as watcher:
+                    await Tracker(watcher, ledger, self.log).cancel()
+            raise
         except Exception:
             # A crash wakes the task as an event does.
             await asyncio.sleep(defer_race.seconds_to_hold(ledger.current))
@@ -71,7 +79,7 @@ class BaseHpcTrigger(BaseTrigger):
 
     async def _await_event(self, ledger: Ledger) -> TriggerEvent:
         tokens = {submission.token for submission in ledger.watched()}
-        deadline, error = ledger.current.deadline, None
+        deadline, error, cut_off = ledger.current.deadline, None, None
         self._endpoint = await async_mended_endpoint_of(ledger.conn_id, self.log)
         observer = self._observer = TaskObserver(ledger, self.log)
         try:
@@ -79,12 +87,16 @@ class BaseHpcTrigger(BaseTrigger):
                 await self._watch(ledger)
         except TimeoutError:
             pass
-        except InvalidStage:
-            # Perhaps only this triggerer lacks the key file, say. As a crash, it leads to the worker watching.
-            raise
-        except HpcError as caught:
+        except CutOff as caught:
+            cut_off = caught
+        except (ClusterUnreachable, UnknownFormat) as caught:
             error = caught
+        except HpcError as caught:
+            # Perhaps only this triggerer lacks the key file, say, or does not see the stage folder.
+            cut_off = CutOff(caught, time.time())
         await observer.hand_over()
+        if cut_off:
+            return TriggerEvent(event_of(ledger, tokens, None) | {"cut_off": cut_off.word})
         async with self._watcher(ledger) as watcher:
             has_read = error is None and await observer.leave_results(watcher.scheduler)
         return TriggerEvent(event_of(ledger, tokens, error) | ({"has_read": True} if has_read else {}))
@@ -118,7 +130,7 @@ class BaseHpcTrigger(BaseTrigger):
         tracker = None
         while True:
             async with self._watcher(ledger) as watcher:
-                tracker = tracker or Tracker(watcher, ledger, self.log, self._observer)
+                tracker = tracker or TriggerTracker(watcher, ledger, self.log, self._observer)
                 tracker.watcher = watcher
                 following = asyncio.create_task(tracker.until_worker_is_needed())
                 try:
@@ -174,7 +186,7 @@ class BaseHpcTrigger(BaseTrigger):
                     if await asyncio.to_thread(supervisor.task_state, ledger.origin) in ENDED_STATES:
                         await asyncio.to_thread(ledger_backup.discard, ledger.origin)
         except Exception as error:
-            self.log.warning("Could not cancel %s: %s. Run `airflow hpc sweep` to end them.", ids, error)
+            self.log.warning("Could not cancel %s: %s. The sweeper will try again.", ids, error)
 
     async def _cancel(self, ledger: Ledger) -> None:
         """Nothing else of ours may ever run for this task, so an outage is waited out here too."""

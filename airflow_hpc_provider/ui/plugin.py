@@ -1,4 +1,4 @@
-"""The Airflow plugin: a tab on every task instance, and the files of its page.
+"""The Airflow plugin: the sweeper's listener, a tab on every task instance, and the files of its page.
 
 The files are public and hold no data. The page asks Airflow's REST API for that, with the user's own session.
 """
@@ -9,6 +9,8 @@ from airflow.plugins_manager import AirflowPlugin
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
+
+from airflow_hpc_provider._airflow import listener
 
 _MOUNT = "hpc-tab"
 _HEADERS = {
@@ -28,7 +30,8 @@ class _Page(StaticFiles):
 
 class HpcPlugin(AirflowPlugin):
     name = "hpc"
-    fastapi_apps = [  # noqa: RUF012 - Airflow declares it so
+    listeners = [listener]  # noqa: RUF012 - Airflow declares it so
+    fastapi_apps = [  # noqa: RUF012
         {"name": "HPC tab", "url_prefix": f"/{_MOUNT}", "app": _Page(directory=Path(__file__).with_name("static"))}
     ]
     external_views = [  # noqa: RUF012

@@ -63,6 +63,17 @@ def test_database_has_the_columns_that_we_query():
         assert scope[3 : 3 + len(place)] == ["map_index", "region_id"][: len(place)]
 
 
+def test_listeners_tell_a_server_from_a_task_and_by_its_kind():
+    from airflow.jobs.job import Job
+    from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+    from airflow.jobs.triggerer_job_runner import TriggererJobRunner
+
+    listeners = module("listeners")
+    assert listeners.is_server(object.__new__(Job))
+    assert not listeners.is_server(task_runner.TaskRunnerMarker())
+    assert (SchedulerJobRunner.job_type, TriggererJobRunner.job_type) == (listeners.SCHEDULER, listeners.TRIGGERER)
+
+
 def test_cli_process_sets_the_variable_that_airflow_reads():
     source = Path(airflow.__file__).with_name("sdk") / "execution_time" / "supervisor.py"
     assert module("cli_process")._CONTEXT in source.read_text()

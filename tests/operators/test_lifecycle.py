@@ -451,6 +451,17 @@ def test_error_that_is_not_the_clusters_cancels_the_live_jobs(scene):
     assert "manifest has been deleted" in scene.log()
 
 
+@side_by_side
+def test_try_after_a_deleted_ledger_cancels_the_old_jobs_first(scene):
+    scene.start(deferrable=False, retries=1, code="retry_delay=timedelta(seconds=10)")
+    scene.wait_for_runs(a=1, b=1)
+    scene.airflow.kill_worker(scene.run, TASK)
+    scene.wait_for_state("up_for_retry")
+    scene.airflow.api("DELETE", f"{scene.run.path}/taskInstances/{TASK}/state-store/hpc.ledger")
+    scene.wait_for_runs(a=2, b=2)
+    scene.succeeds(tries=2, a=2, b=2)
+
+
 # The cluster's disk
 
 

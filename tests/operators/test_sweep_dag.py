@@ -4,7 +4,7 @@ from tests.operators.scenes import MARKS
 
 pytestmark = MARKS
 
-_DAG = """
+SWEEP_DAG = """
 from airflow_hpc_provider.sweep import sweep_dag
 
 dag = sweep_dag(schedule=None)
@@ -17,7 +17,7 @@ def test_it_cancels_the_jobs_of_ended_tasks_and_no_others(busy_airflow, new_scen
         busy_airflow.api("DELETE", f"/variables/{variable['key']}")
     marked, packed, deleted, unreachable, spared, healthy = scenes = [new_scene() for _ in range(6)]
     busy_airflow.triggerers[0].stop()
-    busy_airflow.write_dag("hpc_sweep.py", _DAG)
+    busy_airflow.write_dag("hpc_sweep.py", SWEEP_DAG)
     for scene in scenes:
         scene.start(policy={"pack": {"cpus": 2}} if scene is packed else {}, cancel_on_kill=scene is not spared)
     for scene in scenes:

@@ -40,6 +40,8 @@ from airflow_hpc_provider.testing._airflow import ThrowawayAirflow
 
 HANDOVER_SECONDS = 10
 SETTINGS = {
+    # The sweeper would hide a worker or a trigger that fails to cancel.
+    "hpc.sweep_interval": 0,
     "triggerer.job_heartbeat_sec": 1,
     "triggerer.triggerer_health_check_threshold": HANDOVER_SECONDS,
     "workers.min_heartbeat_interval": 1,

@@ -21,7 +21,7 @@ from airflow_hpc_provider._airflow.cli import usage as using
 from airflow_hpc_provider._airflow.cli.conformance import conformance
 from airflow_hpc_provider._airflow.cli.display import Report
 from airflow_hpc_provider._airflow.cli.survey import OwnStage, take_survey
-from airflow_hpc_provider._airflow.cli.target import WrongArgument, hook_for, json_argument
+from airflow_hpc_provider._airflow.cli.target import WrongArgument, for_team, hook_for, json_argument
 from airflow_hpc_provider._airflow.compat import cli_process
 from airflow_hpc_provider._airflow.connections import endpoint_of
 from airflow_hpc_provider._core.model.findings import Finding
@@ -93,7 +93,7 @@ def _findings(hook: BaseHpcHook, args: Namespace, job_defaults: object) -> Repor
 
 
 def _jobs(hook: BaseHpcHook, args: Namespace) -> Report:
-    survey = take_survey(hook, args.dag_id)
+    survey = take_survey(hook, args.dag_id, args.team, inherited=args.inherited)
     return {
         "ok": not survey.errors,
         "errors": survey.errors,
@@ -103,7 +103,7 @@ def _jobs(hook: BaseHpcHook, args: Namespace) -> Report:
 
 
 def _sweep(hook: BaseHpcHook, args: Namespace) -> Report:
-    survey = take_survey(hook, args.dag_id)
+    survey = take_survey(hook, args.dag_id, args.team, inherited=args.inherited)
     orphans, old = sweeping.orphans(survey.stages), sweeping.with_old_folders(survey.stages, args.older_than)
     cancelled = sweeping.cancel(hook._watcher, orphans) if args.yes else {}
     try:
@@ -151,12 +151,13 @@ def _run(
     report: Report = {"conn_id": args.conn_id, "scheduler": args.scheduler}
 
     def with_hook() -> Report:
-        hook = hook_for(args.conn_id, args.scheduler)
-        report.update(conn_id=hook.conn_id, scheduler=hook.conn_type)
-        try:
-            return work(hook, args)
-        finally:
-            hook._close()
+        with for_team(args.team):
+            hook = hook_for(args.conn_id, args.scheduler)
+            report.update(conn_id=hook.conn_id, scheduler=hook.conn_type)
+            try:
+                return work(hook, args)
+            finally:
+                hook._close()
 
     _report(args, report, with_hook, lines)
 

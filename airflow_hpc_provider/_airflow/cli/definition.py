@@ -22,6 +22,10 @@ def commands() -> list[Any]:
         Arg(("conn_id",), nargs="?", metavar="CONN_ID", help="The connection. By default, that of --scheduler"),
         Arg(("--scheduler",), help="What an ssh connection leads to, such as local (default: slurm)"),
         Arg(("-o", "--output"), choices=("table", "json"), default="table", help="The format (default: table)"),
+        Arg(("--team",), help="With [core] multi_team: the team whose connection it is"),
+    )
+    inherited = Arg(
+        ("--inherited",), action="store_true", help="Also the stages from before the database was moved here"
     )
     dag_id = Arg(("-d", "--dag-id"), help="Only this DAG's tasks")
     check = (
@@ -36,6 +40,7 @@ def commands() -> list[Any]:
     )
     sweep = (
         dag_id,
+        inherited,
         Arg(("--older-than",), type=_duration, default="30d", metavar="AGE", help="For folders (default: 30d)"),
         Arg(("-y", "--yes"), action="store_true", help="Cancel and remove. Without it, nothing is changed"),
     )
@@ -71,7 +76,7 @@ def commands() -> list[Any]:
     )
     actions = (
         ("check", "Test a connection: login, scheduler, accounting, limits and work folder", (*shared, *check)),
-        ("jobs", "List this Airflow's live jobs on a cluster, and their tasks", (*shared, dag_id)),
+        ("jobs", "List this Airflow's live jobs on a cluster, and their tasks", (*shared, dag_id, inherited)),
         (
             "sweep",
             "List jobs whose task has ended, and old stage folders; with --yes, cancel and remove them",

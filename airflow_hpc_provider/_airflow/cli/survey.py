@@ -4,16 +4,19 @@ There are two proofs that a stage is ours. One is a ledger in a task's state sto
 gone or replaced, is a folder that names one of this database's DAG versions, whose ids are random.
 """
 
+import contextlib
+import functools
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider._airflow.compat import cli_process, database
+from airflow_hpc_provider._airflow import deployment, portal
+from airflow_hpc_provider._airflow.compat import cli_process, database, teams
 from airflow_hpc_provider._airflow.compat.database import TaskKey, TaskRow
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
+from airflow_hpc_provider._airflow.connections import endpoint_of
 from airflow_hpc_provider._core.engine import inspection
 from airflow_hpc_provider._core.engine.store import LEDGER
 from airflow_hpc_provider._core.model.faults import UnknownFormat
@@ -21,10 +24,11 @@ from airflow_hpc_provider._core.model.findings import Presence
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.staging.layout import root_of
 from airflow_hpc_provider._core.staging.listing import StageFolder
-from airflow_hpc_provider.exceptions import HpcError
+from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 
 _TASK_KEY = TypeAdapter(TaskKey)
+_INHERITED = "it may be that of the Airflow from which the database came; if that one is gone, give --inherited"
 _NEWER = "its format is newer than this release of airflow-hpc-provider reads"
 
 
@@ -58,12 +62,14 @@ def title_of(task: TaskKey) -> str:
     return f"{task.dag_id}.{task.task_id}{f'[{task.map_index}]' if task.map_index >= 0 else ''}"
 
 
-def take_survey(hook: BaseHpcHook, dag_id: str | None) -> Survey:
+def take_survey(hook: BaseHpcHook, dag_id: str | None, team: str | None = None, *, inherited: bool = False) -> Survey:
     survey, scheduler = Survey(), hook._watcher.scheduler
+    since = 0 if inherited else deployment.inherited_until()
     stages, unreadable = _stages_with_ledgers(hook, dag_id, survey)
     folders = portal.run(scheduler.staging.folders([stage.ledger for stage in stages.values()]))
     folders = [folder for folder in folders if dag_id in (None, folder.origin.get("dag_id"))]
-    versions = database.dag_versions({str(folder.origin.get("dag_version")) for folder in folders})
+    named = {str(folder.origin.get("dag_version")) for folder in folders}
+    versions, own_versions = database.dag_versions(named), database.dag_versions(named, since)
     for folder in folders:
         stage_id = str(folder.origin.get("stage_id"))
         known = stages.get(stage_id)
@@ -81,11 +87,21 @@ def take_survey(hook: BaseHpcHook, dag_id: str | None) -> Survey:
             survey.leave(folder.path, "its task's ledger cannot be read")
         elif known and root_of(known.ledger):
             survey.leave(folder.path, "its stage's ledger names another folder")
+        elif not known and folder.origin["dag_version"] not in own_versions:
+            survey.leave(folder.path, _INHERITED)
         else:
             # If there is a ledger, its worker died between making the folder and noting it.
             stages[stage_id] = claim
 
-    ours = sorted((stage for stage in stages.values() if stage.task not in unreadable), key=lambda stage: stage.task)
+    ours = []
+    elsewhere = _on_other_connections(hook, team, {stage.task.dag_id for stage in stages.values()})
+    for stage in sorted((each for each in stages.values() if each.task not in unreadable), key=lambda each: each.task):
+        if why := elsewhere.get(stage.task.dag_id) or (
+            any(sub.submitted_at < since for sub in stage.ledger.submissions) and _INHERITED
+        ):
+            survey.leave(f"{title_of(stage.task)} of run {stage.task.run_id}", why)
+        else:
+            ours.append(stage)
     found = portal.run(
         inspection.census(scheduler, [(each.ledger, each.folder.tokens if each.folder else set()) for each in ours])
     )
@@ -98,6 +114,23 @@ def take_survey(hook: BaseHpcHook, dag_id: str | None) -> Survey:
             stage.row, stage.live = rows.get(stage.task), live
             survey.stages.append(stage)
     return survey
+
+
+def _on_other_connections(hook: BaseHpcHook, team: str | None, dag_ids: set[str]) -> dict[str, str]:
+    """The DAGs for whose team the connection's id means another connection, each with the remedy."""
+
+    @functools.cache
+    def connection_of(name: str | None) -> object:
+        with teams.acting_for(name), contextlib.suppress(InvalidStage):
+            return endpoint_of(hook, hook.conn_id).fingerprint
+        return None
+
+    owners = dict.fromkeys(dag_ids) | teams.of_dags(dag_ids)
+    return {
+        dag_id: f"give --team {owner} to see them" if owner else "leave --team out to see them"
+        for dag_id, owner in owners.items()
+        if owner != team and connection_of(owner) != connection_of(team)
+    }
 
 
 def _stages_with_ledgers(

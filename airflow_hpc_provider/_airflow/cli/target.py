@@ -1,11 +1,13 @@
 """Which scheduler a command is about, and the other arguments that can be wrong."""
 
+import contextlib
 import json
 from typing import Any
 
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from airflow_hpc_provider._airflow.compat import teams
 from airflow_hpc_provider._core.registry import SCHEDULERS
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.base import BaseHpcHook
@@ -25,6 +27,13 @@ def json_argument(flag: str, text: str | None) -> dict[str, Any]:
     return value
 
 
+def for_team(team: str | None) -> contextlib.AbstractContextManager[None]:
+    if team is not None and team not in (known := teams.names()):
+        choices = f"Choose from: {', '.join(known)}." if known else "This Airflow has none, so leave --team out."
+        raise WrongArgument(f"There is no team {team!r}. {choices}")
+    return teams.acting_for(team)
+
+
 def hook_for(conn_id: str | None, scheduler: str | None) -> BaseHpcHook:
     known = sorted(SCHEDULERS)
     choices = ", ".join(known)
@@ -39,7 +48,8 @@ def hook_for(conn_id: str | None, scheduler: str | None) -> BaseHpcHook:
     try:
         kind = BaseHook.get_connection(conn_id).conn_type
     except AirflowNotFoundException:
-        raise WrongArgument(f"There is no connection {conn_id!r}. See `airflow connections list`.") from None
+        hint = " If it is a team's, give --team." if teams.are_on() else ""
+        raise WrongArgument(f"There is no connection {conn_id!r}. See `airflow connections list`.{hint}") from None
     # Any operator may use any connection, so the flag outranks the type.
     scheduler = scheduler or ("slurm" if kind == "ssh" else str(kind))
     if scheduler not in known:

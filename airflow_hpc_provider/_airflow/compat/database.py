@@ -1,4 +1,4 @@
-"""Reaches tasks and their state stores in Airflow's database, for the commands."""
+"""Reaches tasks and their state stores in Airflow's database, for the commands and the sweeper."""
 
 import contextlib
 import json
@@ -6,7 +6,8 @@ import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from airflow.models.dag_version import DagVersion
 from airflow.models.dagbag import DBDagBag
@@ -17,8 +18,8 @@ from airflow.sdk.execution_time.context import _get_worker_state_store_backend, 
 from airflow.state import TaskScope, get_state_backend
 from airflow.state.metastore import MetastoreBackend
 from airflow.utils.session import create_session
-from sqlalchemy import case, null, select
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy import case, null, select, text
+from sqlalchemy.exc import ProgrammingError, SQLAlchemyError
 
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
@@ -30,6 +31,9 @@ if SINCE_3_4:
     from airflow.models.task_coordinates import public_map_index_expression
 
 _IN_ONE_QUERY = 500
+_SERVER_IDS = {"postgresql": "SELECT system_identifier FROM pg_control_system()", "mysql": "SELECT @@server_uuid"}
+
+_Value = TypeVar("_Value")
 
 
 class TaskKey(NamedTuple):
@@ -47,12 +51,13 @@ class TaskRow:
     try_number: int
     ended_at: float | None
     run_state: str
+    max_tries: int
 
 
 def stores(key: str = LEDGER, *, task: TaskKey | None = None) -> list[tuple[TaskKey, TaskStore]]:
     """The state store of every task that may have ``key``, or only those of one task."""
     row: Any = TaskStateStoreModel
-    with _session() as session:
+    with new_session() as session:
         if isinstance(get_state_backend(), MetastoreBackend):
             query = select(row.value, *_key_columns(row), *_place_columns(row)).where(row.key == PREFIX + key)
         else:
@@ -69,21 +74,20 @@ def stores(key: str = LEDGER, *, task: TaskKey | None = None) -> list[tuple[Task
 def task_rows(keys: Collection[TaskKey]) -> dict[TaskKey, TaskRow]:
     """Those of the tasks that exist, as they are now. Of a loop's passes, a live one counts, or else the last."""
     task, columns, found = TaskInstance, _key_columns(TaskInstance), {}
-    query = select(*columns, task.state, task.try_number, task.end_date, DagRun.state).join(task.dag_run)
-    query = query.order_by(case((task.state.in_(ENDED_STATES), 0), else_=1), task.end_date)
-    ordered = sorted(keys)
-    with _session() as session:
-        for start in range(0, len(ordered), _IN_ONE_QUERY):
-            some = zip(*ordered[start : start + _IN_ONE_QUERY], strict=True)
+    query = select(*columns, task.state, task.try_number, task.end_date, DagRun.state, task.max_tries)
+    query = query.join(task.dag_run).order_by(case((task.state.in_(ENDED_STATES), 0), else_=1), task.end_date)
+    with new_session() as session:
+        for piece in in_pieces(sorted(keys)):
+            some = zip(*piece, strict=True)
             near = [column.in_(set(values)) for column, values in zip(columns, some, strict=True)]
-            for *key, state, number, ended, run_state in session.execute(query.where(*near)):
-                found[TaskKey(*key)] = TaskRow(state, number, ended and ended.timestamp(), run_state)
+            for *key, state, number, ended, run_state, max_tries in session.execute(query.where(*near)):
+                found[TaskKey(*key)] = TaskRow(state, number, ended and ended.timestamp(), run_state, max_tries)
     return {key: found[key] for key in keys if key in found}
 
 
 def clear(task: TaskKey) -> list[str]:
     """Keeps the task's state store. Also clears the later tasks that it has held up, and gives all their ids."""
-    with _session() as session:
+    with new_session() as session:
         own = session.scalars(select(TaskInstance).where(*_is(TaskInstance, task))).all()
         dag = DBDagBag().get_dag_for_run(dag_run=own[0].dag_run, session=session)
         known = dag is not None and dag.has_task(task.task_id)
@@ -95,19 +99,37 @@ def clear(task: TaskKey) -> list[str]:
     return ids
 
 
-def dag_versions(ids: Collection[str]) -> dict[str, str]:
-    """The DAG's id, for those of the versions that this database has."""
+def dag_versions(ids: Collection[str], since: float = 0) -> dict[str, str]:
+    """The DAG's id, for those of the versions that this database has, and that were made since that time."""
     wanted = []
-    for text in ids:
+    for each in ids:
         with contextlib.suppress(ValueError):
-            wanted.append(uuid.UUID(text))
+            wanted.append(uuid.UUID(each))
     found: dict[str, str] = {}
-    with _session() as session:
-        for start in range(0, len(wanted), _IN_ONE_QUERY):
-            some = DagVersion.id.in_(wanted[start : start + _IN_ONE_QUERY])
-            rows = session.execute(select(DagVersion.id, DagVersion.dag_id).where(some))
-            found.update((str(version), dag_id) for version, dag_id in rows)
+    query = select(DagVersion.id, DagVersion.dag_id, DagVersion.created_at)
+    with new_session() as session:
+        for some in in_pieces(wanted):
+            rows = session.execute(query.where(DagVersion.id.in_(some)))
+            found.update((str(version), dag_id) for version, dag_id, made in rows if made.timestamp() >= since)
     return found
+
+
+def identity() -> list[str]:
+    """What a copy of the database does not share: its address, or at least its server or file."""
+    with new_session() as session:
+        url, server = session.get_bind().url, None
+        if url.get_backend_name() == "sqlite":
+            return [str(file := Path(url.database).resolve()), str(file.stat().st_ino)]
+        # A managed server may not tell.
+        with contextlib.suppress(ProgrammingError), session.begin_nested():
+            server = session.scalar(text(_SERVER_IDS[url.get_backend_name()]))
+    return list(map(str, [url.host or url.query.get("host"), url.port, url.database, server]))
+
+
+def in_pieces(values: Collection[_Value]) -> Iterator[list[_Value]]:
+    """Each few enough for one query."""
+    listed = list(values)
+    return (listed[start : start + _IN_ONE_QUERY] for start in range(0, len(listed), _IN_ONE_QUERY))
 
 
 def _key_columns(model: Any) -> tuple[Any, ...]:
@@ -134,7 +156,7 @@ class _Accessor:
     def get(self, key: str) -> Any:
         text = self._known.get(key)
         if text is None:
-            with _session() as session:
+            with new_session() as session:
                 text = get_state_backend().get(self._scope, key, session=session)
         value = None if text is None else json.loads(text)
         backend = _get_worker_state_store_backend()
@@ -143,13 +165,13 @@ class _Accessor:
         return value
 
     def set(self, key: str, value: Any, retention: timedelta) -> None:
-        with _session() as session:
+        with new_session() as session:
             expiry = datetime.now(UTC) + retention
             get_state_backend().set(self._scope, key, json.dumps(value), expires_at=expiry, session=session)
 
 
 @contextlib.contextmanager
-def _session() -> Iterator[Any]:
+def new_session() -> Iterator[Any]:
     try:
         with create_session() as session:
             yield session
