@@ -1,5 +1,7 @@
 """The part of the contract that is about stages that grow, dependencies and slices."""
 
+import os
+
 import pytest
 
 from airflow_hpc_provider import Job, StopStage
@@ -46,6 +48,23 @@ class Campaigns:
         assert (result.job_statuses[2].stdout, trace.runs()) == ("made\n", ["next"])
         assert result.job_statuses[3].message == "comes after 'bad', which did not complete"
         wait_for(lambda: not site.live_jobs())
+
+    def test_files_keep_their_modes_times_and_empty_folders_all_the_way(self, hook, tmp_path):
+        (tmp_path / "d/empty").mkdir(parents=True)
+        (tmp_path / "d/in").write_text("in")
+        (tmp_path / "d/in").chmod(0o640)
+        os.utime(tmp_path / "d/in", (0, 1_500_000_000))
+        make = "mkdir d/new; echo > d/out; chmod 700 d/out; touch -d @1600000000 d/out; touch a.bam b.bam"
+        taken = [{"job": "p", "source": "d"}, {"job": "p", "source": "*.bam", "path": "bams"}]
+        jobs = [
+            Job(name="p", command=make, inputs=tmp_path / "d", outputs={"path": "d", "download_to": tmp_path / "got"}),
+            Job(name="c", command="echo d/* bams/*; stat -c '%a %Y' d/in d/out", inputs=taken),
+        ]
+        _, child = hook.run_stage("s", jobs, FAST).job_statuses
+        assert child.stdout == "d/empty d/in d/new d/out bams/a.bam bams/b.bam\n640 1500000000\n700 1600000000\n"
+        assert sorted(path.name for path in (tmp_path / "got/p/d").iterdir()) == ["new", "out"]
+        status = (tmp_path / "got/p/d/out").stat()
+        assert (status.st_mode & 0o777, status.st_mtime) == (0o700, 1_600_000_000)
 
     def test_slices_go_on_from_their_checkpoint_and_spend_no_retry(self, hook):
         command = 'echo "$HPC_SLICE" >> state; [ "$HPC_SLICE" = 2 ] || exit 85'

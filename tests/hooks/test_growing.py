@@ -114,5 +114,5 @@ def test_an_outputs_location_is_an_input_and_a_missing_one_is_refused(hook):
     (maker,) = hook.run_stage("s", [Job(command="head -c 300000 /dev/zero > big", outputs="big")], FAST).job_statuses
     (user,) = hook.run_stage("s", [Job(command="wc -c < big", inputs=maker.outputs["big"])], FAST).job_statuses
     assert user.stdout == "300000\n"
-    with pytest.raises(InvalidStage, match="/nowhere is not on"):
+    with pytest.raises(InvalidStage, match="/nowhere is not there"):
         hook.run_stage("s", [Job(command="true", inputs={"remote": "/nowhere"})], FAST)

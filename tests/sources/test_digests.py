@@ -3,7 +3,7 @@
 import pytest
 
 from airflow_hpc_provider._core.model.defaults import job_specs
-from airflow_hpc_provider._core.sources.freeze import freeze
+from airflow_hpc_provider._core.sources.freeze import Cluster, freeze
 from airflow_hpc_provider._core.staging.storage import Storage
 
 
@@ -12,7 +12,7 @@ def digests(tmp_path):
     (tmp_path / "run.sh").write_text("true")
 
     def digests(*jobs):
-        frozen = freeze(job_specs(jobs), Storage(tmp_path, None), {}, lambda _: None, single=False)
+        frozen = freeze(job_specs(jobs), Storage(tmp_path, None), Cluster(), lambda _: None, single=False)
         return {job.name: job.digest for job in frozen}
 
     return digests

@@ -188,7 +188,7 @@ def test_many_inputs_join_what_a_shared_working_folder_holds(hook, tmp_path):
     found = {
         str(p.relative_to(tmp_path / "shared")): p.read_text() for p in (tmp_path / "shared").rglob("*") if p.is_file()
     }
-    assert found == {**files, "data/-old/kept": "old"}
+    assert found == {**files, "data/-old/kept": "old", "data/-old/0.~1~": "old"}
 
 
 def test_a_job_that_succeeds_in_silence_leaves_only_its_folder_and_its_record(hook):

@@ -60,7 +60,7 @@ def test_what_a_job_writes_fails_at_most_that_job(hook_with, tmp_path):
     jobs = [
         job("echo 'a: !!bool maybe' > out", format="yaml"),
         job("touch __var", "*"),
-        job("seq -f %0200g 6000 | xargs touch", "*"),
+        job("seq -f %0240g 15000 | xargs touch", "*"),
         {"command": "{ echo [; printf '1e15,%.0s' {1..100000}; echo 1]; } > $HPC_OBJECTIVES"},
         job("{ printf 'x%019999d\\n' 0; seq 100; } > out", format="csv"),
         job(r"printf '\x83e\x83X\x83g' > out", encoding="shift_jis"),

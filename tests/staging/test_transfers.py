@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from airflow_hpc_provider._core.staging import upload
-from airflow_hpc_provider._core.staging.contents import LARGE
+from airflow_hpc_provider._core.staging.bundles import LARGE
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
 from tests.rigs.link import Link
@@ -39,7 +39,7 @@ def test_shared_inputs_are_sent_once_and_transfers_go_on_from_where_they_were_cu
     size = 2 * LARGE
     sums = [noise("large", size), noise("small", MIB)]
     jobs = [{"command": "md5sum large small", "inputs": ["large", "small"]} for _ in range(4)]
-    jobs[0]["outputs"] = {"path": "large", "download_to": "got"}
+    jobs[0]["outputs"] = {"path": "large", "download_to": "got", "allow_existing": True}
     link.cut_after(size * 3 // 4, "up")
     stage = hook.submit_stage("cut", jobs)
     assert link.cuts == 1
@@ -73,7 +73,7 @@ def test_no_half_file_has_the_final_name_while_the_cluster_is_out_of_reach(slurm
     link.cut_after(4 * MIB, "down")
 
     wait_for(lambda: hook.check_stage_status(stage) and link.cuts)
-    assert list(Path("got/job_0").iterdir()) == []
+    assert [path for path in Path("got").rglob("*") if path.is_file()] == []
 
     slurm.sshd.start()
     wait_for(lambda: hook.check_stage_status(stage).status == "completed")
@@ -85,7 +85,11 @@ def test_a_file_is_never_held_in_memory(slurm, make_hook, tmp_path):
     size = 96 * MIB
     with (tmp_path / "large").open("wb") as file:
         file.truncate(size)
-    job = {"command": "true", "inputs": tmp_path / "large", "outputs": {"path": "large", "download_to": tmp_path}}
+    job = {
+        "command": "touch large",
+        "inputs": tmp_path / "large",
+        "outputs": {"path": "large", "download_to": tmp_path},
+    }
 
     tracemalloc.start()
     try:

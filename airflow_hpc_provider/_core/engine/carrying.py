@@ -5,17 +5,19 @@ import contextlib
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from airflow_hpc_provider._core.engine.packing import returns
 from airflow_hpc_provider._core.model.ledger import Ledger, new_revision
-from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Link
 from airflow_hpc_provider._core.model.observations import Attempt
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.specs import InputSpec
 from airflow_hpc_provider._core.schedulers.base import Batch, Scheduler
 from airflow_hpc_provider._core.sources.inputs import Inputs
 from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider._core.staging.delivery import RECORDS
+from airflow_hpc_provider.exceptions import InvalidStage
 
 
 @contextlib.asynccontextmanager
@@ -49,32 +51,40 @@ class Carrier:
     ) -> None:
         self._scheduler, self._workspace, self._ledger, self._jobs = scheduler, workspace, ledger, jobs
         self._folder = folder
-        self._inputs = Inputs(workspace.storage)
-        self._fetched: dict[int, dict[str, str]] = {}
+        self._fetched: dict[int, Inputs | None] = {}
 
     async def load(self, job: FrozenJob) -> FrozenJob:
         """A link to a file that did not come back stays, and the job fails on it with the reason."""
-        payload, placed, unmet = job.definition, dict[str, str](), []
+        payload, taken, unmet = job.definition, list[Bundle](), list[Link]()
         for link in payload.links:
-            outputs = await self._outputs(int(link.slot or 0), [COMPLETED])
-            paths = [path for path in map(PurePosixPath, outputs) if path.is_relative_to(link.source)]
-            placed |= {str(link.path / path.relative_to(link.source)): outputs[str(path)] for path in paths}
-            unmet += [] if paths else [link]
-        placed |= await self._outputs(job.slot, self._ledger.rules.continue_on)
-        specs = [InputSpec(source=source, path=path) for path, source in placed.items()]
-        bundles = await asyncio.to_thread(lambda: tuple(map(self._inputs.bundle, specs)))
-        return replace(job, payload=replace(payload, inputs=payload.inputs + bundles, links=tuple(unmet)))
+            files = await self._outputs(int(link.slot or 0), [COMPLETED])
+            try:
+                taken.append(await asyncio.to_thread(_taken, files, link))
+            except InvalidStage:
+                unmet.append(link)
+        own = await self._outputs(job.slot, self._ledger.rules.continue_on)
+        carried = (await asyncio.to_thread(own.bundle, InputSpec(source=".", path=".")),) if own else ()
+        return replace(
+            job, payload=replace(payload, inputs=(*taken, *payload.inputs), links=tuple(unmet), carried=carried)
+        )
 
-    async def _outputs(self, slot: int, causes: Sequence[str | int]) -> dict[str, str]:
+    async def _outputs(self, slot: int, causes: Sequence[str | int]) -> Inputs | None:
         """Those of the job's last attempt that ended so, downloaded."""
         if slot not in self._fetched:
-            self._fetched[slot] = {}
+            self._fetched[slot] = None
             if sub := next((sub for sub in reversed(self._ledger.submissions) if slot in sub.ended_by(causes)), None):
-                here = {"download_to": str(self._folder / str(slot))}
-                job = replace(
-                    self._jobs[slot], outputs=tuple(o.model_copy(update=here) for o in self._jobs[slot].outputs)
-                )
+                here = self._folder / str(slot)
+                outputs = (each.model_copy(update={"download_to": str(here)}) for each in self._jobs[slot].outputs)
+                job = replace(self._jobs[slot], outputs=tuple(outputs))
                 attempt = Attempt(job, sub, sub.slots.rank(slot), sub.outcome_of(slot))
-                left = (await returns.collect(self._scheduler, self._workspace, self._ledger, [attempt]))[slot]
-                self._fetched[slot] = {path: value["location"] for path, value in left.outputs.items()}
+                await returns.collect(self._scheduler, self._workspace, self._ledger, [attempt])
+                for folder in (each for each in here.glob("*") if each.name != RECORDS):
+                    self._fetched[slot] = Inputs(replace(self._workspace.storage, base=folder))
         return self._fetched[slot]
+
+
+def _taken(files: Inputs | None, link: Link) -> Bundle:
+    if files is None:
+        raise InvalidStage("It sent nothing back.")
+    source = f"./{link.source}"
+    return files.bundle(InputSpec(source=source, path=link.into if files.matches(source, "input")[1] else link.path))

@@ -5,7 +5,7 @@ What comes back is unpacked on the worker, and read there as a shared folder wou
 
 import contextlib
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,15 +14,16 @@ from airflow_hpc_provider._core.engine.packing import demand, news
 from airflow_hpc_provider._core.engine.packing.returns import bring_home
 from airflow_hpc_provider._core.engine.planning import queue_plan
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
-from airflow_hpc_provider._core.model.manifest import FrozenJob, InputFile
+from airflow_hpc_provider._core.model.manifest import FrozenJob, InputFile, digest_of
 from airflow_hpc_provider._core.model.slots import Slots, format_ranges
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider._core.sources.inputs import bundle_of, digest_of
+from airflow_hpc_provider._core.sources.inputs import bundle_of
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.base import Workspace
-from airflow_hpc_provider._core.staging.contents import Entry
+from airflow_hpc_provider._core.staging.bundles import Entry
 from airflow_hpc_provider._core.staging.packs.definitions import Definitions
 from airflow_hpc_provider._core.staging.packs.queues import plan_text
+from airflow_hpc_provider._core.staging.storage import Storage
 
 Load = Callable[[Submission, FrozenJob], Awaitable[FrozenJob]]
 
@@ -57,18 +58,23 @@ async def dealt_job(
                 )
                 files = {"plan": plan_text(plan).encode(), layout.CANCELLED: b"", "claims/next-0": b""}
                 entries += (Entry(f"{layout.queue_dir(queue.token)}/{name}", text) for name, text in files.items())
-            bundle = bundle_of(_as_inputs([*entries, *definitions.entries()]))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            entries += definitions.entries()
+            bundle = bundle_of([await _as_input(entry, folder, workspace.storage) for entry in entries])
             return replace(job, payload=replace(job.definition, inputs=(bundle,)))
 
         yield load
 
 
-def _as_inputs(entries: Sequence[Entry]) -> Iterator[InputFile]:
-    for entry in entries:
-        if isinstance(entry.content, bytes):
-            yield InputFile(entry.path, digest_of(entry.content), entry.size, content=entry.content)
-        else:
-            yield replace(entry.content, path=entry.path)
+async def _as_input(entry: Entry, folder: Path, storage: Storage) -> InputFile:
+    if isinstance(entry.content, bytes):
+        return InputFile(entry.path, digest_of(entry.content), entry.size, content=entry.content)
+    if isinstance(entry.content, InputFile):
+        return replace(entry.content, path=entry.path)
+    with (folder / Path(entry.path).name).open("wb") as file:
+        async for chunk in entry.chunks(storage):
+            file.write(chunk)
+    return InputFile(entry.path, digest_of(file.name), entry.size, source=file.name)
 
 
 async def release_ended(scheduler: Scheduler, workspace: Workspace, ledger: Ledger) -> None:

@@ -7,25 +7,25 @@ import contextlib
 import json
 import posixpath
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from airflow_hpc_provider._core.engine import report, results
+from airflow_hpc_provider._core.engine import intact, report, results
 from airflow_hpc_provider._core.engine.progress import progress_of
 from airflow_hpc_provider._core.engine.roster import Report, Roster
 from airflow_hpc_provider._core.engine.store import Store, ledger_text
 from airflow_hpc_provider._core.engine.tracker import Tracker
+from airflow_hpc_provider._core.model import globs
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat
 from airflow_hpc_provider._core.model.graph import Graph
 from airflow_hpc_provider._core.model.ledger import Ledger
-from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.manifest import FrozenJob, Link, digest_of
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider._core.sources.inputs import digest_of
 from airflow_hpc_provider._core.staging.base import Workspace
-from airflow_hpc_provider._core.staging.layout import root_of
+from airflow_hpc_provider._core.staging.layout import job_dir, root_of
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider._core.staging.upload import require_written
 from airflow_hpc_provider._core.transports.shell import join, quote
@@ -34,6 +34,8 @@ from airflow_hpc_provider.models.results import StageExecutionResult
 
 ANY_RUN = "any_run"
 _NEWEST_LISTS = 1000
+# Stands for any parent that this stage has completed itself.
+_NO_SLOT = 2**31
 # Takes digests, and then the lists' names. Prints the newest line for each, and before it its list's first line.
 _SEARCH = """
 !/\\// { wanted[$0]; next }
@@ -84,22 +86,27 @@ async def lend(roster: Roster, scheduler: Scheduler, result: StageExecutionResul
 
 
 async def borrow(
-    tracker: Tracker, store: Store, workspace: Workspace, jobs: Sequence[FrozenJob], edges: Iterable[tuple[int, int]]
+    tracker: Tracker, store: Store, workspace: Workspace, jobs: Sequence[FrozenJob], unfinished: Sequence[FrozenJob]
 ) -> list[Report]:
-    """Reports on those of ``jobs`` that another stage has completed. Their files are read, or downloaded, afresh."""
+    """Reports on those of ``jobs`` that another stage has completed. Their files are read, or downloaded, afresh.
+
+    ``unfinished`` are those jobs, and the others that this stage has not completed.
+    """
     ledger, scheduler, graph = tracker.ledger, tracker.watcher.scheduler, Graph({})
-    for edge in edges:
-        graph.add(*edge)
+    slots = {job.name: job.slot for job in unfinished}
+    for job in unfinished:
+        for parent in job.after:
+            graph.add(slots.get(parent, _NO_SLOT), job.slot)
     folder = scheduler.shared_folder
     assert folder
     offers = await _offers(folder, ledger, [job.digest for job in jobs]) if jobs else {}
     now = await _stamps(folder, [path for offer in offers.values() for path in offer.stamps])
-    intact = {
+    unchanged = {
         job.slot: job for job in jobs if job.digest in offers and offers[job.digest].stamps.items() <= now.items()
     }
     groups: dict[str, list[FrozenJob]] = defaultdict(list)
-    for slot in _with_their_parents(intact, graph):
-        groups[offers[intact[slot].digest].lender.stage_id].append(intact[slot])
+    for slot in _with_their_parents(unchanged, graph):
+        groups[offers[unchanged[slot].digest].lender.stage_id].append(unchanged[slot])
 
     reports: dict[int, Report] = {}
     for group in groups.values():
@@ -116,14 +123,29 @@ async def borrow(
                     status.job_id = report.job_id(ledger, job)
                     reports[job.slot] = results.report_of(job.slot, status, files[slot])
 
-    taken = [reports[slot] for slot in _with_their_parents(reports, graph)]
-    # Where a job looks for its parents' files.
-    parents = graph.ancestors(Slots(graph.parents) - Slots(each.slot for each in taken))
-    if links := [
-        f"mkdir -p jobs/{each.slot} && ln -sfn {quote(str(each.status.work_dir))} jobs/{each.slot}/folder || exit"
-        for each in taken
-        if each.slot in parents
-    ]:
+    whole = _with_their_parents(reports, graph)
+    kept = {job.name: job for job in jobs if job.slot in whole}
+    homes = {
+        name: f"{root_of(offers[job.digest].lender)}/{job_dir(offers[job.digest].slot)}" for name, job in kept.items()
+    }
+
+    def is_listed(link: Link) -> bool:
+        return any(globs.covers(output.path, link.source) for output in kept[str(link.job)].outputs)
+
+    unfit = await intact.unfit(folder, unfinished, homes, is_listed)
+    taken = [reports[job.slot] for name, job in kept.items() if name not in unfit]
+    # Where a job looks for its parents' files. An earlier try may have taken a job that must run now.
+    links = [
+        f"rm -f {job_dir(job.slot)}/reused"
+        for job in jobs
+        if job.slot in ledger.borrowed and job.slot in graph.children
+    ]
+    links += (
+        f"mkdir -p {job_dir(job.slot)} && ln -sfn {quote(homes[name])} {job_dir(job.slot)}/reused || exit"
+        for name, job in kept.items()
+        if name not in unfit and job.slot in graph.children
+    )
+    if links:
         await folder.write_in(ledger, "\n".join(links))
     if taken:
         tracker.log.info("Taking the results of %d job(s) from other runs.", len(taken))
@@ -156,7 +178,16 @@ async def _offers(folder: SharedFolder, ledger: Ledger, digests: Sequence[str]) 
             elif lender:
                 slot, _, stamps = rest.partition("\t")
                 offers[head] = _Offer(lender, int(slot), dict(json.loads(stamps)))
-    return offers
+    return await _without_unknown_images(folder, offers)
+
+
+async def _without_unknown_images(folder: SharedFolder, offers: Mapping[str, _Offer]) -> Mapping[str, _Offer]:
+    """Under the first rules, a job that had an image has the digest of one that has none."""
+    roots = {root_of(offer.lender) for offer in offers.values() if offer.lender.digest_rules == 1}
+    search = "grep -rqs ' hpc_image=' \"$root\"/revisions/*/{specs,packed}"
+    script = f'for root in {join(roots)}; do ! {search} || echo "$root"; done'
+    doubtful = set((await folder.transport.run(script)).text.splitlines()) if roots else set()
+    return {digest: offer for digest, offer in offers.items() if root_of(offer.lender) not in doubtful}
 
 
 async def _stamps(folder: SharedFolder, paths: Sequence[str]) -> dict[str, str]:

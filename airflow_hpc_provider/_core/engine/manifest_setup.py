@@ -5,7 +5,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from airflow_hpc_provider._core.engine import dealing, growing, handing_out, lending, secret_files, try_setup
+from airflow_hpc_provider._core.engine import dealing, growing, handing_out, intact, lending, secret_files, try_setup
 from airflow_hpc_provider._core.engine.large import large_manifest
 from airflow_hpc_provider._core.engine.packing.allocations import workspace_for_scheduler
 from airflow_hpc_provider._core.engine.progress import live_slots, mark_cancelling, progress_of
@@ -23,6 +23,7 @@ from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.sources import dependencies
 from airflow_hpc_provider._core.sources.freeze import require_distinct
 from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider._core.staging.layout import job_dir, root_of
 from airflow_hpc_provider._core.staging.storage import Storage
 
 
@@ -41,11 +42,12 @@ async def open_try(
     rerun = Rerun.asked_of(store, ledger)
     reusing = bool(not cleared or declaration.reuse_completed or rerun)
     earlier = await _slots_by_digest(old, scheduler) if reusing else {}
-    redone = {old.jobs[slot].digest for slot in rerun.afresh} if rerun else set()
+    _adopt_first_digests(earlier, old, jobs)
+    redone = {digest for digest, slot in earlier.items() if rerun and slot in rerun.afresh}
     earlier = {digest: slot for digest, slot in earlier.items() if digest not in redone}
     # A retry keeps the jobs that were added, and a clear forgets them.
     added = [] if cleared or not grown else [job for job in old.jobs.values() if job.revision]
-    if ledger.archived and earlier and [job.digest for job in jobs + added] == list(earlier):
+    if ledger.archived and earlier and [earlier.get(job.digest) for job in jobs + added] == list(old.jobs):
         ledger.current.opening = ledger.current.cleared = False
         return old
     if ledger.archived or not await try_setup.take_stock(tracker):
@@ -58,6 +60,9 @@ async def open_try(
     spares = growing.spares_of(old) if grown and cleared and reusing else {}
     if grown and cleared:
         earlier = {digest: spare.slot for digest, spare in spares.items()}
+    if unfit := await _unfit(tracker, jobs, earlier):
+        earlier = {digest: slot for digest, slot in earlier.items() if digest not in unfit}
+        spares = {digest: spare for digest, spare in spares.items() if digest not in unfit}
     keep = Slots(earlier[job.digest] for job in jobs + added if job.digest in earlier)
     if not await _make_way(tracker, keep, reuses=bool(earlier)):
         return None
@@ -81,7 +86,8 @@ async def open_try(
     if ledger.lends and jobs and not grown:
         sent = Slots.joined(submission.slots for submission in ledger.submissions)
         wanted = [job for job in jobs if job.slot not in sent and job.digest not in redone]
-        borrowed = await lending.borrow(tracker, store, workspace, wanted, dependencies.edges(jobs, {}))
+        unfinished = [job for job in jobs if job.slot not in completed or job.slot not in sent]
+        borrowed = await lending.borrow(tracker, store, workspace, wanted, unfinished)
         old.write_borrowed(revision, borrowed)
 
     growth = None if cleared else ledger.growth
@@ -114,12 +120,15 @@ async def _open_large(
     if ledger.lends:
         lending.require_possible(scheduler, grows=True)
     with large_manifest.Draft(new_revision()) as draft:
+        draft.renamed = [] if ledger.revision and ledger.digest_rules == 1 else None
         await draft.freeze(jobs, declaration, scheduler, storage, ledger.rules)
         rerun = Rerun.asked_of(old.store, ledger)
         reusing = (not ledger.current.cleared or declaration.reuse_completed or rerun) and not (
             ledger.archived or grown
         )
         earlier = await _slots_by_digest(old, scheduler) if await try_setup.take_stock(tracker) and reusing else {}
+        _adopt_first_digests(earlier, old, draft.renamed or ())
+        old.large = {}
         keep = Slots(earlier[digest] for digest in draft.digests() if digest in earlier)
         if not await _make_way(tracker, keep, reuses=bool(earlier)):
             return None
@@ -161,8 +170,40 @@ def _take_rules(ledger: Ledger, declaration: Declaration, scheduler: Scheduler, 
 async def _slots_by_digest(old: Roster, scheduler: Scheduler) -> dict[str, int]:
     with contextlib.suppress(StageGone):
         await large_manifest.load(old, scheduler)
-    slots, old.large = {job.digest: slot for slot, job in old.jobs.items()}, {}
-    return slots
+    return {job.digest: slot for slot, job in old.jobs.items()}
+
+
+def _adopt_first_digests(earlier: dict[str, int], old: Roster, jobs: Iterable[FrozenJob]) -> None:
+    """Jobs that were stored under the first rules for digests stay the same jobs, unless the image is another."""
+    known = {job.name: job for job in jobs if job.first_digest in earlier} if old.ledger.digest_rules == 1 else {}
+    stored = {name: old.jobs[earlier[str(job.first_digest)]] for name, job in known.items()}
+    changed = [name for name, job in known.items() if job.request.image != stored[name].request.image]
+    for name in known.keys() - intact.with_descendants(known.values(), changed):
+        earlier[known[name].digest] = earlier[stored[name].digest]
+
+
+async def _unfit(tracker: Tracker, jobs: Sequence[FrozenJob], earlier: Mapping[str, int]) -> set[str]:
+    """The digests of the jobs that must run again, since a child that has yet to start cannot have their files."""
+    ledger, folder = tracker.ledger, tracker.watcher.scheduler.shared_folder
+    if folder is None or not earlier or not any(job.after for job in jobs):
+        return set()
+    progress, slots = progress_of(ledger), {job.name: earlier.get(job.digest) for job in jobs}
+    completed = progress.ended.get(COMPLETED, Slots()) - ledger.borrowed
+    folders = {
+        name: f"{root_of(ledger)}/{job_dir(slot)}"
+        for name, slot in slots.items()
+        if slot is not None and slot in completed
+    }
+    running = Slots() if ledger.current.cleared else progress.running
+    waiting = [job for job in jobs if (slot := slots[job.name]) is None or slot not in running]
+    names = await intact.unfit(folder, waiting, folders)
+    if names := intact.with_descendants(jobs, names):
+        tracker.log.info(
+            "Running %d job(s) again: files that others take from %s have changed or gone.",
+            len(names),
+            min(names & folders.keys()),
+        )
+    return {job.digest for job in jobs if job.name in names}
 
 
 async def _make_way(tracker: Tracker, keep: Slots, *, reuses: bool) -> bool:
@@ -194,6 +235,7 @@ def _begin(
     if rerun and ledger.revision == rerun.revision:
         ledger.current.withdrawn |= rerun.left & slots
     ledger.revision, ledger.slots, ledger.growth, ledger.large = revision, slots, growth, large
+    ledger.digest_rules = 2
     ledger.next_slot = max(ledger.next_slot, max(slots, default=-1) + 1)
     ledger.current.adopted = live_slots(ledger)
     ledger.current.opening = ledger.current.cleared = False

@@ -88,6 +88,7 @@ def job_statuses(
                 fields.update(reason=outcome, message=_message(outcome, attempt, left))
                 if {outcome, left.return_code} & set(ledger.rules.continue_on) and slot not in ledger.current.withdrawn:
                     fields["message"] += f", in the last of its {ledger.rules.max_slices} slices (policy.max_slices)"
+                fields["message"] = "; ".join([fields["message"], *left.advice])
             elif left.remarks:
                 fields["message"] = "; ".join(left.remarks)
         elif attempt and slot in attempt.submission.cancelling and attempt.outcome is None:

@@ -165,7 +165,9 @@ class Stage:
         """Submit what is due. True if the stage is over."""
         with self._working():
             if self.ledger.current.opening:
-                opened = declare and await open_try(self.tracker, self._store, self._storage, self.save, declare())
+                opened = declare and await open_try(
+                    self.tracker, self._store, self._workspace().storage, self.save, declare()
+                )
                 if not opened:
                     return False
                 self._roster = opened
@@ -250,7 +252,7 @@ class Stage:
         self.save()
 
     def _workspace(self) -> Workspace:
-        return Workspace(self.ledger, self._storage, self.save)
+        return Workspace(self.ledger, replace(self._storage, sender=self.ledger.identity), self.save)
 
     async def _read_ended(self) -> None:
         """Read what the jobs that have ended since the last time left, in one batch."""

@@ -15,11 +15,11 @@ from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.ledger import Ledger, Rules, Try
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.slots import Slots
-from airflow_hpc_provider._core.model.specs import PolicySpec
+from airflow_hpc_provider._core.model.specs import JobSpec, PolicySpec
 from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider._core.sources import dependencies
-from airflow_hpc_provider._core.sources.freeze import Part, freeze
+from airflow_hpc_provider._core.sources import dependencies, linking, working_dirs
+from airflow_hpc_provider._core.sources.freeze import Cluster, Part, freeze, image_path
 from airflow_hpc_provider._core.sources.inputs import Inputs
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown
@@ -72,11 +72,13 @@ class Declaration:
             _require_sliceable(job, rules, staging.shares_files)
 
         def make() -> list[FrozenJob]:
-            jobs = freeze(
-                specs, storage, scripts, admit, single=self.single, remote_inputs=inputs, known=known, part=part
-            )
+            jobs = freeze(specs, storage, cluster, admit, single=self.single, known=known, part=part)
             dependencies.check_and_digest(jobs, known)
-            if not staging.shares_files:
+            dependencies.note_taken(jobs)
+            linking.choose(jobs)
+            if staging.shares_files:
+                working_dirs.arrange(jobs, in_turn=rules.max_concurrent == 1 and not rules.continue_on)
+            else:
                 dependencies.bring_home(jobs, known, admit)
             for job in jobs if self.propose else ():
                 job.params = job.definition.params
@@ -94,16 +96,30 @@ class Declaration:
                     f"The jobs of {scheduler.title} share no folder with us, so secrets would stay in the scheduler's "
                     "records. Remove secrets, and let the job read them from a store of the site's."
                 )
-            patterns = sorted({spec.remote_script for spec in specs if spec.remote_script})
-            scripts = await staging.read_scripts(patterns) if patterns else {}
-            paths = sorted({each.remote for spec in specs for each in spec.inputs if each.remote})
-            if paths and not staging.shares_files:
-                raise InvalidStage(
-                    f"The remote input {paths[0]!r} cannot be used: this scheduler's jobs share no folder with us. "
-                    "Give it as a source, on the worker or in an object store."
-                )
-            inputs = await staging.find_inputs(paths) if paths else {}
+            cluster = await _look_up(specs, scheduler, rules)
             return await asyncio.to_thread(make)
+
+
+async def _look_up(specs: Sequence[JobSpec], scheduler: Scheduler, rules: Rules) -> Cluster:
+    staging = scheduler.staging
+    patterns = sorted({spec.remote_script for spec in specs if spec.remote_script})
+    scripts = await staging.read_scripts(patterns) if patterns else {}
+    paths = sorted({each.remote for spec in specs for each in spec.inputs if each.remote})
+    if paths and not staging.shares_files:
+        raise InvalidStage(
+            f"The remote input {paths[0]!r} cannot be used: this scheduler's jobs share no folder with us. "
+            "Give it as a source, on the worker or in an object store."
+        )
+    # An image that only the nodes can see has no stamp.
+    images = set(filter(None, map(image_path, specs))) if staging.shares_files and not scheduler.starts_images else ()
+    found = await staging.find_inputs([*paths, *images]) if paths or images else {}
+    if absent := [found[path].path for path in paths if not found[path].stamp]:
+        raise InvalidStage(
+            f"The remote input {absent[0]} is not there, or cannot be read, for {scheduler.title}. Check the path; "
+            "for a file that a job of this stage writes, give job and source instead."
+        )
+    default_image = (rules.pack and rules.pack.image) or scheduler.default_image
+    return Cluster(scripts, found, {path: found[path].stamp for path in images}, default_image)
 
 
 def _require_sliceable(job: FrozenJob, rules: Rules, shares_files: bool) -> None:

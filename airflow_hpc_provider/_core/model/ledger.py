@@ -257,6 +257,8 @@ class Ledger(_Noted):
     #: The slots of that manifest.
     slots: Slots = Field(default_factory=Slots)
     next_slot: int = 0
+    #: By the first rules, a job's digest left out its image and its inputs' empty folders.
+    digest_rules: int = 1
     #: The jobs that come after another, by how many slots before theirs that one is. Like chains share an entry.
     after: dict[int, Slots] = Field(default_factory=dict)
     growth: Growth | None = None

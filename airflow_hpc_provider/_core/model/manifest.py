@@ -1,5 +1,6 @@
 """A stage's jobs, frozen: everything read, expanded and digested, so that a changing DAG cannot reach them."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -7,6 +8,10 @@ from pydantic import ConfigDict, TypeAdapter
 
 from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider.exceptions import InvalidStage
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,14 +47,36 @@ class InputFile:
     executable: bool = False
     source: str | None = None
     content: bytes | None = None
+    #: Where its source has them.
+    mode: int | None = None
+    mtime_ns: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class InputFolder:
+    path: str
+    mode: int = 0o755
+    mtime_ns: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Bundle:
     """The files of one input. Jobs that name the same input share the object."""
 
+    #: Of its files' paths and content.
     digest: str
     files: tuple[InputFile, ...]
+    folders: tuple[InputFolder, ...] = ()
+    #: The paths of those that jobs get as links.
+    linked: tuple[str, ...] = ()
+    #: Tells it from another with the same content, but other modes, times or links.
+    variant: str = ""
+    #: The user's word on copying or linking it.
+    mode: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.digest + self.variant
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +89,23 @@ class Link:
     #: That job's, once it has a slot; and its ``working_dir``.
     slot: int | None = None
     folder: str | None = None
+    #: The folder for the matches, should ``source`` be a glob.
+    into: str = "."
+    mode: str | None = None
+    #: How many jobs take it.
+    takers: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Sharing:
+    """How a job stands to the others in its ``working_dir``."""
+
+    #: Names the jobs that have been checked against each other.
+    group: str
+    #: Its inputs that a job beside it uses too: bundles by digest, and links by number.
+    inputs: tuple[str, ...] = ()
+    #: How many bytes of its outputs are set aside when it ends.
+    keep: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +125,9 @@ class Payload:
     links: tuple[Link, ...] = ()
     #: Variables, each with the reference to its value.
     secrets: tuple[tuple[str, str], ...] = ()
+    sharing: Sharing | None = None
+    #: What its earlier slices wrote, where no folder outlasts a slice.
+    carried: tuple[Bundle, ...] = ()
 
 
 @dataclass(slots=True)
@@ -110,6 +157,10 @@ class FrozenJob:
     revision: str | None = None
     #: As JSON, where ``propose`` will want them back.
     params: str | None = None
+    #: The paths and globs that other jobs take from it, each with whether they all use it where it lies.
+    taken: tuple[tuple[str, bool], ...] = ()
+    #: Its digest by the first rules, which left out images and empty folders, if that differs. It is not stored.
+    first_digest: str | None = None
 
     @property
     def definition(self) -> Payload:
@@ -122,7 +173,7 @@ _MANIFEST = TypeAdapter(list[FrozenJob], config=ConfigDict(ser_json_bytes="base6
 
 
 def dump_manifest(jobs: list[FrozenJob], *, payloads: bool) -> str:
-    left_out = None if payloads else {"__all__": {"payload"}}
+    left_out = {"__all__": {"first_digest"}} if payloads else {"__all__": {"payload", "first_digest"}}
     return _MANIFEST.dump_json(jobs, exclude=left_out, exclude_defaults=True).decode()
 
 

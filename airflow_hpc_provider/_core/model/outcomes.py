@@ -15,13 +15,17 @@ REASONS = {
     "rejected": "was refused by the scheduler",
     "missing_output": "did not write a required output",
     "bad_output": "wrote a result that cannot be used",
+    "changed_input": "had an input that changed under it",
     "cancelled": "was cancelled",
     "lost": "left no evidence of how it ended",
     UPSTREAM_FAILED: "depends on a job that did not complete",
 }
 
-# A lost job may have run, a rejected one would be rejected again, and somebody wanted a cancelled one gone.
-RETRIED_BY_DEFAULT = tuple(each for each in REASONS if each not in ("lost", "rejected", "cancelled", UPSTREAM_FAILED))
+# A lost job may have run, a rejected one would be rejected again, and somebody wanted a cancelled one gone. An input
+# that has changed stays so until the task's next try.
+RETRIED_BY_DEFAULT = tuple(
+    each for each in REASONS if each not in ("lost", "rejected", "cancelled", "changed_input", UPSTREAM_FAILED)
+)
 
 
 def status_of(outcome: str) -> str:

@@ -202,6 +202,7 @@ class InputSpec(Strict):
     path: InnerPath | None = None
     job: Line | None = None
     remote: Location | None = None
+    mode: Literal["copy", "link"] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -228,6 +229,8 @@ class OutputSpec(Strict):
     required: bool = True
     download_to: Location | None = None
     encoding: Encoding | None = None
+    allow_existing: bool = False
+    overwrite: bool = False
 
 
 _Inputs = tuple[Annotated[InputSpec, BeforeValidator(_short_for("source"))], ...]

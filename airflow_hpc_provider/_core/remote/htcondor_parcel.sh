@@ -13,15 +13,15 @@ hpc_revision=${0%/*} hpc_token=tokens/$2
 } <"$hpc_token/plan" || exit 1
 
 hpc_list() {
-    local hpc_slot hpc_file hpc_loaded='' hpc_specs hpc_inputs hpc_source hpc_bundle hpc_blob hpc_always hpc_files
+    local hpc_slot hpc_file hpc_loaded='' hpc_specs hpc_inputs hpc_carried hpc_source hpc_bundle hpc_blob hpc_always hpc_files
     hpc_always=$hpc_token/launch.sh,$hpc_token/plan
     for hpc_file in "$hpc_revision"/*.*; do hpc_always+=,$hpc_file; done
     for hpc_slot in "${hpc_slots[@]}"; do
         hpc_file=$hpc_revision/specs/$((hpc_slot / hpc_per_file))
         [ "$hpc_file" = "$hpc_loaded" ] || mapfile -t hpc_specs <"$hpc_file" || return
-        hpc_loaded=$hpc_file hpc_inputs=() hpc_source='' hpc_files=$hpc_always,$hpc_file
+        hpc_loaded=$hpc_file hpc_inputs=() hpc_carried=() hpc_source='' hpc_files=$hpc_always,$hpc_file
         eval "${hpc_specs[hpc_slot % hpc_per_file]}"
-        for hpc_bundle in "${hpc_inputs[@]}" ${hpc_source:+"$hpc_source"}; do
+        for hpc_bundle in "${hpc_inputs[@]}" "${hpc_carried[@]}" ${hpc_source:+"$hpc_source"}; do
             hpc_files+=,$hpc_revision/bundles/$hpc_bundle
             while read -r -d '' _ && read -r -d '' hpc_blob && read -r -d '' _; do
                 hpc_files+=,${hpc_blob#../../}

@@ -1,64 +1,269 @@
-# shellcheck shell=bash disable=SC2154
-# Places a job's inputs in its working folder. payload.sh sources this for a job that has any.
+# shellcheck shell=bash disable=SC2154,SC2034,SC1091
+# Readies a job's working folder: places its inputs, and notes what was there before it. payload.sh sources this in a
+# subshell. In the job's folder it leaves:
+#
+#   staged    the inputs have been placed, from parents' files with these stamps
+#   links     for each link: its target's stamp, what that is of, the mark of a change, its path and its target
+#   before    the files that match an output and are not the job's work
 
-hpc_merge() {
-    local hpc_from hpc_to
-    for hpc_from in "$1"/*/; do
-        hpc_from=${hpc_from%/}
-        hpc_to=$2/${hpc_from##*/}
-        { [ ! -d "$hpc_to" ] && mv -T "$hpc_from" "$hpc_to" 2>/dev/null; } || hpc_merge "$hpc_from" "$hpc_to" || return
-    done
-    find "$1" -maxdepth 1 -type f -exec mv -f -t "$2" {} +
+. "$hpc_revision/files.sh"
+
+hpc_fail() {
+    [ -e "$hpc_prefix.problem" ] || printf '%s %s' "$1" "$2" >"$hpc_prefix.problem"
+    echo "airflow-hpc: $2" >&2
+    exit 1
 }
 
-# Each file appears by rename, because jobs can share a working folder. Large files are read-only hard
-# links where that is possible, so that a thousand jobs do not make a thousand copies.
-hpc_place() {
-    local hpc_how hpc_blob hpc_path hpc_draft
+hpc_make_way() {
+    local hpc_number=1
+    while [ -e "$1.~$hpc_number~" ] || [ -L "$1.~$hpc_number~" ]; do hpc_number=$((hpc_number + 1)); done
+    mv -T "$1" "$1.~$hpc_number~"
+}
+
+# Sets hpc_to, a free place for the input with this path.
+hpc_place_for() {
+    hpc_to=$hpc_into/$1
+    [ -d "${hpc_to%/*}" ] || mkdir -p "${hpc_to%/*}" || return
+    [[ ! -e $hpc_to && ! -L $hpc_to ]] || hpc_make_way "$hpc_to"
+}
+
+# hpc_link TARGET PATH. Only what is in a stage folder is made read-only: the rest is the user's.
+hpc_link() {
+    local hpc_target
+    hpc_target=$(readlink -f "$1")
+    if [[ -n $hpc_giver && $hpc_target = "$(readlink -f "$hpc_giver")"/* ]]; then
+        : >"$hpc_giver/protected" && find "$hpc_target" ! -type l -perm -200 -exec chmod a-w {} +
+    fi
+    ln -s "$hpc_target" "$2" && printf '%s\0' "${hpc_guard[@]}" "${2#"$hpc_into"/}" "$hpc_target" >>"$hpc_job/links"
+}
+
+hpc_set_mode_and_time() {
+    chmod "$1" "$3" && { [ "$2" = - ] || touch -d "@$2" "$3" 2>/dev/null || touch -d "@${2%.*}" "$3"; }
+}
+
+# tar remarks on each file that is newer than this node's clock, which is no fault.
+hpc_extract() {
+    local hpc_said
+    { [ -d "$2" ] || mkdir -p "$2"; } && hpc_said=$(tar -xpo -f "$1" -C "$2" 2>&1) && return
+    echo "$hpc_said" >&2
+    return 1
+}
+
+# The first job to link an upload leaves the stamp by which all jobs check it.
+hpc_seal() {
+    hpc_stamp "${1%/*}" "${1##*/}" >"$1.$hpc_own" || return
+    mv -n "$1.$hpc_own" "$1.stamp" 2>/dev/null
+    rm -f "$1.$hpc_own"
+}
+
+hpc_link_upload() {
+    local hpc_stamp
+    read -r hpc_stamp <"$1.stamp" && hpc_guard=("$hpc_stamp" "${1%/*}" "${1##*/}" "$1.changed") || return
+    hpc_place_for "$2" && hpc_link "$1" "$hpc_to"
+}
+
+# hpc_link_file BLOB PATH MODE TIME
+hpc_link_file() {
+    [ -e "$1.stamp" ] || { hpc_set_mode_and_time "$3" "$4" "$1" && hpc_seal "$1"; } || return
+    hpc_link_upload "$1" "$2"
+}
+
+# hpc_grow ARCHIVE FOLDER unpacks a folder that jobs link to, with its large files, which hpc_parts has.
+hpc_grow() {
+    local hpc_at hpc_into=$2
+    [ ! -e "$2.stamp" ] || return 0
+    [ ! -d "$2" ] || { chmod -R u+w "$2" && rm -rf "$2"; }
+    hpc_extract "$1" "$2" || return
+    for ((hpc_at = 0; hpc_at < ${#hpc_parts[@]}; hpc_at += 4)); do hpc_link_file "${hpc_parts[@]:hpc_at:4}" || return; done
+    hpc_require_intact_links
+    chmod -R a-w "$2" && hpc_seal "$2"
+}
+
+hpc_require_intact_links() {
+    hpc_links_are_intact || hpc_fail changed_input "its input $hpc_changed has been changed by a job that had a link to it"
+}
+
+# The rows of a bundle are described in staging/bundles.py.
+hpc_unpack() {
+    local hpc_how hpc_blob hpc_path hpc_words hpc_giver='' hpc_parts=()
     while IFS= read -r -d '' hpc_how && IFS= read -r -d '' hpc_blob && IFS= read -r -d '' hpc_path; do
-        hpc_blob=$hpc_revision/$hpc_blob hpc_path=$2/$hpc_path
-        hpc_draft=${hpc_path%/*}/.hpc-$HOSTNAME-$$
-        [ -d "${hpc_path%/*}" ] || mkdir -p "${hpc_path%/*}" || return
-        if [ "$hpc_how" = tree ]; then
-            cp -R "$hpc_blob" "$hpc_draft" && (shopt -s nullglob dotglob && hpc_merge "$hpc_draft" "$2") || return
-            rm -rf "$hpc_draft"
-            continue
-        fi
-        [ ! "$hpc_blob" -ef "$hpc_path" ] || continue
-        { [ "$hpc_how" = link ] && ln "$hpc_blob" "$hpc_draft" 2>/dev/null; } ||
-            cp "$hpc_blob" "$hpc_draft" || return
-        mv -f "$hpc_draft" "$hpc_path" || return
+        # shellcheck disable=SC2206
+        hpc_words=($hpc_how) hpc_blob=$hpc_revision/$hpc_blob
+        case ${hpc_words[0]} in
+        tar) hpc_extract "$hpc_blob" "$hpc_into" ;;
+        copy)
+            hpc_place_for "$hpc_path" && hpc_cp "$hpc_blob" "$hpc_to" &&
+                hpc_set_mode_and_time "${hpc_words[@]:1}" "$hpc_to"
+            ;;
+        link) hpc_link_file "$hpc_blob" "$hpc_path" "${hpc_words[@]:1}" ;;
+        part) hpc_parts+=("$hpc_blob" "$hpc_path" "${hpc_words[@]:1}") ;;
+        tree)
+            [ -e "${hpc_blob%.tar}.stamp" ] || (
+                hpc_lock "$hpc_blob.lock" "$hpc_job$hpc_member" hpc_may_still_work || exit
+                trap 'rm -f "$hpc_blob.lock"' EXIT
+                hpc_grow "$hpc_blob" "${hpc_blob%.tar}"
+            ) && hpc_parts=() && hpc_link_upload "${hpc_blob%.tar}" "$hpc_path"
+            ;;
+        esac || return
     done <"$hpc_revision/bundles/$1"
 }
 
-# Only once for a job: its later attempts may have turned an input into a checkpoint.
-if [ ! -e "$hpc_job/staged" ] && [ -n "${hpc_inputs[*]}$hpc_source" ]; then
-    for hpc_bundle in "${hpc_inputs[@]}"; do hpc_place "$hpc_bundle" . || exit 1; done
-    [ -z "$hpc_source" ] || hpc_place "$hpc_source" "$hpc_job/source" || exit 1
-    : >"$hpc_job/staged"
+# hpc_take SLOT WORKING_DIR KEY SOURCE PATH INTO LARGE MANY places a job's file or, with - for a slot, links any that
+# is on the cluster. The matches of a glob keep their paths below its last fixed folder, in INTO.
+hpc_take() {
+    local hpc_large=$7 hpc_many=$8 hpc_expected hpc_from hpc_path hpc_fixed hpc_matches=() hpc_last=/ hpc_giver=
+    if [ "$1" = - ]; then
+        [ -e "$4" ] || hpc_fail exit_code "the input $4 is not there"
+        [ ! "$4" -ef "./$5" ] || return 0
+        hpc_place_for "$5" || return
+        if ((hpc_large)); then hpc_copy "$4" "$hpc_to"; else ln -s "$(readlink -f "$4")" "$hpc_to"; fi
+        return
+    fi
+    hpc_find_given "${hpc_job%/*}/$1" "$3" "$2"
+    CDPATH='' cd -- "$hpc_base" 2>/dev/null && { hpc_match "$4"; cd "$hpc_here" || return; }
+    [ "${#hpc_matches[@]}" != 0 ] || hpc_fail exit_code "the input $hpc_base/$4 is not there"
+    if ! read -r hpc_expected 2>/dev/null <"$hpc_stamped"; then
+        hpc_expected=$(hpc_stamp "$hpc_base" "$4")
+        mkdir -p "${hpc_stamped%/*}" && echo "$hpc_expected" >"$hpc_stamped.$hpc_own" && mv -f "$hpc_stamped"{".$hpc_own",}
+    fi
+    hpc_guard=("$hpc_expected" "$hpc_base" "$4" "$hpc_giver/changed") hpc_stamps+="$1 $hpc_expected;"
+    hpc_fixed=./${4%%[*?[]*}
+    for hpc_from in "${hpc_matches[@]}"; do
+        [[ $hpc_from != "$hpc_last"/* ]] || continue
+        hpc_last=${hpc_from%/} hpc_path=$5
+        [ "$hpc_from" = "./$4" ] || hpc_path=$6/${hpc_last#"${hpc_fixed%/*}"/} hpc_path=${hpc_path#./}
+        if [ "$hpc_base/$hpc_last" -ef "./$hpc_path" ]; then
+            # The jobs work in one folder, to which others may have added since.
+            [ ! -d "./$hpc_path" ] || hpc_expected=''
+            hpc_in_place+=("./$hpc_path")
+        else
+            hpc_place_for "$hpc_path" && hpc_copy "$hpc_base/$hpc_last" "$hpc_to" || return
+        fi
+    done
+    [ -z "$hpc_expected" ] || [ "$(hpc_stamp "$hpc_base" "$4")" = "$hpc_expected" ] || {
+        : >"$hpc_giver/changed"
+        hpc_fail changed_input "its input $hpc_base/$4 has changed since the job that made it ended"
+    }
+}
+
+# hpc_place_inputs 1 places those that hpc_shared names, and 0 the others. Uploads come last, and so may lie in a
+# parent's folder.
+hpc_place_inputs() {
+    local hpc_at hpc_bundle
+    for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 8)); do
+        [[ " $hpc_shared " = *" $((hpc_at / 8)) "* ]]
+        (($? == $1)) || hpc_take "${hpc_links[@]:hpc_at:8}" || return
+    done
+    for hpc_bundle in "${hpc_inputs[@]}"; do
+        [[ " $hpc_shared " = *" $hpc_bundle "* ]]
+        (($? == $1)) || hpc_unpack "$hpc_bundle" || return
+    done
+}
+
+# Inputs are placed once, since a later attempt may have turned one into a checkpoint; again only if they are wrong.
+hpc_is_staged() {
+    local hpc_at hpc_stamp hpc_known
+    # The first stage folders marked links apart.
+    [[ -e $hpc_job/staged || -e $hpc_job/linked ]] && hpc_links_are_intact || return
+    read -r hpc_known 2>/dev/null <"$hpc_job/staged"
+    for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 8)); do
+        hpc_find_given "${hpc_job%/*}/${hpc_links[hpc_at]}" "${hpc_links[hpc_at + 2]}" ''
+        ! read -r hpc_stamp 2>/dev/null <"$hpc_stamped" || [[ $hpc_known = *"${hpc_links[hpc_at]} $hpc_stamp;"* ]] || return
+    done
+}
+
+hpc_describe_outputs() {
+    local hpc_at
+    for hpc_at in "${!hpc_outputs[@]}"; do hpc_describe_output "$hpc_at"; done
+}
+
+hpc_could_match() {
+    local hpc_output
+    for hpc_output in "${hpc_outputs[@]}"; do
+        hpc_match "${hpc_output:2}"
+        [ "${#hpc_matches[@]}" = 0 ] || return 0
+    done
+    return 1
+}
+
+# Sets hpc_found, by which hpc_note_what_was_there tells the inputs from what lay in the folder.
+hpc_look_around() {
+    local hpc_facts hpc_path
+    hpc_could_match || return 0
+    while IFS= read -r -d '' _ && IFS= read -r -d '' hpc_facts && IFS= read -r -d '' hpc_path; do
+        hpc_found["$hpc_facts $hpc_path"]=leftover
+    done < <(hpc_describe_outputs)
+    [ ! -e "$hpc_job/wrote" ] || while IFS= read -r -d '' hpc_path; do hpc_found[$hpc_path]=own; done <"$hpc_job/wrote"
+}
+
+hpc_note_what_was_there() {
+    local hpc_facts hpc_path hpc_kind hpc_above hpc_pause=''
+    hpc_could_match || return 0
+    while IFS= read -r -d '' _ && IFS= read -r -d '' hpc_facts && IFS= read -r -d '' hpc_path; do
+        hpc_kind=${hpc_found["$hpc_facts $hpc_path"]:-input} hpc_above=${hpc_path/#.\/.\//./}
+        [[ $hpc_kind = input || ($hpc_kind = leftover && -n $hpc_dir) ]] || continue
+        [ -z "${hpc_placed[$hpc_above]}" ] || hpc_kind=input
+        # The scheduler has made a script's own logs for it.
+        [[ ! $hpc_path -ef /dev/fd/6 && ! $hpc_path -ef /dev/fd/2 ]] || continue
+        while [[ $hpc_kind = input && $hpc_above = */* ]]; do
+            [ ! -L "$hpc_above" ] || hpc_kind='link'
+            hpc_above=${hpc_above%/*}
+        done
+        hpc_remember "$hpc_kind" "$hpc_facts" "$hpc_path"
+        printf '%s\0' "$hpc_kind" "$hpc_key"
+        [[ ${hpc_facts##* } =~ \.0*[1-9] ]] && hpc_pause=0.02 || hpc_pause=${hpc_pause:-1}
+    done < <(hpc_describe_outputs) 6>&1 >>"$hpc_job/before"
+    # A write within the same tick of the file system would leave no trace.
+    [ -z "$hpc_pause" ] || sleep "$hpc_pause"
+}
+
+hpc_stage() {
+    local hpc_into=. hpc_stamps='' hpc_bundle hpc_in_place=()
+    local -A hpc_found=() hpc_placed=()
+    [[ ! -e $hpc_job/staged && ! -e $hpc_job/linked && ! -e $hpc_job/links ]] || rm -f "$hpc_job"/{staged,linked,links}
+    if [ -n "$hpc_dir" ]; then hpc_stage_beside_others; else hpc_place_inputs 0; fi || return
+    hpc_require_intact_links
+    hpc_note_what_was_there
+    # What its earlier slices wrote, where each starts in a new folder.
+    hpc_into=.
+    for hpc_bundle in "${hpc_carried[@]}"; do hpc_unpack "$hpc_bundle" || return; done
+    hpc_into=$hpc_job/source
+    [ -z "$hpc_source" ] || hpc_unpack "$hpc_source" || return
+    echo "$hpc_stamps" >"$hpc_job/staged"
+}
+
+# Waits for a lock, which is a link to its holder's name. One whose holder fails the test $3 is broken.
+hpc_lock() {
+    local hpc_holder hpc_last='' hpc_turns=0
+    until ln -sn "$2" "$1" 2>/dev/null; do
+        hpc_holder=$(readlink "$1") || [ -w "${1%/*}" ] || return
+        [ "$hpc_holder" != "$2" ] || return 0
+        [ "$hpc_holder" = "$hpc_last" ] || hpc_last=$hpc_holder hpc_turns=0
+        if ((++hpc_turns % 50 == 0)) && ! "$3" "$hpc_holder" && [ "$(readlink "$1")" = "$hpc_holder" ]; then rm -f "$1"; fi
+        sleep "0.$((RANDOM % 2))$((RANDOM % 9 + 1))"
+    done
+}
+
+hpc_may_still_work() { ((hpc_turns < 36000)); }
+
+hpc_here=$PWD hpc_own=$HOSTNAME-$$ hpc_first=1 hpc_giver='' hpc_top='' hpc_followed='' hpc_prefix=${0%.payload}
+[ -z "$hpc_dir" ] || . "$hpc_revision/working_dir.sh"
+# The parts of a script's own array, or a job's nodes, share the folder. The first to come readies it.
+if [ -n "$hpc_member" ]; then
+    if [ ! -e "$hpc_job/$HPC_ATTEMPT.ready" ]; then
+        hpc_lock "$hpc_job/$HPC_ATTEMPT.lock" "$hpc_member" hpc_may_still_work || exit 1
+        trap 'rm -f "$hpc_job/$HPC_ATTEMPT.lock"' EXIT
+    fi
+    [ ! -e "$hpc_job/$HPC_ATTEMPT.ready" ] || hpc_first=''
 fi
 
-# hpc_link SLOT SOURCE PATH places a file of another job's or, with - for a slot, any that is on the cluster. A job's
-# small file is copied, so that it may be changed, and copied again only if that job has run again.
-hpc_link() {
-    local hpc_from=$2 hpc_draft=.hpc-$HOSTNAME-$$ hpc_path=./$3
-    if [ "$1" != - ]; then
-        hpc_from=${hpc_job%/*}/$1/folder/$2
-        [ -L "${hpc_job%/*}/$1/folder" ] || hpc_from=${hpc_job%/*}/$1/work/$2
-    fi
-    [ -e "$hpc_from" ] || { echo "airflow-hpc: the input $hpc_from is not there" >&2; return 1; }
-    hpc_from=$(readlink -f "$hpc_from")
-    hpc_inputs+=(--bind "$hpc_from")
-    [ ! "$hpc_from" -ef "$hpc_path" ] || return 0
-    [ ! -e "$hpc_job/linked" ] || [ ! -e "$hpc_path" ] || [ "$hpc_from" -nt "$hpc_job/linked" ] || return 0
-    mkdir -p "${hpc_path%/*}" || return
-    if [ "$1" != - ] && [ -n "$(find "$hpc_from" -prune -type f -size -32768)" ]; then
-        cp "$hpc_from" "$hpc_draft"
-    else
-        ln -s "$hpc_from" "$hpc_draft"
-    fi && mv -fT "$hpc_draft" "$hpc_path"
-}
-# From here on, these are the options that show a container the linked inputs.
-hpc_inputs=()
-for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 3)); do hpc_link "${hpc_links[@]:hpc_at:3}" || exit 1; done
-[ "${#hpc_links[@]}" = 0 ] || : >"$hpc_job/linked"
+if [[ -n $hpc_first && (-d $hpc_job/stamps || -d $hpc_job/kept) ]]; then
+    [ ! -e "$hpc_job/protected" ] || chmod -R u+w "$hpc_job"
+    rm -rf "$hpc_job"/{stamps,given,kept,changed,protected}
+fi
+if [ -z "$hpc_first" ] || { hpc_is_staged && { [ -z "$hpc_dir" ] || hpc_is_undisturbed; }; }; then
+    [ -z "$hpc_dir" ] || { hpc_claim && hpc_unlock; }
+else
+    hpc_stage
+fi || hpc_fail exit_code "its inputs could not be placed in $hpc_here; is the disk full?"
+[ -z "$hpc_member" ] || : >"$hpc_job/$HPC_ATTEMPT.ready"

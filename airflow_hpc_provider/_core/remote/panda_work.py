@@ -107,10 +107,17 @@ def move_into_sources(folder: str, bundle: Optional[str]) -> str:
         with open(os.path.join(folder, "bundles", bundle), "rb") as file:
             fields = os.fsdecode(file.read()).split("\0")
         for at in range(0, len(fields) - 1, 3):
-            target = os.path.join(outer, fields[at + 2])
+            how, source, target = (
+                fields[at].split(),
+                os.path.join(folder, fields[at + 1]),
+                os.path.join(outer, fields[at + 2]),
+            )
             os.makedirs(os.path.dirname(target), exist_ok=True)
-            source = os.path.join(folder, fields[at + 1], *(["."] if fields[at] == "tree" else []))
-            subprocess.check_call(["cp", "-R", source, target])
+            if how == ["tar"]:
+                subprocess.check_call(["tar", "-xpo", "-f", source, "-C", outer])
+            else:
+                shutil.copyfile(source, target)
+                os.chmod(target, int(how[1], 8))
     # No source_dir has a dot file.
     os.rename(root, os.path.join(outer, ".airflow-hpc"))
     return os.path.join(outer, ".airflow-hpc", os.path.relpath(folder, root))

@@ -1,11 +1,12 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034
 # Sets one job up in its working folder and becomes its payload. The wrapper sources this in a bash of its
 # own, with the payload's file as $0, the revision's folder as $1, the job's as $2 and its definition on fd 9.
 
 hpc_revision=$1 hpc_job=$2
 hpc_name='' hpc_index='' hpc_kind=command hpc_text='' hpc_params='{}' hpc_function='' hpc_python=python3
 hpc_source='' hpc_image='' hpc_gpus='' hpc_sized='' hpc_args=() hpc_env=() hpc_setup=() hpc_inputs=()
-hpc_links=() hpc_secrets=() hpc_token=''
+hpc_links=() hpc_secrets=() hpc_token='' hpc_carried=() hpc_outputs=() hpc_taken=() hpc_dir='' hpc_member=''
+hpc_group='' hpc_shared='' hpc_uses=''
 IFS= read -r hpc_spec <&9 || exit 1
 exec 9<&-
 eval "$hpc_spec"
@@ -22,9 +23,23 @@ if [[ ${hpc_spooled:-} = */slurm_script && -z $hpc_image ]]; then
 fi
 unset hpc_spooled
 
-# shellcheck disable=SC1091
-[ -z "${hpc_inputs[*]}$hpc_source${hpc_links[*]}" ] || . "$hpc_revision/inputs.sh"
-unset hpc_links
+if [ -n "${hpc_inputs[*]}$hpc_source${hpc_links[*]}${hpc_carried[*]}${hpc_dir:+${hpc_outputs[*]}${hpc_taken[*]}}" ] ||
+    [[ -d $hpc_job/stamps && -e $hpc_revision/inputs.sh ]]; then
+    # shellcheck disable=SC1091
+    (. "$hpc_revision/inputs.sh") </dev/null || exit 1
+fi
+# From here on, these are the options that show a container where the links lead.
+hpc_inputs=()
+if [ -n "$hpc_image" ]; then
+    for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 8)); do
+        [ "${hpc_links[hpc_at]}" != - ] || hpc_inputs+=(--bind "$(readlink -f "${hpc_links[hpc_at + 3]}")")
+    done
+    hpc_at=0
+    [ ! -e "$hpc_job/links" ] || while IFS= read -r -d '' hpc_file; do
+        ((++hpc_at % 6)) || [[ $hpc_file = "${hpc_job%/*/*}"/* ]] || hpc_inputs+=(--bind "$hpc_file")
+    done <"$hpc_job/links"
+fi
+unset hpc_links hpc_carried hpc_outputs hpc_taken hpc_dir hpc_member hpc_group hpc_shared hpc_uses hpc_keep
 
 # The file has a key and a value for each of the stage's secrets. From here on, this job's are like its other variables.
 if [ "${#hpc_secrets[@]}" != 0 ]; then

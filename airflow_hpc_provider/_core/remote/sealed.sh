@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs the one job of a sealed folder, then sets aside what must travel back, since no file system is shared.
 #
-#   sealed.sh TOKEN SLOT ATTEMPT [EXECUTABLE...]
+#   sealed.sh TOKEN SLOT ATTEMPT
 #
 # results/ mirrors the stage folder: the exit record, the objectives, and the outputs as if they had been
 # written in the job's own folder. The verdict, which is the record's first line, appears last.
@@ -10,12 +10,10 @@ hpc_revision=$(cd "${0%/*}" && pwd) || exit 1
 cd "${hpc_revision%/*/*}" || exit 1
 hpc_token=$1 hpc_job=jobs/$2 hpc_attempt=$3
 hpc_record=tokens/$hpc_token/ends/1
-shift 3
 
-# A service may run the job again in the same folder, and may have dropped modes and empty folders.
+# A service may run the job again in the same folder, and may have dropped empty folders.
 rm -rf results verdict.txt "$hpc_record"
 mkdir -p "${hpc_record%/*}" || exit 1
-[ $# = 0 ] || chmod +x "$@" || exit 1
 
 hpc_keep() {
     mkdir -p "results/${2%/*}" || return
@@ -29,9 +27,9 @@ hpc_gather() {
     done
     IFS= read -r -d '' hpc_folder && printf '%s\0' "$hpc_job/work" || return
     # A list that is too long to be read is left without its end.
-    if (($(wc -c <"$hpc_record") <= 1048576)); then
+    if (($(wc -c <"$hpc_record") <= 4194304)); then
         while IFS= read -r -d '' hpc_output && IFS= read -r -d '' hpc_size && IFS= read -r -d '' hpc_file; do
-            hpc_keep "$hpc_folder/$hpc_file" "$hpc_job/work/$hpc_file" || return
+            [[ $hpc_size != f* ]] || hpc_keep "$hpc_folder/$hpc_file" "$hpc_job/work/$hpc_file" || return
             printf '%s\0' "$hpc_output" "$hpc_size" "$hpc_file"
         done
         printf 'end\0'

@@ -36,13 +36,17 @@ hpc_slot=${hpc_slots[hpc_element - 1]}
 mapfile -t -n 1 -s $((hpc_slot % hpc_per_file)) hpc_lines <"$hpc_revision/specs/$((hpc_slot / hpc_per_file))"
 hpc_spec=${hpc_lines[0]}
 [ -n "$hpc_spec" ] || exit 1
-hpc_dir='' hpc_outputs=()
+# shellcheck disable=SC2034
+hpc_dir='' hpc_outputs=() hpc_taken=() hpc_inputs=() hpc_links=() hpc_group=''
 eval "$hpc_spec"
 
 hpc_job=$hpc_root/jobs/$hpc_slot
 hpc_prefix=$hpc_job/$hpc_attempt${hpc_part:+-$hpc_part}
 hpc_record=$hpc_token/ends/$hpc_element${hpc_part:+-$hpc_part}
 mkdir -p "$hpc_job/work" || exit 1
+# Set where several runs share the job's folder: the parts of a script's array, or a job's nodes.
+hpc_member=$hpc_part
+[ "${hpc_slots[0]}" != "${hpc_slots[1]}" ] || hpc_member=${hpc_part:-0}
 
 # A requeued job runs again under the same id, and nothing of its earlier run may speak for this one.
 [ ! -e "$hpc_record" ] || rm -f "$hpc_record"
@@ -59,14 +63,6 @@ hpc_link_logs() {
     ln -sfn "$hpc_job/$hpc_attempt.err" "$hpc_token/$hpc_element.log"
 }
 
-hpc_descendants() {
-    local hpc_pid
-    for hpc_pid in $(cat /proc/"$1"/task/*/children 2>/dev/null || pgrep -P "$1"); do
-        echo "$hpc_pid"
-        hpc_descendants "$hpc_pid"
-    done
-}
-
 # Whether an attempt's records show success. A script's own array has one for each part, and lacks an output only
 # if they all say so. Returns 2 while some are not there.
 hpc_succeeded() {
@@ -74,7 +70,7 @@ hpc_succeeded() {
     if [ -e "$1" ]; then set -- "$1"; else set -- "$1"-*; fi
     for hpc_file; do
         read -r hpc_line 2>/dev/null <"$hpc_file" || return 2
-        [[ $hpc_line = '1 code=0 term=0 timeout=0 '* ]] || return 1
+        [[ $hpc_line = '1 code=0 term=0 timeout=0 '* && $hpc_line != *' changed' ]] || return 1
         [[ $hpc_line = *' missing=1 '* ]] || hpc_whole=1
         hpc_seen=$((hpc_seen + 1))
     done
@@ -91,75 +87,6 @@ hpc_may_start() {
             sleep 1
         done
     done
-}
-
-# Prints the outermost processes of a tree that are ready for USR1 (bit 0x200). They catch it, or they block it and
-# wait for it, as srun does. One that catches even VTALRM catches everything: a shell with an EXIT trap, which the
-# warning would end, or Apptainer, which would pass it to such a shell. Those give way to the processes inside them.
-hpc_listeners() {
-    local hpc_pid hpc_key hpc_mask hpc_caught=0 hpc_blocked=0 hpc_inner=''
-    while read -r hpc_key hpc_mask; do
-        case $hpc_key in
-        SigBlk:) hpc_blocked=$((16#${hpc_mask: -8} & 0x200)) ;;
-        SigCgt:) hpc_caught=$((16#${hpc_mask: -8})) ;;
-        esac
-    done <"/proc/$1/status"
-    ! grep -q sigtimedwait "/proc/$1/wchan" || hpc_blocked=1
-    if ((hpc_caught & 0x200 ? hpc_caught & 0x2000000 : !hpc_blocked)) && ! hpc_traps_usr1 "$1" "$hpc_caught"; then
-        hpc_inner=$(for hpc_pid in $(cat /proc/"$1"/task/*/children || pgrep -P "$1"); do hpc_listeners "$hpc_pid"; done)
-    fi
-    if [ -n "$hpc_inner" ]; then echo "$hpc_inner"; elif ((hpc_caught & 0x200 || hpc_blocked)); then echo "$1"; fi
-}
-
-# Only its text tells whether a bash that catches everything has a trap for USR1. It reads a script on descriptor 255.
-hpc_traps_usr1() {
-    (($2 & 0x200)) && [ "$(basename "$(readlink "/proc/$1/exe")")" = bash ] || return 1
-    { [ "$1" != "$hpc_payload" ] || echo "$hpc_spec"; } |
-        grep -qasi -D skip 'trap.*USR1' - "/proc/$1/"{cmdline,fd/255}
-}
-
-# The warning is for whoever is ready for it, and would kill the shells and pipes around them.
-hpc_warn_in_time() {
-    local hpc_tree
-    trap '' HUP USR1 USR2 ALRM XCPU
-    sleep "$hpc_warning" || return
-    hpc_tree=$(hpc_listeners "$hpc_payload")
-    stat -L -c %s "/proc/$$/fd/"{8,9} >"$hpc_prefix.warned"
-    # shellcheck disable=SC2086
-    kill -USR1 ${hpc_tree:-$hpc_payload $(hpc_descendants "$hpc_payload")}
-}
-
-# A script can go on after the warning has killed its program, and exit with any code. The shell or the launcher has
-# then named the signal in the logs, beyond the sizes that they had at the warning.
-hpc_died_of_warning() {
-    # As dash, bash, srun, Open MPI and MPICH put it.
-    local hpc_fd hpc_size hpc_words='(^|: +[0-9]+ |tasks? [0-9,-]+: |exited on signal 10 \(|EXIT STRING: )'
-    hpc_words+='User defined signal 1|Cancelled pending job step with signal 10'
-    [ "$hpc_code" != 138 ] || return 0
-    for hpc_fd in 8 9; do
-        read -r hpc_size || break
-        [ -f "/proc/$$/fd/$hpc_fd" ] || continue
-        ! tail -c "+$((hpc_size + 1))" "/proc/$$/fd/$hpc_fd" | grep -qaE "$hpc_words" || return 0
-    done <"$hpc_prefix.warned"
-    return 1
-} 2>/dev/null
-
-# The payload stays in our process group, where the scheduler can find it, so it is stopped as a tree.
-hpc_watch_the_time() {
-    local hpc_tree
-    trap '' HUP USR1 USR2 ALRM XCPU
-    sleep "$hpc_timeout" || return
-    : >"$hpc_prefix.timeout"
-    hpc_tree="$hpc_payload $(hpc_descendants "$hpc_payload")"
-    # shellcheck disable=SC2086
-    kill -TERM $hpc_tree
-    for _ in 1 2 3 4 5 6 7 8 9 10; do
-        # shellcheck disable=SC2086
-        kill -0 $hpc_tree || return
-        sleep 1
-    done
-    # shellcheck disable=SC2046,SC2086
-    kill -KILL $hpc_tree $(hpc_descendants "$hpc_payload")
 }
 
 # A scheduler that ends a job signals all its processes, but one that warns it (--signal=B:USR1) signals us
@@ -182,50 +109,6 @@ hpc_on_signal() {
     if kill -0 "$hpc_bystander"; then kill "-$1" "$hpc_payload"; else hpc_post_bystander; fi
 } 2>/dev/null
 
-# Prints "output's number, size, path" for each file below some paths. GNU find needs no process for each.
-hpc_list_files() {
-    local hpc_number=$1 hpc_file
-    shift
-    if find /dev/null -printf ''; then
-        find -L "$@" -type f -printf "$hpc_number"'\0%s\0%p\0'
-    else
-        find -L "$@" -type f -print0 | while IFS= read -r -d '' hpc_file; do
-            printf '%s\0' "$hpc_number" "$(wc -c <"$hpc_file")" "$hpc_file"
-        done
-    fi
-} 2>/dev/null
-
-# Lists one output's files, for as long as somebody reads.
-hpc_list_output() {
-    local hpc_pattern=./${hpc_outputs[$1]#?} hpc_path hpc_some=() hpc_matches IFS=
-    shopt -s nullglob globstar 2>/dev/null
-    # shellcheck disable=SC2206
-    if [ -e "$hpc_pattern" ]; then hpc_matches=("$hpc_pattern"); else hpc_matches=($hpc_pattern); fi
-    # Not by slices, each of which would take as long as the whole array.
-    for hpc_path in "${hpc_matches[@]}"; do
-        hpc_some+=("$hpc_path")
-        ((${#hpc_some[@]} == 500)) || continue
-        hpc_list_files "$1" "${hpc_some[@]}" || (($? < 128)) || return
-        hpc_some=()
-    done
-    [ "${#hpc_some[@]}" = 0 ] || hpc_list_files "$1" "${hpc_some[@]}"
-}
-
-hpc_has_outputs() {
-    local hpc_at
-    for hpc_at in "${!hpc_outputs[@]}"; do
-        [ "${hpc_outputs[hpc_at]:0:1}" = '?' ] || [ -f "./${hpc_outputs[hpc_at]#?}" ] ||
-            read -r -d '' _ < <(hpc_list_output "$hpc_at") || return
-    done
-}
-
-# Stops a little beyond the longest list that is read.
-hpc_list_outputs() {
-    local hpc_at
-    [ "${#hpc_outputs[@]}" = 0 ] ||
-        for hpc_at in "${!hpc_outputs[@]}"; do hpc_list_output "$hpc_at"; done | head -c 1100000
-}
-
 # Relative when it is inside the stage folder, by whichever links it was reached: cleanup goes by that.
 hpc_working_folder() {
     local hpc_here hpc_top
@@ -235,8 +118,8 @@ hpc_working_folder() {
     printf '%s\0' "$hpc_here"
 }
 
-hpc_write_record() {
-    local hpc_missing=0 hpc_size=-1 hpc_late=0 hpc_draft=$hpc_token/ends/.$hpc_element.$hpc_part.$$
+hpc_see_to_files() {
+    local hpc_ends
     # An output written on another node can take a moment to show here.
     until hpc_has_outputs; do
         hpc_missing=1
@@ -244,6 +127,13 @@ hpc_write_record() {
         hpc_missing=0
         sleep 1
     done
+    hpc_inputs_are_intact || hpc_early=' changed'
+    hpc_ends=("$hpc_token/ends/$hpc_element"-*)
+    ((${#hpc_ends[@]} + 1 < hpc_parts)) || hpc_set_aside
+}
+
+hpc_write_record() {
+    local hpc_size=-1 hpc_late=0 hpc_written hpc_unfinished=$hpc_token/ends/.$hpc_element.$hpc_part.$$
     [ ! -f "$hpc_objectives" ] || hpc_size=$(($(wc -c <"$hpc_objectives")))
     if [ -e "$hpc_prefix.timeout" ]; then
         hpc_late=1
@@ -255,8 +145,12 @@ hpc_write_record() {
             "parts=$hpc_parts run=$hpc_run objectives=$hpc_size start=$hpc_start end=$hpc_end$hpc_early" &&
             times &&
             hpc_working_folder &&
-            hpc_list_outputs && printf 'end\0'
-    } >"$hpc_draft" && mv -f "$hpc_draft" "$hpc_record"
+            { [ -z "$hpc_has_files" ] || hpc_list_outputs; } && printf 'end\0'
+    } >"$hpc_unfinished"
+    hpc_written=$?
+    # After the listing, which the next job could change; and before the record, which lets that one start.
+    [ -z "$hpc_has_files" ] || [ -z "$hpc_dir" ] || hpc_release $((hpc_code || hpc_term))
+    [ "$hpc_written" = 0 ] && mv -f "$hpc_unfinished" "$hpc_record"
 }
 
 hpc_early=''
@@ -270,16 +164,16 @@ elif [ "$hpc_as_script" = 1 ]; then
 else
     [ ! -e "$hpc_prefix.err" ] || echo "airflow-hpc: the scheduler has started this job again" >>"$hpc_prefix.err"
     exec 8>>"$hpc_prefix.out" 9>>"$hpc_prefix.err" || exit 1
-    hpc_dir=${hpc_dir:-$hpc_job/work}
-    { cd ~ 2>/dev/null; [ -d "$hpc_dir" ] || mkdir -p -- "$hpc_dir"; CDPATH='' cd -- "$hpc_dir"; } 2>&9 || hpc_code=1
+    hpc_work=${hpc_dir:-$hpc_job/work}
+    { cd ~ 2>/dev/null; [ -d "$hpc_work" ] || mkdir -p -- "$hpc_work"; CDPATH='' cd -- "$hpc_work"; } 2>&9 || hpc_code=1
 fi
 
-hpc_term=0 hpc_warner=''
+hpc_term=0 hpc_warner='' hpc_missing=0 hpc_has_files='' hpc_over=''
 hpc_start=${EPOCHREALTIME:-$(date +%s)}
 if [ -z "$hpc_code" ]; then
-    [ ! -e "$hpc_prefix.timeout" ] || rm -f "$hpc_prefix.timeout"
-    # For the jobs that take files from this one.
-    [ "$PWD" -ef "$hpc_job/work" ] || ln -sfn "$PWD" "$hpc_job/folder" 2>/dev/null
+    [[ ! -e $hpc_prefix.timeout && ! -e $hpc_prefix.problem ]] || rm -f "$hpc_prefix".{timeout,problem}
+    # shellcheck disable=SC1091
+    [ "$hpc_timeout$hpc_warning" = 00 ] || . "$hpc_revision/time_limits.sh"
     hpc_post_bystander
     for hpc_signal in TERM HUP INT QUIT USR1 USR2 ALRM XCPU; do
         # shellcheck disable=SC2064
@@ -293,7 +187,7 @@ if [ -z "$hpc_code" ]; then
         # The definition travels on a pipe, because its variables may be secrets.
         # shellcheck disable=SC2016
         exec "$BASH" -c '. "$1/payload.sh"' "$hpc_prefix.payload" "$hpc_revision" "$hpc_job" \
-            >&8 2>&9 8>&- 9< <(printf 'hpc_token=%s %s\n' "${hpc_token##*/}" "$hpc_spec")
+            >&8 2>&9 8>&- 9< <(printf 'hpc_token=%s hpc_member=%s %s\n' "${hpc_token##*/}" "$hpc_member" "$hpc_spec")
     ) <&0 &
     hpc_payload=$!
     if [ "$hpc_timeout" != 0 ]; then
@@ -331,6 +225,13 @@ fi
 hpc_end=${EPOCHREALTIME:-$(date +%s)}
 
 if [ "$hpc_as_script" = 1 ] && [ -n "$hpc_part" ] && [ "$hpc_code" != 0 ]; then hpc_link_logs -f; fi
+if [[ -n $hpc_over && (-n ${hpc_outputs[*]}${hpc_taken[*]}${hpc_dir:+${hpc_inputs[*]}${hpc_links[*]}} ||
+    -e $hpc_job/links || -e $hpc_prefix.problem) ]]; then
+    hpc_has_files=1
+    # shellcheck disable=SC1091
+    . "$hpc_revision/outputs.sh"
+    hpc_see_to_files
+fi
 hpc_write_record || {
     echo "airflow-hpc: cannot write the exit record in $hpc_token; is the disk full, or the folder deleted?" >&2
     exit 1

@@ -61,6 +61,8 @@ class Scheduler(ABC):
     transport: Transport | None = None
     #: It starts a job's ``image`` itself. Otherwise the payload's script does, with Apptainer.
     starts_images = False
+    #: The image of a job that names none, where the connection has one.
+    default_image: str | None = None
     #: Shell words that run a command once on each node of an allocation, where we know how.
     on_each_node: str | None = None
     #: Why its jobs cannot be packed, and what to do.

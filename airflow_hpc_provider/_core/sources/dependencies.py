@@ -1,14 +1,15 @@
 """Ties a stage's jobs to those that they come after."""
 
 import graphlib
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from airflow_hpc_provider._core.model.manifest import FrozenJob, Link
+from airflow_hpc_provider._core.model import globs
+from airflow_hpc_provider._core.model.manifest import FrozenJob, Link, digest_of
 from airflow_hpc_provider._core.model.specs import OutputSpec
-from airflow_hpc_provider._core.sources.inputs import digest_of
+from airflow_hpc_provider._core.sources.working_dirs import folder_of
 from airflow_hpc_provider.exceptions import InvalidStage
 
 MAX_DEPENDENCIES = 500_000
@@ -38,7 +39,24 @@ def check_and_digest(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) 
         shown = cycle if len(cycle) <= 10 else [*cycle[:8], "...", cycle[-1]]
         raise InvalidStage(f"These jobs wait for each other: {' after '.join(shown)}. Remove one link.") from None
     for job in filter(None, map(children.get, order)):
-        job.digest = digest_of(job.digest, [named[name].digest for name in job.after])
+        parents = [named[name] for name in job.after]
+        if job.first_digest or any(each.first_digest for each in parents):
+            job.first_digest = digest_of(job.first_digest or job.digest, [e.first_digest or e.digest for e in parents])
+        job.digest = digest_of(job.digest, [each.digest for each in parents])
+
+
+def note_taken(jobs: Sequence[FrozenJob]) -> None:
+    """Tell each parent which of its files are taken."""
+    named, taken = {job.name: job for job in jobs}, defaultdict[str, dict[str, bool]](dict)
+    for job in jobs:
+        for link in job.definition.links if job.after else ():
+            if parent := named.get(str(link.job)):
+                is_in_place = link.source in (link.path, f"{link.into}/{link.path}") and folder_of(job) == folder_of(
+                    parent
+                )
+                taken[parent.name][link.source] = is_in_place and taken[parent.name].get(link.source, True)
+    for name, sources in taken.items():
+        named[name].taken = tuple(sorted(sources.items()))
 
 
 def bring_home(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob], admit: Callable[[FrozenJob], None]) -> None:
@@ -47,17 +65,28 @@ def bring_home(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob], admit:
     for job in jobs:
         for link in job.definition.links:
             parent, path = named[str(link.job)], PurePosixPath(link.source)
+            whole = OutputSpec(path=link.source, allow_existing=True)
             if any(path.is_relative_to(output.path) or path.match(output.path) for output in parent.outputs):
+                if parent.name not in known and whole not in parent.outputs and _has_input_in(parent, link.source):
+                    parent.outputs += (whole,)
                 continue
             lead = f"Job {job.name!r} takes {link.source!r} from job {parent.name!r}"
             if parent.name in known:
                 raise InvalidStage(f"{lead}, and this scheduler keeps only a job's outputs. List it in those.")
-            parent.outputs += (OutputSpec(path=link.source),)
+            parent.outputs += (whole,)
+            parent.first_digest = parent.first_digest and digest_of(parent.first_digest, link.source)
             parent.digest = digest_of(parent.digest, link.source)
             try:
                 admit(parent)
             except InvalidStage as error:
                 raise InvalidStage(f"{lead}, but {error}") from None
+
+
+def _has_input_in(job: FrozenJob, source: str) -> bool:
+    """An output leaves those out, unless it is told otherwise."""
+    paths = [link.path for link in job.definition.links]
+    paths += (file.path for bundle in job.definition.inputs for file in bundle.files)
+    return any(globs.covers(source, path) or globs.covers(path, source) for path in paths)
 
 
 def bind(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from airflow_hpc_provider._core.model import text_limits
 from airflow_hpc_provider._core.model.defaults import MAX_JOBS, require_stage_size
-from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Link, Payload, Request
+from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Link, Payload, Request, digest_of
 from airflow_hpc_provider._core.model.specs import MAX_PARAMS_IN_ALL, InputSpec, JobSpec
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.sources import functions
-from airflow_hpc_provider._core.sources.inputs import INDEX, Inputs, digest_of
+from airflow_hpc_provider._core.sources.inputs import INDEX, Inputs, empty_folders
 from airflow_hpc_provider._core.sources.scripts import mended
 from airflow_hpc_provider._core.staging.reading import MAX_SCRIPT, RemoteInput
 from airflow_hpc_provider._core.staging.storage import Storage
@@ -26,34 +27,53 @@ class Part(NamedTuple):
     inputs: Inputs
 
 
+class Cluster(NamedTuple):
+    """What the jobs name there."""
+
+    scripts: Mapping[str, Mapping[str, bytes]] = {}
+    inputs: Mapping[str, RemoteInput] = {}
+    #: The stamps of those images that are files there, by ``image_path``.
+    images: Mapping[str, str] = {}
+    #: Where a job names none.
+    default_image: str | None = None
+
+
+def image_path(spec: JobSpec) -> str | None:
+    """Where its image would be, if that is a file on the cluster."""
+    image = spec.resources.image
+    if not image or "://" in image or not (spec.working_dir or image.startswith(("/", "~"))):
+        return None
+    return image if image.startswith("~") else posixpath.join(spec.working_dir or "", image)
+
+
 def freeze(
     specs: Sequence[JobSpec],
     storage: Storage,
-    remote_scripts: Mapping[str, Mapping[str, bytes]],
+    cluster: Cluster,
     admit: Callable[[FrozenJob], None],
     *,
     single: bool,
-    remote_inputs: Mapping[str, RemoteInput] | None = None,
     known: Mapping[str, FrozenJob] | None = None,
     part: Part | None = None,
 ) -> list[FrozenJob]:
     """Reads files, so it blocks. Each job's slot is its index. ``known`` are the jobs that the stage already has."""
     known = known or {}
     part = part or Part(len(known), MAX_JOBS, Inputs(storage))
-    freezer = _Freezer(storage, remote_scripts, remote_inputs or {}, part.inputs)
+    freezer = _Freezer(storage, cluster, part.inputs)
     jobs: list[FrozenJob] = []
-    room = MAX_PARAMS_IN_ALL
+    room, text = MAX_PARAMS_IN_ALL, 0
     for spec in specs:
         first = part.first + len(jobs)
         try:
             for job in freezer.jobs(spec, first):
                 job.job_id = spec.job_id
-                room -= len(job.definition.params)
+                room, text = room - len(job.definition.params), text + len(job.definition.text)
                 admit(job)
                 jobs.append(job)
         except InvalidStage as error:
             raise InvalidStage(f"Job {spec.name or f'job_{first}'!r} is invalid: {error}") from None
         require_stage_size(part.first + len(jobs), part.limit)
+        text_limits.require_room(text)
         if room < 0:
             raise InvalidStage(
                 f"The jobs' params are larger than {show_size(MAX_PARAMS_IN_ALL)} in all. Pass what they share as a "
@@ -66,16 +86,10 @@ def freeze(
 
 
 class _Freezer:
-    def __init__(
-        self,
-        storage: Storage,
-        remote_scripts: Mapping[str, Mapping[str, bytes]],
-        remote_inputs: Mapping[str, RemoteInput],
-        inputs: Inputs,
-    ) -> None:
-        self._remote_inputs = remote_inputs
+    def __init__(self, storage: Storage, cluster: Cluster, inputs: Inputs) -> None:
         self._storage = storage
-        self._remote_scripts = remote_scripts
+        self._cluster = cluster
+        self._empty: dict[str, list[str]] = {}
         self._inputs = inputs
         self._destinations: set[str] = set()
         self._requests: dict[int, Request] = {}
@@ -108,7 +122,7 @@ class _Freezer:
 
     def _scripts(self, spec: JobSpec) -> tuple[Mapping[str, bytes], bool]:
         if spec.remote_script:
-            scripts = self._remote_scripts[spec.remote_script]
+            scripts = self._cluster.scripts[spec.remote_script]
             if not scripts:
                 raise InvalidStage(
                     f"No file on the cluster matches the remote_script {spec.remote_script!r}. A relative path "
@@ -154,8 +168,14 @@ class _Freezer:
         )
 
     def _link(self, spec: InputSpec) -> Link:
-        source = self._remote_inputs[spec.remote].path if spec.remote else posixpath.normpath(str(spec.source))
-        return Link(source, posixpath.basename(source) if spec.path in (None, ".") else str(spec.path), spec.job)
+        source = self._cluster.inputs[spec.remote].path if spec.remote else posixpath.normpath(str(spec.source))
+        path = posixpath.basename(source) if spec.path in (None, ".") else str(spec.path)
+        return Link(source, path, spec.job, into=spec.path or ".", mode=spec.mode)
+
+    def _empty_folders(self, bundle: Bundle) -> list[str]:
+        if bundle.key not in self._empty:
+            self._empty[bundle.key] = empty_folders(bundle)
+        return self._empty[bundle.key]
 
     def _knows_its_index(self, payload: Payload) -> bool:
         words = " ".join([*payload.setup, *payload.args, *(value for _, value in payload.env)])
@@ -193,14 +213,23 @@ class _Freezer:
             *([payload.args] if payload.args else []),
             *([("secrets", payload.secrets)] if payload.secrets else []),
             *((link.source, link.path, link.job) for link in payload.links),
-            *(self._remote_inputs[each.remote].stamp for each in spec.inputs if each.remote),
+            *(self._cluster.inputs[each.remote].stamp for each in spec.inputs if each.remote),
         )
+        image = spec.resources.image or self._cluster.default_image
+        newer = [
+            *([("image", image, self._cluster.images.get(image_path(spec) or ""))] if image else []),
+            *(("folder", path) for bundle in payload.inputs for path in self._empty_folders(bundle)),
+            *(("existing", output.path) for output in spec.outputs if output.allow_existing),
+        ]
         after = tuple(sorted({*spec.after, *(link.job for link in payload.links if link.job)}))
         request = self._requests[id(spec.resources)]
         script_name = script_name if payload.kind == "script" or b"\n#" in b"\n" + payload.text else None
-        return FrozenJob(
+        job = FrozenJob(
             name, index, index, digest, request, spec.outputs, folder, script_name, None, payload, after=after
         )
+        if newer:
+            job.digest, job.first_digest = digest_of(digest, newer), digest
+        return job
 
 
 def _labels(paths: list[str]) -> list[str]:
@@ -218,6 +247,12 @@ def _require_no_overlap(inputs: Sequence[Bundle], links: Sequence[Link]) -> None
     for path, origin in (*files, *((link.path, link) for link in links)):
         if origins.setdefault(path, origin) != origin:
             raise InvalidStage(f"two different inputs would both be {path!r}. Give one of them another path.")
+    for link in links:
+        if not link.job and link.mode != "copy" and (inner := [p for p in origins if p.startswith(f"{link.path}/")]):
+            raise InvalidStage(
+                f"the input {inner[0]!r} would be written into {link.source}, to which {link.path!r} is a link. Give "
+                'one of them another path, or the remote one "mode": "copy".'
+            )
 
 
 def require_distinct(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> None:

@@ -1,74 +1,29 @@
 """Gathers what a stage's jobs left in its folder, in a few reads however many they are."""
 
 import asyncio
-import contextlib
 import functools
-import hashlib
 import posixpath
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
-from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
-from airflow_hpc_provider._core.model.specs import XCOM_RESERVED_KEYS, OutputSpec
+from airflow_hpc_provider._core.model.specs import XCOM_RESERVED_KEYS
 from airflow_hpc_provider._core.model.units import show_size
-from airflow_hpc_provider._core.staging import budget, formats, layout, records
+from airflow_hpc_provider._core.staging import budget, downloads, formats, layout, provenance, records
 from airflow_hpc_provider._core.staging.files import Files, Read
 from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.storage import NO_STORAGE, Storage
 from airflow_hpc_provider._core.staging.text import Unusable, as_log, as_tail
-from airflow_hpc_provider._core.transports.base import Sink
-from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
+from airflow_hpc_provider._core.staging.wanted import Reader, Wanted, groups, read_limit, shown
 
-# Files up to this size are fetched many at a time, in reads of up to _READ_AT_ONCE.
-_SMALL = budget.MIB
-_READ_AT_ONCE = 16 * budget.MIB
 _OBJECTIVES_LIMITS = (
     f"the limits are {show_size(budget.OBJECTIVES_EACH)} a job and {show_size(budget.OBJECTIVES_IN_ALL)} a stage. "
     "Write the bulk to a file, and list that in outputs"
 )
 # Bytes of outputs that a preview reads, since it may run in a triggerer. YAML is slow, and counts tenfold.
 _PREVIEWED = 2 * budget.MIB
-_MOST_REMARKS = 5
-# In bytes, on nearly every file system.
-_LONGEST_NAME = 255
-
-
-@dataclass(eq=False, slots=True)
-class _Wanted:
-    """A file that a record speaks of: an output if it has a ``spec``, and otherwise objectives."""
-
-    attempt: Attempt
-    left: JobFiles
-    path: str
-    size: int
-    key: str | None
-    spec: OutputSpec | None = None
-
-    @property
-    def destination(self) -> str | None:
-        return self.spec.download_to if self.spec else None
-
-    @property
-    def format(self) -> str | None:
-        return self.spec.format if self.spec else "json"
-
-    @property
-    def title(self) -> str:
-        return f"output {self.key!r}" if self.spec else "the objectives file"
-
-    def fail(self, reason: str, problem: str) -> None:
-        # What a failed job wrote is a bonus, and must not hide why it failed.
-        if self.attempt.outcome == COMPLETED and self.left.fault is None:
-            self.left.fault, self.left.message = reason, f"{self.title} {problem}"
-
-    def remark(self, fact: str) -> None:
-        if len(self.left.remarks) < _MOST_REMARKS:
-            self.left.remarks.append(f"{self.title} {fact}")
 
 
 async def collect(
@@ -87,11 +42,11 @@ class _Collector:
     def __init__(self, files: Files, storage: Storage, grace: float, encoding: str | None, mask: Mask | None) -> None:
         self._files = files
         self._storage = storage
-        self._patience = grace
+        self._reader = Reader(files, grace)
         self._encoding = encoding
         self._mask = mask
-        self._objectives = budget.Allowance[_Wanted](budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
-        self._inline = budget.Allowance[_Wanted](budget.INLINE_EACH, budget.INLINE_IN_ALL)
+        self._objectives = budget.Allowance[Wanted](budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
+        self._inline = budget.Allowance[Wanted](budget.INLINE_EACH, budget.INLINE_IN_ALL)
 
     async def run(self, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
         tails = {
@@ -103,17 +58,18 @@ class _Collector:
         found = await self._files.read(
             [
                 *map(_record_request, attempts),
+                *(Read(layout.changed_mark(each.job.slot), 1) for each in attempts if each.job.taken),
                 *(Read(path, limits[slot], tail=True) for (slot, _), path in tails.items() if slot in limits),
             ]
         )
         written = records.parse_all(found)
         while late := [each for each in attempts if each.outcome == COMPLETED and _key(each) not in written]:
-            if not await self._wait():
+            if not await self._reader.wait():
                 break
             written.update(records.parse_all(await self._files.read(map(_record_request, late))))
 
         result = {}
-        wanted: list[_Wanted] = []
+        wanted: list[Wanted] = []
         for each in attempts:
             slot = each.job.slot
             left = result[slot] = JobFiles(work_dir=each.job.working_dir or self._files.locate(layout.work_dir(slot)))
@@ -128,43 +84,43 @@ class _Collector:
                     left.stdout, left.stderr = left.stdout or "", left.stderr or ""
             elif each.outcome == COMPLETED:
                 left.fault, left.message = "lost", "its exit record has been deleted"
-        await self._fetch(wanted)
+        wanted = await downloads.not_yet_downloaded(self._storage, wanted)
+        files = [each for each in wanted if not each.is_folder]
+        exposed = [e for e in files if e.path.startswith("/") or layout.changed_mark(e.attempt.job.slot) in found]
+        changed = await provenance.drop_changed(self._reader, exposed)
+        await self._fetch([each for each in files if each not in changed], [each for each in wanted if each.is_folder])
         return result
 
-    async def _wait(self) -> bool:
-        if self._patience <= 0:
-            return False
-        began = time.monotonic()
-        await asyncio.sleep(min(2, self._patience))
-        self._patience -= time.monotonic() - began
-        return True
-
-    def _take_record(self, attempt: Attempt, record: Record, left: JobFiles) -> Iterator[_Wanted]:
+    def _take_record(self, attempt: Attempt, record: Record, left: JobFiles) -> Iterator[Wanted]:
         job = attempt.job
         folder = record.work_dir or layout.work_dir(job.slot)
         left.return_code, left.cpu_seconds = record.code, round(record.cpu_seconds, 3)
         left.started_at, left.ended_at = record.started_at, record.ended_at
-        left.work_dir = _shown(self._files.locate(folder))
+        left.work_dir = shown(self._files.locate(folder))
         if record.timed_out:
             left.message = "ran for longer than policy.timeout_sec"
         elif record.terminated and attempt.outcome == "cancelled":
             left.message = "was told to stop (SIGTERM) before it had finished"
+        if record.notes:
+            provenance.explain(attempt, record, left)
         for part, run, size in record.objectives:
             path = layout.objectives(job.slot, attempt.submission.attempt, run, part)
-            yield _Wanted(attempt, left, path, size, part)
+            yield Wanted(attempt, left, path, size, part)
         if record.outputs is None:
             if attempt.outcome == COMPLETED:
                 left.fault = "bad_output"
                 left.message = f"has too many output files for a list of {show_size(records.WHOLE)}; archive them"
             return
-        matched = {file.spec for file in record.outputs}
+        matched = {file.spec for file in record.outputs if not file.is_folder}
         if attempt.outcome == "missing_output" and job.outputs:
             missing = [spec.path for at, spec in enumerate(job.outputs) if spec.required and at not in matched]
             left.message = f"did not write the required output {', '.join(map(repr, missing))}"
         for file in record.outputs:
             if file.spec < len(job.outputs):
                 path = posixpath.join(folder, file.path)
-                each = _Wanted(attempt, left, path, file.size, _shown(file.path), job.outputs[file.spec])
+                each = Wanted(attempt, left, path, file.size, shown(file.path), job.outputs[file.spec], file)
+                if file.mode is not None and file.mtime_ns is not None:
+                    self._files.settle(path, file.mode, file.mtime_ns, is_folder=file.is_folder)
                 if each.key in XCOM_RESERVED_KEYS:
                     each.fail("bad_output", "has a name that XCom keeps for itself; rename it")
                 elif self._is_named_after_a_secret(each):
@@ -173,15 +129,15 @@ class _Collector:
                 else:
                     yield each
 
-    def _is_named_after_a_secret(self, each: _Wanted) -> bool:
+    def _is_named_after_a_secret(self, each: Wanted) -> bool:
         """By the job. If the secrets are not known, a name is shown, or no output could be given at all."""
         mask, name = self._mask, str(each.key)
         if not mask or isinstance(mask, Blindfold) or not each.spec:
             return False
         return mask.is_in(name) and not mask.is_in(each.spec.path)
 
-    async def _fetch(self, wanted: list[_Wanted]) -> None:
-        def fitting(files: Iterable[_Wanted], one: int, in_all: int) -> set[_Wanted]:
+    async def _fetch(self, wanted: list[Wanted], folders: list[Wanted]) -> None:
+        def fitting(files: Iterable[Wanted], one: int, in_all: int) -> set[Wanted]:
             return budget.fitting(((each, each.size) for each in files), one, in_all)
 
         if self._storage is NO_STORAGE:
@@ -192,13 +148,7 @@ class _Collector:
         inline = (each for each in wanted if each.spec and not each.destination)
         small = fitting(objectives, budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
         small |= fitting(inline, budget.INLINE_EACH, budget.INLINE_IN_ALL)
-        for destination in {each.destination for each in wanted if each.destination}:
-            # Airflow opens a store once, and S3's by running an event loop. The download reports an error.
-            with contextlib.suppress(HpcError):
-                await asyncio.to_thread(self._storage.path, destination)
-        wanted = [each for each in wanted if not self._is_downloaded(each)]
-
-        for group in _groups([each for each in wanted if each in small]):
+        for group in groups([each for each in wanted if each in small]):
             await self._fetch_small(group)
         rest = [each for each in wanted if each not in small]
         for each in rest:
@@ -208,30 +158,17 @@ class _Collector:
                 self._leave(each)
         await self._check([each for each in rest if each.spec and each.spec.format])
         # Every verdict on the files' content is in before one of them is downloaded.
-        for group in _groups([each for each in rest if each.destination and each.size <= _SMALL]):
-            await self._fetch_small(group)
-        for each in rest:
-            if each.destination and each.size > _SMALL:
-                await self._download(each, each.destination, None)
+        folders = [each for each in folders if each.destination and self._storage is not NO_STORAGE]
+        await downloads.download(self._reader, self._storage, [each for each in rest if each.destination] + folders)
 
-    async def _read(self, group: list[_Wanted]) -> dict[str, bytes]:
-        found: dict[str, bytes] = {}
-        unread = group
-        while unread:
-            # Limits are rounded up so that few commands cover all sizes, and bounded in case a file has grown.
-            found |= await self._files.read({Read(each.path, _limit(each.size)) for each in unread})
-            late = [each for each in unread if len(found.get(each.path, b"")) < each.size]
-            unread = late if any(each.attempt.outcome == COMPLETED for each in late) and await self._wait() else []
-        return found
-
-    async def _check(self, files: list[_Wanted]) -> None:
+    async def _check(self, files: list[Wanted]) -> None:
         """Fail the jobs whose files, which are given by location, do not keep to their formats."""
         files = [each for each in files if each.attempt.outcome == COMPLETED and not each.left.fault]
         costs = ((each, each.size * (budget.YAML_WEIGHT if each.format == "yaml" else 1)) for each in files)
         chosen = budget.fitting(costs, budget.CHECKED_EACH, budget.CHECKED_IN_ALL)
         unchecked = set(files) - chosen
-        for group in _groups([each for each in files if each in chosen]):
-            found = await self._read(group)
+        for group in groups([each for each in files if each in chosen]):
+            found = await self._reader.read(group)
             for each in group:
                 if len(data := found.get(each.path, b"")) != each.size:
                     each.remark("changed after the job had ended, and its format was not checked")
@@ -247,31 +184,26 @@ class _Collector:
             if each in unchecked:
                 each.remark(f"was not checked as {str(each.format).upper()}: it is beyond the limits on that")
 
-    def _encoding_of(self, each: _Wanted) -> str | None:
+    def _encoding_of(self, each: Wanted) -> str | None:
         return (each.spec and each.spec.encoding) or self._encoding
 
-    async def _fetch_small(self, group: list[_Wanted]) -> None:
-        found = await self._read(group)
+    async def _fetch_small(self, group: list[Wanted]) -> None:
+        found = await self._reader.read(group)
         for each in sorted(group, key=lambda each: each.path):
             data = found.get(each.path, b"")
-            if each.destination and len(data) >= each.size:
-                await self._download(each, each.destination, data[: each.size])
-            elif not each.size <= len(data) < _limit(each.size):
+            if not each.size <= len(data) < read_limit(each.size):
                 self._changed(each, gone=not data)
             else:
                 await self._take(each, data)
 
-    def _changed(self, each: _Wanted, *, gone: bool) -> None:
+    def _changed(self, each: Wanted, *, gone: bool) -> None:
         """What was read may be a part of the file, which must not pass for the whole."""
-        if gone and (not each.spec or each.spec.required):
-            each.fail("missing_output", "was written, but cannot be read any more")
-        elif not gone:
-            if each.spec:
-                self._leave(each)
-            if not each.spec or each.spec.format or each.destination:
-                each.fail("bad_output", "changed after the job had ended; do other jobs write the same file?")
+        if each.spec and not gone:
+            self._leave(each)
+        if gone or each.format:
+            each.fail_as_changed(gone=gone)
 
-    async def _take(self, each: _Wanted, data: bytes) -> None:
+    async def _take(self, each: Wanted, data: bytes) -> None:
         left, spec, allowance = each.left, each.spec, self._inline if each.spec else self._objectives
         if not spec and not data.strip():
             each.remark("is empty, so it gave no objectives")
@@ -306,7 +238,7 @@ class _Collector:
         if largest := allowance.admit(each, parsed.size):
             self._give_way(largest)
 
-    def _withhold(self, each: _Wanted) -> None:
+    def _withhold(self, each: Wanted) -> None:
         unknown = isinstance(self._mask, Blindfold)
         why = "may hold a secret that cannot be looked up" if unknown else "holds a secret"
         each.remark(f"{why}, and is given by its location")
@@ -316,7 +248,7 @@ class _Collector:
             _set_objectives(each, self._origin(each))
             each.left.pinned = each.left.withheld = True
 
-    def _give_way(self, each: _Wanted) -> None:
+    def _give_way(self, each: Wanted) -> None:
         each.left.origins.pop(each.key if each.spec else None, None)
         if each.spec:
             self._leave(each)
@@ -324,51 +256,16 @@ class _Collector:
             each.left.objectives = None
             each.fail("bad_output", f"is too large for XCom once it is parsed: {_OBJECTIVES_LIMITS}")
 
-    def _leave(self, each: _Wanted) -> None:
+    def _leave(self, each: Wanted) -> None:
         each.left.outputs[str(each.key)] = self._origin(each)
-        each.left.pinned |= not each.path.startswith("/")
+        each.left.pinned |= each.is_inside or not (each.place or each.path).startswith("/")
 
-    def _origin(self, each: _Wanted) -> dict[str, Any]:
-        return {"location": _shown(self._files.locate(each.path)), "size": each.size}
-
-    def _target(self, each: _Wanted) -> Any:
-        names = [_folder_name(each.attempt.job.name), *str(each.key).split("/")]
-        return self._storage.path(str(each.destination)) / "/".join(map(_shortened, names))
-
-    def _is_downloaded(self, each: _Wanted) -> bool:
-        """By an earlier collection. If so, it is given by that location."""
-        with contextlib.suppress(Exception):
-            if each.destination and each.attempt.downloaded and self._target(each).stat().st_size == each.size:
-                each.left.outputs[str(each.key)] = {"location": str(self._target(each)), "size": each.size}
-                return True
-        return False
-
-    async def _download(self, each: _Wanted, destination: str, data: bytes | None) -> None:
-        try:
-            target = self._target(each)
-            with self._storage.writing(target) as file:
-                if data is None:
-                    await self._files.copy(each.path, each.size, _writer(file))
-                else:
-                    file.write(data)
-        except (ClusterUnreachable, StageGone):
-            raise
-        except Exception as error:
-            # The job did its work, so it is not to be run again for this: the task fails, and its retry
-            # finds the job completed and downloads again.
-            raise HpcError(f"Could not download {self._files.locate(each.path)} to {destination}: {error}") from error
-        each.left.outputs[str(each.key)] = {"location": str(target), "size": each.size}
+    def _origin(self, each: Wanted) -> dict[str, Any]:
+        return {"location": shown(self._files.locate(each.place or each.path)), "size": each.size}
 
 
-def _set_objectives(each: _Wanted, value: Any) -> None:
+def _set_objectives(each: Wanted, value: Any) -> None:
     each.left.objectives = value if each.key is None else {**(each.left.objectives or {}), each.key: value}
-
-
-def _writer(file: IO[bytes]) -> Sink:
-    async def write(chunk: bytes) -> None:
-        await asyncio.to_thread(file.write, chunk)
-
-    return write
 
 
 def _key(attempt: Attempt) -> tuple[str, int]:
@@ -379,36 +276,3 @@ def _record_request(attempt: Attempt) -> Read:
     return records.request(
         layout.token_dir(attempt.submission.token), attempt.element, len(attempt.submission.slots), records.WHOLE
     )
-
-
-def _limit(size: int) -> int:
-    return max(4096, 1 << size.bit_length())
-
-
-def _groups(wanted: list[_Wanted]) -> Iterator[list[_Wanted]]:
-    group: list[_Wanted] = []
-    size = 0
-    for each in wanted:
-        group.append(each)
-        size += each.size
-        if size >= _READ_AT_ONCE:
-            yield group
-            group, size = [], 0
-    yield group
-
-
-def _shown(path: str) -> str:
-    """A file's name need not be UTF-8, but XCom's text must."""
-    return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
-
-
-def _folder_name(name: str) -> str:
-    name = name.replace("%", "%25").replace("/", "%2F")
-    return name.replace(".", "%2E") if name in (".", "..") else name
-
-
-def _shortened(name: str) -> str:
-    """A name that is too long for a file system keeps its beginning, and ends in a digest of the whole."""
-    if len(data := name.encode()) <= _LONGEST_NAME:
-        return name
-    return f"{data[: _LONGEST_NAME - 17].decode(errors='ignore')}-{hashlib.sha256(data).hexdigest()[:16]}"

@@ -1,44 +1,28 @@
 """The files that make a stage folder ready to run jobs, whichever way they then travel."""
 
+import functools
 import itertools
 import math
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 
-from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, InputFile
+from airflow_hpc_provider._core.model import globs, links
+from airflow_hpc_provider._core.model.manifest import FrozenJob, Link
 from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.model.secrets import key_of
-from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.model.specs import OutputSpec
+from airflow_hpc_provider._core.staging import bundles, layout
+from airflow_hpc_provider._core.staging.bundles import Entry
 from airflow_hpc_provider._core.transports.shell import join, quote, quote_path
 
-# From this size on, an input is sent by itself, resumably, and is linked into jobs' folders, not copied.
-LARGE = 16 * 1024**2
 # A job's definition is one line of a shared file: a file a job would be slow on a parallel file system.
 _SPECS_PER_FILE = 250
 _LONGEST_WAIT_FOR_OUTPUTS = 10
-# An input of so many files is sent as the folder that it is, which one command copies.
-_TREE_FROM = 8
+#: What handles a job's files on its node.
+FILE_SCRIPTS = ("files.sh", "inputs.sh", "outputs.sh", "working_dir.sh")
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """A file, by its path in the stage folder."""
-
-    path: str
-    content: bytes | InputFile
-
-    @property
-    def size(self) -> int:
-        return len(self.content) if isinstance(self.content, bytes) else self.content.size
-
-    @property
-    def mode(self) -> int:
-        if isinstance(self.content, bytes):
-            return 0o644
-        return (0o555 if self.content.executable else 0o444) | (0 if self.size >= LARGE else 0o200)
-
-
+@functools.cache
 def remote_file(name: str) -> bytes:
     return (resources.files("airflow_hpc_provider._core.remote") / name).read_bytes()
 
@@ -48,8 +32,10 @@ def revision_entries(
 ) -> Iterator[Entry]:
     """All that ``jobs`` need. Without ``containers``, their images are the scheduler's business."""
     here = layout.revision_dir(revision)
-    functions = any(job.definition.kind == "function" for job in jobs)
-    for name in ("wrapper.sh", "payload.sh", "inputs.sh", *(["call_function.py"] if functions else []), *tools):
+    functions = ["call_function.py"] if any(job.definition.kind == "function" for job in jobs) else []
+    # Some services carry all this in a command line.
+    files = FILE_SCRIPTS if any(map(_has_files, jobs)) else ()
+    for name in ("wrapper.sh", "payload.sh", "time_limits.sh", *files, *functions, *tools):
         yield Entry(f"{here}/{name}", remote_file(name))
 
     by_slot = sorted(jobs, key=lambda job: job.slot)
@@ -59,30 +45,12 @@ def revision_entries(
             lines[job.slot % _SPECS_PER_FILE] = spec(job, containers=containers)
         yield Entry(f"{here}/specs/{number}", ("\n".join(lines).rstrip() + "\n").encode())
 
-    yield from input_entries(revision, jobs)
+    yield from bundles.entries(revision, jobs)
 
 
-def input_entries(revision: str, jobs: Sequence[FrozenJob], known: Container[str] = ()) -> Iterator[Entry]:
-    """``known`` are the paths of entries that need not be made again."""
-    here, sent = layout.revision_dir(revision), set[str]()
-    for bundle in _bundles(jobs):
-        if f"{here}/bundles/{bundle.digest}" in known:
-            continue
-        tree = f"{here}/trees/{bundle.digest}"
-        is_tree = len(bundle.files) >= _TREE_FROM and any(map(_goes_by_name, bundle.files))
-        listing = ["tree", f"../../{tree}", "."] if is_tree else []
-        for file in bundle.files:
-            if is_tree and _goes_by_name(file):
-                yield Entry(f"{tree}/{file.path}", file)
-                continue
-            large = file.size >= LARGE
-            blob = layout.large_blob(file.digest) if large else f"{here}/blobs/{file.digest}"
-            listing += ["link" if large else "copy", f"../../{blob}", file.path]
-            if blob not in sent:
-                sent.add(blob)
-                yield Entry(blob, file)
-        text = "".join(f"{field}\0" for field in listing)
-        yield Entry(f"{here}/bundles/{bundle.digest}", text.encode(errors="surrogateescape"))
+def _has_files(job: FrozenJob) -> bool:
+    payload = job.definition
+    return any((job.outputs, job.taken, payload.inputs, payload.links, payload.source_dir, payload.carried))
 
 
 def plan(
@@ -101,16 +69,6 @@ def plan(
         parents,
     ]
     return "".join(" ".join(map(str, words)) + "\n" for words in lines).encode()
-
-
-def _goes_by_name(file: InputFile) -> bool:
-    """A service's archive may not keep just any name."""
-    return file.size < LARGE and file.path.isascii() and file.path.isprintable() and "\\" not in file.path
-
-
-def _bundles(jobs: Sequence[FrozenJob]) -> list[Bundle]:
-    used = (bundle for job in jobs for bundle in (*job.definition.inputs, job.definition.source_dir))
-    return list({bundle.digest: bundle for bundle in used if bundle}.values())
 
 
 def spec(job: FrozenJob, *, containers: bool) -> str:
@@ -132,21 +90,55 @@ def spec(job: FrozenJob, *, containers: bool) -> str:
     if payload.setup:
         words.append(f"hpc_setup=({' '.join(map(quote, payload.setup))})")
     if payload.inputs:
-        words.append(f"hpc_inputs=({' '.join(bundle.digest for bundle in payload.inputs)})")
+        words.append(f"hpc_inputs=({' '.join(bundle.key for bundle in payload.inputs)})")
+    if payload.carried:
+        words.append(f"hpc_carried=({' '.join(bundle.key for bundle in payload.carried)})")
     if payload.links:
-        links = (
-            f"{'-' if each.slot is None else each.slot} {join([each.source, each.path])}" for each in payload.links
-        )
-        words.append(f"hpc_links=({' '.join(links)})")
+        words.append(f"hpc_links=({' '.join(map(_link, payload.links))})")
     if payload.source_dir:
-        words.append(f"hpc_source={payload.source_dir.digest}")
+        words.append(f"hpc_source={payload.source_dir.key}")
     if job.outputs:
-        patterns = (quote(("!" if output.required else "?") + output.path) for output in job.outputs)
-        words.append(f"hpc_outputs=({' '.join(patterns)})")
+        words.append(f"hpc_outputs=({' '.join(_output(job, output) for output in job.outputs)})")
+    if job.taken:
+        taken = (
+            f"{layout.given_key(source)} {quote(source)} {links.COPIES_UP_TO if in_place else links.NEVER}"
+            for source, in_place in job.taken
+        )
+        words.append(f"hpc_taken=({' '.join(taken)})")
     if job.working_dir:
         words.append(f"hpc_dir={quote_path(job.working_dir)}")
+    if sharing := payload.sharing:
+        keys = {bundle.digest: bundle.key for bundle in payload.inputs}
+        shared = " ".join(keys.get(each, each) for each in sharing.inputs)
+        words.append(f"hpc_group={sharing.group} hpc_keep={sharing.keep} hpc_shared={quote(shared)}")
+        words.append(f"hpc_uses={quote(_uses(job))}")
     if job.request.cpus:
         words.append("hpc_sized=1")
     if containers and job.request.image:
         words.append(f"hpc_image={quote_path(job.request.image)} hpc_gpus={job.request.gpus or ''}")
     return " ".join(words)
+
+
+def given_by(link: Link, folder: str | None) -> str:
+    """The words by which ``files.sh`` finds a parent's files: its slot, its working_dir, a key and the source."""
+    folder = folder if not folder or folder.startswith(("/", "~")) else f"~/{folder}"
+    return f"{link.slot} {quote_path(folder or '')} {layout.given_key(link.source)} {quote(link.source)}"
+
+
+def _link(link: Link) -> str:
+    origin = given_by(link, link.folder) if link.job else f"- - - {quote(link.source)}"
+    size, files = links.limits(link.mode or (None if link.job else "link"), link.takers)
+    return f"{origin} {join([link.path, link.into])} {size} {files}"
+
+
+def _output(job: FrozenJob, output: OutputSpec) -> str:
+    """As ``outputs.sh`` describes. A path that is named in full, or that a child takes, may even be an input."""
+    takes = "n"
+    if output.allow_existing:
+        takes = "l" if globs.glob_of(output.path) and output.path not in dict(job.taken) else "a"
+    return quote(f"{'!' if output.required else '?'}{takes}{output.path}")
+
+
+def _uses(job: FrozenJob) -> str:
+    """The lines of its claim on a ``working_dir``."""
+    return "".join("\t".join(["out", each.path, *(globs.glob_of(each.path) or ())]) + "\n" for each in job.outputs)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.staging.upload import resuming
 from airflow_hpc_provider._core.transports.base import Sink, Transport
-from airflow_hpc_provider._core.transports.shell import quote
+from airflow_hpc_provider._core.transports.shell import join, quote
 from airflow_hpc_provider.exceptions import HpcError
 
 _GONE = 96
@@ -24,17 +24,35 @@ class Read(NamedTuple):
     tail: bool = False
 
 
+class Status(NamedTuple):
+    size: int
+    mtime_ns: int
+    #: It is within the stage folder, whichever links lead there.
+    is_inside: bool
+
+
 class Files(Protocol):
     """A stage folder to read from. Paths are relative to it, or absolute."""
 
     async def read(self, reads: Iterable[Read]) -> dict[str, bytes]:
         """By path, leaving out what cannot be read."""
 
+    async def stat(self, paths: Iterable[str]) -> dict[str, Status]:
+        """Likewise. Only asked of files that others can reach."""
+
+    def settle(self, path: str, mode: int, mtime_ns: int, *, is_folder: bool) -> None:
+        """Give an output what it has lost on its way here."""
+
     async def copy(self, path: str, size: int, sink: Sink) -> None:
         """Stream the first ``size`` bytes of a file, or raise."""
 
     def locate(self, path: str) -> str:
         """Where a user finds the file."""
+
+
+def nanoseconds(seconds: str) -> int:
+    whole, _, fraction = seconds.partition(".")
+    return int(whole) * 10**9 + int(fraction[:9].ljust(9, "0"))
 
 
 class RemoteFiles:
@@ -69,6 +87,26 @@ class RemoteFiles:
         pieces = re.split(f"\n==> /?{re.escape(mark)}".encode(), reply.out.replace(f"==> {empty} <==\n".encode(), b""))
         files = (piece.partition(b" <==\n") for piece in pieces[1:])
         return {name.decode(errors="surrogateescape"): content for name, _, content in files}
+
+    async def stat(self, paths: Iterable[str]) -> dict[str, Status]:
+        if not (paths := list(paths)):
+            return {}
+        reply = await self._transport.run(
+            f"cd {quote(self._root)} || exit {_GONE}; set -- {join(paths)}; printf '%s/\\0' \"$(pwd -P)\"\n"
+            "printf '%s\\0' \"$@\" | xargs -0 realpath -mz --\n"
+            'printf \'%s\\0\' "$@" | xargs -0 sh -c \'find -L "$@" -prune -printf "%p\\\\0%s\\\\0%T@\\\\0"\' sh; :'
+        )
+        if reply.code == _GONE:
+            raise StageGone(f"The stage folder {self._transport.where}:{self._root} has been deleted.")
+        root, *fields = reply.out.decode(errors="surrogateescape").split("\0")
+        real, facts = dict(zip(paths, fields, strict=False)), iter(fields[len(paths) :])
+        return {
+            path: Status(int(size), nanoseconds(time), real[path].startswith(root))
+            for path, size, time in zip(facts, facts, facts, strict=False)
+        }
+
+    def settle(self, path: str, mode: int, mtime_ns: int, *, is_folder: bool) -> None:
+        pass
 
     async def copy(self, path: str, size: int, sink: Sink) -> None:
         copied = 0

@@ -9,12 +9,16 @@
     tokens/<token>/                 one submission: plan, launch.sh, owner, cancelled, <element>.log, ends/<element>
     secrets/<token>                 the stage's secrets, while a job of that submission can start
     completed-<task>                the jobs that later runs of the task may reuse
-    jobs/<slot>/                    one job: work/ or the link folder, and <attempt>.out, .err, .objectives...
+    jobs/<slot>/                    one job: work/, and <attempt>.out, .err, .objectives...
+    jobs/<slot>/stamps/<key>        how the files were that other jobs take; ``changed`` says that some no longer are
+    jobs/<slot>/kept/, given/<key>/ copies of its outputs, and of those files, out of a working_dir
+    jobs/<slot>/reused              a link to the job of another stage that stands for it
     packs/queues/<token>/           some packed jobs: plan, cancelled, claims/
     packs/runs/<slot>/              what one allocation's runners have written
     packs/results-<name>.jsonl.gz   the results of a stage that is too large for XCom
 """
 
+import hashlib
 import re
 
 from airflow_hpc_provider._core.model.references import Notes, StageRef
@@ -101,8 +105,24 @@ def large_results(name: str) -> str:
     return f"packs/results-{name}.jsonl.gz"
 
 
+def job_dir(slot: int) -> str:
+    return f"jobs/{slot}"
+
+
 def work_dir(slot: int) -> str:
     return f"jobs/{slot}/work"
+
+
+def kept(slot: int) -> str:
+    return f"jobs/{slot}/kept"
+
+
+def changed_mark(slot: int) -> str:
+    return f"jobs/{slot}/changed"
+
+
+def given_key(source: str) -> str:
+    return hashlib.blake2b(source.encode(errors="surrogateescape"), digest_size=6).hexdigest()
 
 
 def attempt_prefix(slot: int, attempt: int) -> str:

@@ -19,8 +19,8 @@ from airflow_hpc_provider._core.model.observations import Attempt
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef, revision_of
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.staging import contents, layout, records
-from airflow_hpc_provider._core.staging.contents import Entry
-from airflow_hpc_provider._core.staging.files import Read
+from airflow_hpc_provider._core.staging.bundles import LARGE, Entry
+from airflow_hpc_provider._core.staging.files import Read, Status
 from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.storage import CHUNK, Storage
 from airflow_hpc_provider._core.transports.base import Sink
@@ -40,8 +40,7 @@ def entries(
     revision = revision_of(stage, submission)
     script = f"{layout.revision_dir(revision)}/sealed.sh"
     files = list(contents.revision_entries(revision, [job], containers=False))
-    executables = [entry.path for entry in files if entry.mode & 0o100]
-    words = [script, submission.token, str(job.slot), str(submission.attempt), *executables]
+    words = [script, submission.token, str(job.slot), str(submission.attempt)]
     lines = header.strip().splitlines()
     launcher = [
         lines.pop(0) if lines and lines[0].startswith("#!") else "#!/bin/bash",
@@ -62,13 +61,13 @@ async def write_zip(target: IO[bytes], files: Iterable[Entry], storage: Storage)
     with zipfile.ZipFile(target, "w") as archive:
         for entry in files:
             member = zipfile.ZipInfo(entry.path, time.localtime()[:6])
-            member.file_size, member.external_attr = entry.size, (0o100000 | entry.mode) << 16
-            member.compress_type = zipfile.ZIP_DEFLATED if entry.size < contents.LARGE else zipfile.ZIP_STORED
+            member.file_size, member.external_attr = entry.size, 0o100644 << 16
+            member.compress_type = zipfile.ZIP_DEFLATED if entry.size < LARGE else zipfile.ZIP_STORED
             with archive.open(member, "w") as writer:
-                if isinstance(entry.content, bytes):
-                    writer.write(entry.content)
-                else:
-                    async for chunk in storage.chunks(entry.content):
+                async for chunk in entry.chunks(storage):
+                    if len(chunk) < CHUNK:
+                        writer.write(chunk)
+                    else:
                         await asyncio.to_thread(writer.write, chunk)
 
 
@@ -123,6 +122,18 @@ class ReturnedFiles:
 
     async def read(self, reads: Iterable[Read]) -> dict[str, bytes]:
         return await asyncio.to_thread(self._read, list(reads))
+
+    async def stat(self, paths: Iterable[str]) -> dict[str, Status]:
+        return {}
+
+    def settle(self, path: str, mode: int, mtime_ns: int, *, is_folder: bool) -> None:
+        if self.held is None and not path.startswith("/"):
+            with contextlib.suppress(OSError):
+                target = Path(self._root, path)
+                if is_folder:
+                    target.mkdir(parents=True, exist_ok=True)
+                target.chmod(mode | (0o700 if is_folder else 0o600))
+                os.utime(target, ns=(mtime_ns, mtime_ns))
 
     async def copy(self, path: str, size: int, sink: Sink) -> None:
         with await asyncio.to_thread(self._open, path) as file:

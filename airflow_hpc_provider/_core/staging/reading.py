@@ -44,7 +44,7 @@ class RemoteInput(NamedTuple):
 
 
 async def find_inputs(transport: Transport, paths: Sequence[str]) -> dict[str, RemoteInput]:
-    """Relative ones start from the home folder."""
+    """Relative ones start from the home folder. One that cannot be read has no stamp."""
     reply = await transport.run(
         f"cd ~; for path in {' '.join(map(quote_path, paths))}; do\n"
         "    [[ $path = /* ]] || path=$PWD/$path\n"
@@ -56,11 +56,6 @@ async def find_inputs(transport: Transport, paths: Sequence[str]) -> dict[str, R
     if len(fields) != 2 * len(paths) + 1:
         raise ClusterUnreachable(f"{transport.where} could not be asked for the remote inputs: {reply.complaint}")
     found = [RemoteInput(path.rstrip("/"), stamp) for stamp, path in zip(fields[::2], fields[1::2], strict=False)]
-    if absent := [each.path for each in found if not each.stamp]:
-        raise InvalidStage(
-            f"The remote input {absent[0]} is not on {transport.where}, or cannot be read. Check the path; for a file "
-            "that a job of this stage writes, give job and source instead."
-        )
     return dict(zip(paths, found, strict=True))
 
 

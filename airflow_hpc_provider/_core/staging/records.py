@@ -1,7 +1,13 @@
 """The exit records that the wrapper writes.
 
 A record is a line of ``key=value`` words after its version, two lines from bash's ``times``, and then fields
-ended by NUL: the working folder; the number, size and path of each output file; and ``end``.
+ended by NUL: the working folder, some rows of three, and ``end``. A row is one of::
+
+    NUMBER   f SIZE MODE MTIME ...   PATH      a file of that output; ``d`` for a folder. Once it was only the size
+    old      NUMBER                            a file matches that output, but lay there before the job
+    input    NUMBER                            that output is an input, which the job has not changed
+    link                             PATH      the job failed, and had this input as a link
+    problem                          TEXT      why it did not run, or cannot be trusted
 """
 
 import re
@@ -12,17 +18,18 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED
-from airflow_hpc_provider._core.staging.files import Read
+from airflow_hpc_provider._core.staging.files import Read, nanoseconds
 
-# Enough for the first line, which decides the verdict; and for a listing of some 20,000 outputs.
+# Enough for the first line, which decides the verdict; and for a listing of some 30,000 outputs.
 HEAD = 256
-WHOLE = 1024**2
+WHOLE = 4 * 1024**2
 
 _FIRST_LINE = re.compile(
     rb"1 code=(\d+) term=([01]) timeout=([012]) missing=([01]) restarts=(\d+) parts=(\d+) run=(\d+) "
-    rb"objectives=(-?\d+) start=(\d+(?:[.,]\d+)?) end=(\d+(?:[.,]\d+)?)( early)?\n"
+    rb"objectives=(-?\d+) start=(\d+(?:[.,]\d+)?) end=(\d+(?:[.,]\d+)?)( early| changed)?\n"
 )
 _TIMES = re.compile(rb"(\d{1,9})m(\d{1,2}(?:[.,]\d{1,9})?)s")
+_FACTS = re.compile(r"([fd]) (\d{1,19}) ([0-7]{1,4}) (-?\d{1,12}(?:\.\d+)?)(?: .*)?")
 _COUNT = re.compile(r"[0-9]{1,19}")
 
 
@@ -30,6 +37,9 @@ class OutputFile(NamedTuple):
     spec: int
     size: int
     path: str
+    mode: int | None = None
+    mtime_ns: int | None = None
+    is_folder: bool = False
 
 
 class Objectives(NamedTuple):
@@ -54,7 +64,10 @@ class Record:
     early: bool = False
     #: Our warning of its time limit has killed it, or its program.
     died_of_warning: bool = False
+    changed_input: bool = False
     work_dir: str | None = None
+    #: The rows that are not about files.
+    notes: tuple[tuple[str, str, str], ...] = ()
     #: None when the listing was not read to its end.
     outputs: tuple[OutputFile, ...] | None = None
 
@@ -67,6 +80,8 @@ class Record:
             return "timeout"
         if self.terminated:
             return "cancelled"
+        if self.changed_input:
+            return "changed_input"
         if self.code:
             return "exit_code"
         return "missing_output" if self.missing_output else COMPLETED
@@ -99,6 +114,7 @@ def _parse(data: bytes, part: str | None) -> Record | None:
     code, term, timeout, missing, restarts, parts, run, size = map(int, match.groups()[:8])
     *times, listing = data[match.end() :].split(b"\n", 2)
     fields = listing.decode(errors="surrogateescape").split("\0")
+    rows = list(zip(fields[1::3], fields[2::3], fields[3::3], strict=False))
     return Record(
         code=code,
         terminated=bool(term),
@@ -111,33 +127,38 @@ def _parse(data: bytes, part: str | None) -> Record | None:
         started_at=_number(match[9]),
         ended_at=_number(match[10]),
         cpu_seconds=sum(int(m) * 60 + _number(s) for m, s in _TIMES.findall(b" ".join(times))),
-        early=bool(match[11]),
+        early=match[11] == b" early",
+        changed_input=match[11] == b" changed",
+        notes=tuple(row for row in rows if not row[0].isdigit()),
         work_dir=fields[0] if len(fields) > 1 else None,
-        outputs=tuple(_outputs(fields[1:-2])) if fields[-2:] == ["end", ""] else None,
+        outputs=tuple(_outputs(rows)) if fields[-2:] == ["end", ""] else None,
     )
 
 
-def _outputs(fields: list[str]) -> Iterable[OutputFile]:
-    for spec, size, name in zip(fields[0::3], fields[1::3], fields[2::3], strict=False):
+def _outputs(rows: list[tuple[str, str, str]]) -> Iterable[OutputFile]:
+    for spec, facts, name in rows:
         path = PurePosixPath(name)
-        if (
-            _COUNT.fullmatch(spec)
-            and _COUNT.fullmatch(size.strip())
-            and not path.is_absolute()
-            and ".." not in path.parts
-        ):
-            yield OutputFile(int(spec), int(size), str(path))
+        if not _COUNT.fullmatch(spec) or path.is_absolute() or ".." in path.parts:
+            continue
+        if said := _FACTS.fullmatch(facts):
+            kind, size, mode, mtime = said.groups()
+            yield OutputFile(int(spec), int(size), str(path), int(mode, 8) & 0o777, nanoseconds(mtime), kind == "d")
+        elif _COUNT.fullmatch(facts.strip()):
+            yield OutputFile(int(spec), int(facts), str(path))
 
 
 def _joined(parts: list[Record]) -> Record:
     """A script's own array is one job. Its last element to end has seen all the outputs."""
     if len(parts) == 1:
         return parts[0]
+    last = max(parts, key=lambda part: part.ended_at)
     return replace(
-        max(parts, key=lambda part: part.ended_at),
+        last,
         code=next((part.code for part in parts if part.code), 0),
         terminated=any(part.terminated for part in parts),
         early=all(part.early for part in parts),
+        changed_input=any(part.changed_input for part in parts),
+        notes=next((part.notes for part in parts if part.code or part.changed_input), last.notes),
         timed_out=any(part.timed_out for part in parts),
         died_of_warning=any(part.died_of_warning for part in parts),
         missing_output=all(part.missing_output for part in parts),

@@ -11,9 +11,9 @@ from airflow_hpc_provider._core.model.references import StageRef
 from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.staging import layout, reading, records
 from airflow_hpc_provider._core.staging.base import Staging, Workspace
+from airflow_hpc_provider._core.staging.bundles import Entry
 from airflow_hpc_provider._core.staging.collect import collect
 from airflow_hpc_provider._core.staging.completion_hints import CompletionHints
-from airflow_hpc_provider._core.staging.contents import Entry
 from airflow_hpc_provider._core.staging.layout import FolderNotes, folder_name, root_of
 from airflow_hpc_provider._core.staging.listing import StageFolder, list_folders
 from airflow_hpc_provider._core.staging.packs.files import EndIndex, PackedFiles

@@ -1,16 +1,15 @@
 """Files on Airflow's side: local paths, and URLs that whoever uses the engine knows how to open."""
 
 import asyncio
-import contextlib
+import hashlib
 import io
 import re
-import secrets
-from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from airflow_hpc_provider._core.model.manifest import InputFile
+from airflow_hpc_provider._core.model.manifest import InputFile, digest_of
 from airflow_hpc_provider._core.model.secrets import Vault
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 
@@ -30,6 +29,8 @@ class Storage:
     #: Gives an object with pathlib's methods.
     open_url: Callable[[str], Any]
     vault: Vault | None = None
+    #: The identity of the stage in whose name files are delivered.
+    sender: Mapping[str, Any] = field(default_factory=dict)
 
     def path(self, location: str) -> Any:
         if not is_url(location):
@@ -63,29 +64,20 @@ class Storage:
                     if offset > file.size:
                         break
                     yield chunk
+            changed = offset != file.size or await asyncio.to_thread(self._has_changed, file)
         except Exception as error:
             # Each object store has errors of its own.
             raise HpcError(f"Could not read the input {file.source}: {error}") from error
-        if offset != file.size:
+        if changed:
             raise HpcError(f"The input {file.source} changed while it was being sent. Run the task again.")
 
-    @contextlib.contextmanager
-    def writing(self, target: Any) -> Iterator[IO[bytes]]:
-        """Write to ``target``, from ``path``, which appears only once it is whole."""
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{secrets.token_hex(6)}.part")
-        try:
-            with draft.open("wb") as file:
-                yield file
-            if isinstance(draft, Path):
-                draft.replace(target)
-            else:
-                # ObjectStoragePath.move passes an argument that not every store takes.
-                draft.fs.mv(draft.path, target.path)
-        except BaseException:
-            with contextlib.suppress(Exception):
-                draft.unlink()
-            raise
+    def _has_changed(self, file: InputFile) -> bool:
+        """Since its digest was taken. A checkout renews the time of a file that has stayed the same."""
+        path = self.path(str(file.source))
+        if not isinstance(path, Path) or file.mtime_ns in (None, path.stat().st_mtime_ns):
+            return False
+        with path.open("rb") as source:
+            return digest_of(hashlib.file_digest(source, "sha256").digest(), file.executable) != file.digest
 
 
 #: For a preview, which downloads nothing.

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception
 
 from airflow_hpc_provider._core.model.manifest import InputFile
-from airflow_hpc_provider._core.staging.contents import Entry
+from airflow_hpc_provider._core.staging.bundles import Entry
 from airflow_hpc_provider._core.staging.storage import CHUNK, Storage
 from airflow_hpc_provider._core.transports.base import Reply, Transport
 from airflow_hpc_provider._core.transports.shell import quote
@@ -50,13 +50,11 @@ async def archive(entries: Iterable[Entry], storage: Storage) -> AsyncIterator[b
     now = int(time.time())
     for entry in entries:
         header = tarfile.TarInfo(entry.path)
-        header.size, header.mode, header.mtime = entry.size, entry.mode, now
+        header.size, header.mtime = entry.size, now
         packed = packer.compress(header.tobuf())
-        if isinstance(entry.content, bytes):
-            packed += packer.compress(entry.content)
-        else:
-            async for chunk in storage.chunks(entry.content):
-                yield packed + packer.compress(chunk)
+        async for chunk in entry.chunks(storage):
+            if packed := packed + packer.compress(chunk):
+                yield packed
                 packed = b""
         if packed := packed + packer.compress(bytes(-entry.size % _BLOCK)):
             yield packed
@@ -64,14 +62,15 @@ async def archive(entries: Iterable[Entry], storage: Storage) -> AsyncIterator[b
 
 
 async def send_large(transport: Transport, root: str, entry: Entry, file: InputFile, storage: Storage) -> None:
-    """Send one file unless it is there, continuing from whatever an earlier connection delivered."""
+    """Send one file unless it is there unchanged, continuing from whatever an earlier connection delivered."""
     final = quote(f"{root}/{entry.path}")
     names = f"final={final} draft={final}.part"
     blocks = 0
     async for attempt in resuming(lambda: blocks):  # noqa: B023 - the latest value is the one wanted
         with attempt:
             probe = await transport.run(
-                f'{names}; if [ -e "$final" ]; then echo whole; else wc -c <"$draft" || echo 0; fi 2>/dev/null'
+                f'{names}; [ ! -e "$final.changed" ] || rm -f "$final" "$final.stamp" "$final.changed"\n'
+                'if [ -e "$final" ]; then echo whole; else wc -c <"$draft" || echo 0; fi 2>/dev/null'
             )
             if probe.text.strip() == "whole":
                 return
@@ -79,8 +78,7 @@ async def send_large(transport: Transport, root: str, entry: Entry, file: InputF
             # Written by position, so that a sender which the dropped connection left behind does no harm.
             reply = await transport.run(
                 f'{names}; mkdir -p "${{final%/*}}" && dd of="$draft" bs={CHUNK} seek={blocks} conv=notrunc && '
-                f'[ $(wc -c <"$draft") = {entry.size} ] && chmod {entry.mode:o} "$draft" && '
-                'mv -f "$draft" "$final"',
+                f'[ $(wc -c <"$draft") = {entry.size} ] && mv -f "$draft" "$final"',
                 storage.chunks(file, blocks * CHUNK),
             )
             require_written(reply, f"{transport.where}:{root}")

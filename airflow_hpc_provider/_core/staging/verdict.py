@@ -55,7 +55,11 @@ def _weighed(evidence: Evidence) -> Observation:
     vague = not failed or said.state == "exit_code"
     if vague and record and record.died_of_warning:
         return replace(said, state="timeout", provisional=said.is_live, note=_DIED_OF_WARNING)
-    if failed and record and (record.outcome in evidence.explained_by or (vague and record.timed_out)):
+    if (
+        failed
+        and record
+        and (record.outcome in evidence.explained_by or (vague and (record.timed_out or record.changed_input)))
+    ):
         return replace(said, state=record.outcome, provisional=False, note=None)
     # A scheduler that kills for memory may call that a cancellation.
     if logged and said.state != COMPLETED and (vague or logged == "out_of_memory"):

@@ -80,6 +80,8 @@ class Draft(Definitions):
     """Frozen jobs that wait on disk for their slots."""
 
     secrets: Sequence[str] = ()
+    #: If it is a list, it gathers the jobs that have a ``first_digest``.
+    renamed: list[FrozenJob] | None = None
 
     async def freeze(
         self, jobs: Iterable[object], declaration: Declaration, scheduler: Scheduler, storage: Storage, rules: Rules
@@ -105,6 +107,8 @@ class Draft(Definitions):
                 _require_new(ids, [job.job_id for job in frozen if job.job_id], "job_id")
                 self.secrets = secret_files.references(frozen, self.secrets)
                 self.add_inputs(frozen)
+                if self.renamed is not None:
+                    self.renamed += (replace(job, payload=None) for job in frozen if job.first_digest)
                 draft.writelines(_lines(frozen))
                 count += len(frozen)
 

@@ -16,7 +16,7 @@ from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.base import Workspace
-from airflow_hpc_provider._core.staging.contents import Entry
+from airflow_hpc_provider._core.staging.bundles import Entry
 from airflow_hpc_provider._core.staging.packs.files import EndIndex
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider._core.staging.upload import send_large

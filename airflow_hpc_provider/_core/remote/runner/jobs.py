@@ -1,28 +1,38 @@
 """One packed job, from its start to its exit record. Its own small files stay on the node."""
 
 import contextlib
-import glob
 import os
 import shlex
 import shutil
 import signal
 import subprocess
 import time
-from typing import Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Callable, Dict, List, Optional, Tuple
 
-from . import processes
+from . import listings, processes
 from .journal import Journal
 from .queues import Queue
 
 BASH = shutil.which("bash") or "/bin/bash"
 START = 'exec 9<&0 </dev/null; . "$1/payload.sh"'
+FINISH = """
+IFS= read -r hpc_spec; eval "$hpc_spec"; hpc_revision=$1 hpc_job=$2 hpc_code=$3 hpc_prefix=${0%.payload} hpc_outcome=0
+. "$1/outputs.sh"
+hpc_has_outputs || hpc_outcome=3
+hpc_inputs_are_intact || hpc_outcome=4
+hpc_set_aside
+hpc_list_outputs >"$hpc_prefix.listing" || exit 1
+[ -z "$hpc_dir" ] || hpc_release "$hpc_code"
+exit "$hpc_outcome"
+"""
+FINISHED = {0: "completed", 3: "missing_output", 4: "changed_input"}
 KILL_AFTER = 10
 # A scheduler signals an allocation's processes one by one, so a job can die a moment before we are told why.
 # If only its child has been hit, it can even exit with 0. Its verdict waits for so many seconds at most.
 SIGNAL_LAG, EXIT_LAG = 1, 0.25
 # Output is held in memory up to this size. A log that grows larger than the second keeps its file.
 BUFFERED, FOLDED = 256 * 1024, 16 * 1024**2
-MOST_OBJECTIVES = MOST_LISTED = 1024**2 + 1
+MOST_OBJECTIVES = 1024**2 + 1
 
 
 class Stream:
@@ -84,6 +94,9 @@ class Job:
         self._home, self._scratch = "%s/jobs/%d" % (root, slot), "%s/%s-%d" % (scratch, queue.token, slot)
         self._work = self._home + "/work"
         self._process: Optional["subprocess.Popen[bytes]"] = None
+        #: It has exited, and a shell sees to its files, which may take long.
+        self.is_finishing = False
+        self._finish_code: Optional[int] = None
 
     @property
     def session(self) -> int:
@@ -102,15 +115,11 @@ class Job:
         try:
             self._make_folders()
             # In a file, because its variables may be secrets.
-            with open(self._scratch + ".spec", "w+b") as spec:
+            with open(self._scratch + ".spec", "wb") as spec:
                 spec.write(
                     os.fsencode("export %s; hpc_token=%s %s\n" % (exports, self.queue.token, self._definition["spec"]))
                 )
-                spec.seek(0)
-                words = [BASH, "-c", START, self._scratch + ".payload", self.queue.revision, self._home]
-                self._process = subprocess.Popen(
-                    words, stdin=spec, stdout=ends[0], stderr=ends[1], cwd=self._work, start_new_session=True
-                )
+            self._run(START, ends[0], ends[1])
         except OSError as error:
             self.streams[1].say("the job could not be started: %s" % error)
             self.code = 1
@@ -119,8 +128,15 @@ class Job:
                 os.close(writer)
         return self._process is not None
 
+    def _run(self, script: str, out: int, err: int, *more: str) -> None:
+        words = [BASH, "-c", script, self._scratch + ".payload", self.queue.revision, self._home, *more]
+        with open(self._scratch + ".spec", "rb") as spec:
+            self._process = subprocess.Popen(
+                words, stdin=spec, stdout=out, stderr=err, cwd=self._work, start_new_session=True
+            )
+
     def stop(self, outcome: str, at_once: bool = False) -> None:
-        if self.stopped_for is None:
+        if self.stopped_for is None and not self.is_finishing:
             self.stopped_for, self.kill_at = outcome, time.time() + KILL_AFTER
             self.signal(signal.SIGKILL if at_once else signal.SIGTERM)
 
@@ -139,10 +155,13 @@ class Job:
 
     def exited(self, status: int, cpu_seconds: float) -> None:
         assert self._process
-        self.code = self._process.returncode = (
-            128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-        )
-        self.ended_at, self.cpu_seconds = time.time(), cpu_seconds
+        self._process.returncode = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        if self.is_finishing:
+            self.is_finishing, self._finish_code = False, self._process.returncode
+            if self._finish_code not in FINISHED:
+                self.judge_at = time.time() + SIGNAL_LAG
+            return
+        self.code, self.ended_at, self.cpu_seconds = self._process.returncode, time.time(), cpu_seconds
         # As a scheduler does with what a job leaves behind.
         processes.send([-self.session], signal.SIGKILL)
         if self.stopped_for:
@@ -152,17 +171,33 @@ class Job:
         else:
             # Less for short jobs, of which many would otherwise be in doubt at once.
             self.judge_at = self.ended_at + min(EXIT_LAG, (self.ended_at - self.started_at) / 2)
+        if self._needs_finishing():
+            with contextlib.suppress(OSError):
+                self._finish_code = 1
+                self._run(FINISH, subprocess.DEVNULL, subprocess.DEVNULL, str(self.code or int(bool(self.stopped_for))))
+                self.is_finishing = True
+
+    def _needs_finishing(self) -> bool:
+        """Otherwise all that is in its folder is its own, and nobody else's."""
+        notes = (self._home + "/before", self._home + "/links", self._scratch + ".problem")
+        finish = self._definition.get("finish")
+        return finish is True or bool(finish and any(map(os.path.exists, notes)))
 
     def record(self, journal: Journal, keep_logs: bool, later: Callable[[Callable[[], None]], None]) -> str:
         """Writes all that is known of its end, and returns the outcome."""
-        listing, missing = self._outputs(journal)
-        outcome = self.stopped_for or ("exit_code" if self.code else "missing_output" if missing else "completed")
+        listing, outcome = self._outputs(journal)
+        missing, changed = outcome == "missing_output", outcome == "changed_input"
+        if not outcome:
+            self.streams[1].say("its outputs could not be listed; is its folder gone, or the disk full?")
+            self.code = self.code or 1
+        outcome = self.stopped_for or ("exit_code" if self.code and not changed else outcome)
         objectives, size = b"", -1
         with contextlib.suppress(OSError), open(self._scratch + ".objectives.json", "rb", opener=_at_once) as file:
             objectives, size = file.read(MOST_OBJECTIVES), os.fstat(file.fileno()).st_size
-        head = "1 code=%d term=%d timeout=%d missing=%d restarts=0 parts=1 run=0 objectives=%d start=%.3f end=%.3f\n"
+        head = "1 code=%d term=%d timeout=%d missing=%d restarts=0 parts=1 run=0 objectives=%d start=%.3f end=%.3f"
         told = outcome in ("cancelled", "cut")
         head %= (self.code, told, self.timed_out, missing, size, self.started_at, self.ended_at)
+        head += " changed\n" if changed else "\n"
         folder = self._work[len(self._root) + 1 :] if self._work.startswith(self._root + "/") else self._work
         folder = "jobs/%d/work" % self.slot if journal.returned else folder
         record = os.fsencode("%s0m%.3fs\n\n%s\0" % (head, self.cpu_seconds, folder)) + listing
@@ -180,7 +215,8 @@ class Job:
         return outcome
 
     def _tidy(self) -> None:
-        for suffix in (".spec", ".payload", ".params.json", ".objectives.json"):
+        more = () if self._finish_code is None else (".listing", ".problem")
+        for suffix in (".spec", ".payload", ".params.json", ".objectives.json", *more):
             with contextlib.suppress(OSError):
                 os.unlink(self._scratch + suffix)
         with contextlib.suppress(OSError):
@@ -195,27 +231,18 @@ class Job:
         if "dir" in self._definition:
             self._work = _from_home(self._definition["dir"])
             os.makedirs(self._work, exist_ok=True)
-        # Where the payload's script looks for the files of parents that worked elsewhere.
-        for slot, folder in self._definition.get("parents", {}).items():
-            os.makedirs("%s/jobs/%s" % (self._root, slot), exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                os.symlink(_from_home(folder), "%s/jobs/%s/folder" % (self._root, slot))
 
-    def _outputs(self, journal: Journal) -> Tuple[bytes, bool]:
-        """As the wrapper lists them, and whether a required one is missing."""
-        listing, missing = bytearray(), False
-        for number, (pattern, required) in enumerate(self._definition.get("outputs", ())):
-            before = len(listing)
-            for path in _files(self._work, pattern):
-                with contextlib.suppress(OSError):
-                    listing += os.fsencode(
-                        "%d\0%d\0%s\0" % (number, os.stat(path).st_size, path[len(self._work) + 1 :])
-                    )
-                journal.send_home(path, "jobs/%d/work%s" % (self.slot, path[len(self._work) :]))
-                if len(listing) > MOST_LISTED:
-                    return bytes(listing), missing
-            missing = missing or (required and len(listing) == before)
-        return bytes(listing) + b"end\0", missing
+    def _outputs(self, journal: Journal) -> Tuple[bytes, str]:
+        """The end of its record, and the outcome that its files give it."""
+        if self._finish_code is None:
+            listing, outcome = listings.of(self._work, self._definition.get("outputs", ()))
+        else:
+            listing, outcome = b"", FINISHED.get(self._finish_code, "")
+            with contextlib.suppress(OSError), open(self._scratch + ".listing", "rb") as file:
+                listing = file.read() if outcome else b""
+        for path in listings.files_in(listing) if journal.returned else ():
+            journal.send_home(os.path.join(self._work, path), os.path.normpath("jobs/%d/work/%s" % (self.slot, path)))
+        return listing + b"end\0", outcome
 
 
 def _at_once(path: str, flags: int) -> int:
@@ -226,11 +253,3 @@ def _at_once(path: str, flags: int) -> int:
 def _from_home(folder: str) -> str:
     home = os.path.expanduser("~")
     return os.path.normpath(os.path.join(home, "." + folder[1:] if (folder + "/")[:2] == "~/" else folder))
-
-
-def _files(folder: str, pattern: str) -> Iterator[str]:
-    literal = os.path.join(folder, pattern)
-    matches = [literal] if os.path.exists(literal) else glob.iglob(glob.escape(folder) + "/" + pattern, recursive=True)
-    for match in matches:
-        below = (os.path.join(top, name) for top, _, names in os.walk(match, followlinks=True) for name in names)
-        yield from filter(os.path.isfile, below if os.path.isdir(match) else [match])

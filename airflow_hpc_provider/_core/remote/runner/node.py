@@ -202,6 +202,9 @@ class Node:
             job = self._running.pop(pid, None)
             if job:
                 job.exited(status, usage.ru_utime + usage.ru_stime)
+            if job and job.is_finishing:
+                self._running[job.session], self._sessions[job.lane] = job, job.session
+            elif job:
                 self._release(job)
                 exited.append(job)
         # A cancel is noted before any signal is sent, so it shows here if it may have ended a job's program.
@@ -243,7 +246,9 @@ class Node:
     def _watch(self) -> None:
         """Over the jobs' time and memory."""
         now = time.time()
-        jobs = [job for job in self._running.values() if now > job.started_at + WATCH_EVERY / 2]
+        jobs = [
+            job for job in self._running.values() if now > job.started_at + WATCH_EVERY / 2 and not job.is_finishing
+        ]
         found = processes.by_session() if jobs else {}
         for job in jobs:
             plan, age = job.queue.plan, now - job.started_at

@@ -31,6 +31,7 @@ class BohriumScheduler(Scheduler):
         super().__init__(endpoint)
         self.site = self.site.model_copy(update={"job_url": self.site.job_url or JOB_PAGE})
         self._settings = settings = endpoint.settings(BohriumSettings)
+        self.default_image = settings.image
         self._api = Api(endpoint, settings)
         self._transfer = Transfer(settings)
         self.lookup = BohriumLookup(self._api, settings.parallel_requests)

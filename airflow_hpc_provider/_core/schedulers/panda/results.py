@@ -120,7 +120,7 @@ def _absent(attempt: Attempt, files: dict[str, bytes]) -> str | None:
         if layout.objectives(slot, submission.attempt, run, part) not in files:
             return f"its objectives ({show_size(size)})"
     for file in record.outputs or ():
-        if f"{layout.work_dir(slot)}/{file.path}" not in files:
+        if not file.is_folder and f"{layout.work_dir(slot)}/{file.path}" not in files:
             return f"output {file.path!r} ({show_size(file.size)})"
     return None
 

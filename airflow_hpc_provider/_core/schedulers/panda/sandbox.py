@@ -12,7 +12,7 @@ from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, InputFi
 from airflow_hpc_provider._core.model.specs import JobSpec
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.staging import contents, layout
-from airflow_hpc_provider._core.staging.contents import Entry
+from airflow_hpc_provider._core.staging.bundles import Archive, Entry
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider._core.staging.upload import archive
 from airflow_hpc_provider.exceptions import InvalidStage
@@ -100,14 +100,16 @@ async def pack(revision: str, jobs: Sequence[FrozenJob], storage: Storage) -> by
 
 def _launcher(job: FrozenJob) -> bytes:
     source = job.definition.source_dir
-    return json.dumps({"text": job.request.options["init_env"], "source": source and source.digest}).encode()
+    return json.dumps({"text": job.request.options["init_env"], "source": source and source.key}).encode()
 
 
 def _too_large(entries: Sequence[Entry]) -> InvalidStage:
-    largest = ", ".join(
-        f"{entry.content.path if isinstance(entry.content, InputFile) else 'job definitions'} ({show_size(entry.size)})"
-        for entry in sorted(entries, key=lambda entry: -entry.size)[:3]
-    )
+    contents = [
+        each for e in entries for each in (e.content.members if isinstance(e.content, Archive) else [e.content])
+    ]
+    sizes = [(each.size, each.path) for each in contents if isinstance(each, InputFile)]
+    sizes += [(len(each), "job definitions") for each in contents if isinstance(each, bytes)]
+    largest = ", ".join(f"{name} ({show_size(size)})" for size, name in sorted(sizes, reverse=True)[:3])
     return InvalidStage(
         f"The stage's sandbox is over PanDA's limit of {show_size(LIMIT)}, compressed. The largest files: {largest}. "
         "Leave them out of inputs and source_dir (see exclude_source_files), and let the jobs fetch them."

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from airflow_hpc_provider._core.model.manifest import FrozenJob, InputFile
-from airflow_hpc_provider._core.staging import contents, layout
-from airflow_hpc_provider._core.staging.contents import Entry
+from airflow_hpc_provider._core.staging import bundles, contents, layout
+from airflow_hpc_provider._core.staging.bundles import Entry
 
 PER_FILE = 5000
-_RUNNER = ("__init__", "__main__", "chores", "jobs", "journal", "node", "processes", "queues")
+_RUNNER = ("__init__", "__main__", "chores", "jobs", "journal", "listings", "node", "processes", "queues")
 _HELD = 16 * 1024**2
 
 
@@ -24,8 +24,11 @@ def definition(job: FrozenJob) -> bytes:
         fields["dir"] = job.working_dir
     if job.outputs:
         fields["outputs"] = [(each.path, each.required) for each in job.outputs]
-    if parents := {link.slot: link.folder for link in job.definition.links if link.folder}:
-        fields["parents"] = parents
+    payload = job.definition
+    if job.taken or (job.working_dir and (job.outputs or payload.inputs or payload.links)):
+        fields["finish"] = True
+    elif payload.inputs or payload.links or payload.source_dir:
+        fields["finish"] = "if noted"
     return json.dumps(fields).encode() + b"\n"
 
 
@@ -44,7 +47,7 @@ class Definitions(contextlib.ExitStack):
         self.add_lines((job.slot, definition(job)) for job in jobs)
 
     def add_inputs(self, jobs: Sequence[FrozenJob]) -> None:
-        self._inputs |= {entry.path: entry for entry in contents.input_entries(self.revision, jobs, self._inputs)}
+        self._inputs |= {entry.path: entry for entry in bundles.entries(self.revision, jobs, self._inputs)}
 
     def add_lines(self, lines: Iterable[tuple[int, bytes]]) -> None:
         held, size = defaultdict[int, bytearray](bytearray), 0
@@ -58,7 +61,12 @@ class Definitions(contextlib.ExitStack):
     def entries(self) -> Iterator[Entry]:
         """Also of any other file that has been put in ``folder``."""
         here = layout.revision_dir(self.revision)
-        for name in ("payload.sh", "inputs.sh", "call_function.py", *(f"runner/{each}.py" for each in _RUNNER)):
+        for name in (
+            "payload.sh",
+            *contents.FILE_SCRIPTS,
+            "call_function.py",
+            *(f"runner/{each}.py" for each in _RUNNER),
+        ):
             yield Entry(f"{here}/{name}", contents.remote_file(name))
         for file in filter(Path.is_file, self.folder.rglob("*")):
             name = str(file.relative_to(self.folder))

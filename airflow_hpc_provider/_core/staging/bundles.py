@@ -1,0 +1,138 @@
+"""How inputs lie in a stage folder, so that they reach a job as they were, whichever way they travel.
+
+A bundle is a file of rows, each of three fields that end in NUL: what to do, with which file, and at which path.
+
+    tar                 unpack an archive, which has the small files and all folders
+    copy MODE TIME      copy a file
+    link MODE TIME      link to a file
+    part MODE TIME      a large file of the next tree, by its path within that
+    tree                link to a folder, which the first job unpacks from an archive
+"""
+
+import tarfile
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Container, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from airflow_hpc_provider._core.model import globs
+from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, InputFile, InputFolder
+from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.staging.storage import Storage
+
+#: From this size on, a file is sent by itself, resumably, and once for all tries.
+LARGE = 16 * 1024**2
+# In a bundle of few files, those of this size stand alone, so that each is sent once under however many names.
+_FEW, _ALONE_FROM = 8, 64 * 1024
+_BLOCK = tarfile.BLOCKSIZE
+
+
+class Archive:
+    """A tar file that is made as it is read. tarfile cannot do that, so only its headers are used."""
+
+    def __init__(self, members: Iterable[InputFile | InputFolder]) -> None:
+        self.members, self._now = list(members), time.time_ns()
+        sizes = (each.size + -each.size % _BLOCK for each in self.members if isinstance(each, InputFile))
+        self.size = sum(sizes) + sum(len(self._header(each)) for each in self.members) + 2 * _BLOCK
+
+    async def chunks(self, storage: Storage) -> AsyncIterator[bytes]:
+        for each in self.members:
+            yield self._header(each)
+            if isinstance(each, InputFile):
+                async for chunk in storage.chunks(each):
+                    yield chunk
+                yield bytes(-each.size % _BLOCK)
+        yield bytes(2 * _BLOCK)
+
+    def _header(self, member: InputFile | InputFolder) -> bytes:
+        header = tarfile.TarInfo(member.path)
+        header.pax_headers = {"mtime": _seconds(self._now if member.mtime_ns is None else member.mtime_ns)}
+        if isinstance(member, InputFile):
+            header.size, header.mode = member.size, _mode(member)
+        else:
+            # The job must be able to work in it, and we to remove it.
+            header.type, header.mode = tarfile.DIRTYPE, member.mode | 0o700
+        return header.tobuf(encoding="utf-8")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A file, by its path in the stage folder."""
+
+    path: str
+    content: bytes | InputFile | Archive
+
+    @property
+    def size(self) -> int:
+        return len(self.content) if isinstance(self.content, bytes) else self.content.size
+
+    async def chunks(self, storage: Storage) -> AsyncIterator[bytes]:
+        if isinstance(self.content, bytes):
+            yield self.content
+        else:
+            content = self.content
+            async for chunk in content.chunks(storage) if isinstance(content, Archive) else storage.chunks(content):
+                yield chunk
+
+
+def entries(revision: str, jobs: Iterable[FrozenJob], known: Container[str] = ()) -> Iterator[Entry]:
+    """``known`` are the paths of entries that need not be made again."""
+    here, sent = layout.revision_dir(revision), set[str]()
+    payloads = (job.definition for job in jobs)
+    used = {each.key: each for own in payloads for each in (*own.inputs, *own.carried, own.source_dir) if each}
+    for key, bundle in used.items():
+        if (listing := f"{here}/bundles/{key}") in known:
+            continue
+        text = ""
+        for how, entry, path in _rows(here, bundle):
+            text += f"{how}\0../../{entry.path}\0{path}\0"
+            if entry.path not in sent:
+                sent.add(entry.path)
+                yield entry
+        yield Entry(listing, text.encode(errors="surrogateescape"))
+
+
+def _rows(here: str, bundle: Bundle) -> Iterator[tuple[str, Entry, str]]:
+    linked, alone_from = set(bundle.linked), _ALONE_FROM if len(bundle.files) < _FEW else LARGE
+    members: dict[str, list[InputFile | InputFolder]] = defaultdict(list)
+    singles: dict[str, list[InputFile]] = defaultdict(list)
+    everything: list[InputFile | InputFolder] = [*bundle.folders, *bundle.files]
+    for each in everything:
+        root = next((folder for folder in globs.above(each.path) if folder in linked), ".") if linked else "."
+        inner = each if root == "." else replace(each, path=each.path.removeprefix(f"{root}/"))
+        if isinstance(inner, InputFile) and (inner.size >= alone_from or each.path in linked):
+            singles[root].append(inner)
+        elif each.path in linked:
+            members.setdefault(each.path, [])
+        else:
+            members[root].append(inner)
+
+    def single(how: str, file: InputFile) -> tuple[str, Entry, str]:
+        mode = _mode(file) if how == "copy" else _mode(file) & ~0o222
+        facts = f"{mode:o} {'-' if file.mtime_ns is None else _seconds(file.mtime_ns)}"
+        # What jobs can reach through a link is never the source of a copy.
+        name = file.digest if how == "copy" else f"{file.digest}-{facts.replace(' ', '-')}"
+        return (
+            f"{how} {facts}",
+            Entry(layout.large_blob(name) if file.size >= LARGE else f"{here}/blobs/{name}", file),
+            file.path,
+        )
+
+    # tar sets a folder's time when it leaves it, so what is in a folder must follow that at once.
+    for number, root in enumerate(sorted(members.keys() | singles.keys(), key=lambda root: (root != ".", root))):
+        ordered = sorted(members[root], key=lambda each: each.path.split("/"))
+        archive = Entry(f"{here}/blobs/{bundle.key}-{number}.tar", Archive(ordered))
+        if root == ".":
+            yield from [("tar", archive, root)] if ordered else []
+            yield from (single("link" if file.path in linked else "copy", file) for file in singles[root])
+        else:
+            yield from (single("part", file) for file in singles[root])
+            yield "tree", archive, root
+
+
+def _mode(file: InputFile) -> int:
+    return (0o755 if file.executable else 0o644) if file.mode is None else file.mode
+
+
+def _seconds(nanoseconds: int) -> str:
+    return "{}.{:09}".format(*divmod(max(nanoseconds, 0), 10**9))

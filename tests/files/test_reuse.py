@@ -1,0 +1,91 @@
+"""Reuse is never stale."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+import pytest
+
+from airflow_hpc_provider.exceptions import StageFailed
+from airflow_hpc_provider.operators.local import LocalOperator
+from tests.compatibility.task import StateStore, context
+from tests.files.trees import write
+
+
+@pytest.fixture
+def again(hook, policy):
+    """Runs a task: each time in a new run, or with `retry` as the last run's next try."""
+    numbers, state = itertools.count(), {}
+
+    def again(jobs, retry=False):
+        if not retry:
+            state.update(store=StateStore(), run=f"run{next(numbers)}", tries=itertools.count(1))
+        operator = LocalOperator(
+            task_id="t", conn_id=hook.conn_id, jobs=jobs, policy=policy, reuse_completed="any_run", deferrable=False
+        )
+        given = context(operator, state["store"], next(state["tries"]))
+        given["ti"].run_id = state["run"]
+        try:
+            result = operator.execute(given)
+        except StageFailed as error:
+            result = error.result.model_dump()
+        return {job["name"]: job for job in result["job_statuses"]}
+
+    return again
+
+
+def test_another_image_is_another_job(again, tmp_path, trace):
+    # Which file the runtime is given is all that matters here.
+    write(
+        tmp_path,
+        {"bin/apptainer": '#!/bin/bash\nfor a; do [[ $a != *.sif ]] || cat "$a"; done\n', "v1.sif": "1", "v2.sif": "2"},
+    )
+    (tmp_path / "bin/apptainer").chmod(0o755)
+
+    def answer(image):
+        setup = [trace.count, f"PATH={tmp_path}/bin:$PATH"]
+        return again([{"name": "a", "command": "true", "setup": setup, "resources": {"image": str(tmp_path / image)}}])[
+            "a"
+        ]["stdout"]
+
+    assert [answer("v1.sif"), answer("v1.sif"), answer("v2.sif")] == ["1", "1", "2"]
+    write(tmp_path, {"v2.sif": "3"})
+    assert (answer("v2.sif"), len(trace.runs())) == ("3", 3)
+
+
+@pytest.mark.parametrize("retry", [False, True], ids=["next run", "retry"])
+@pytest.mark.parametrize("loss", ["file", "folder", "none"])
+def test_a_parent_runs_again_if_its_child_needs_files_that_are_purged(again, trace, retry, loss):
+    def jobs(version):
+        return [
+            {"name": "p", "command": f"{trace.count}; mkdir d; echo 1 > d/a; echo 2 > d/b"},
+            {"name": "c", "command": f"cat d/* | xargs # {version}", "inputs": {"job": "p", "source": "d"}},
+        ]
+
+    folder = Path(again(jobs(1))["p"]["work_dir"])
+    {"file": (folder / "d/b").unlink, "folder": lambda: shutil.rmtree(folder.parent), "none": dict}[loss]()
+
+    assert again(jobs(2), retry)["c"]["stdout"] == "1 2\n"
+    assert trace.runs() == ["p"] * (1 if loss == "none" else 2)
+
+
+def test_a_retry_runs_a_reused_parent_whose_files_have_gone_since(again, trace):
+    parent = {"name": "p", "command": f"{trace.count}; echo 1 > a"}
+    child = {"name": "c", "command": f"test -e {trace.here}/go; cat a", "inputs": {"job": "p", "source": "a"}}
+    folder = Path(again([parent])["p"]["work_dir"])
+    assert again([parent, child])["c"]["reason"] == "exit_code"
+    (folder / "a").unlink()
+    trace.go()
+
+    assert (again([parent, child], retry=True)["c"]["stdout"], trace.runs()) == ("1\n", ["p", "p"])
+
+
+def test_the_next_try_sends_an_upload_again_that_a_job_has_damaged(again, tmp_path, trace):
+    with (tmp_path / "ref").open("wb") as file:
+        file.truncate(17 * 2**20)
+    command = f"[ -e {trace.here}/go ] || {{ chmod u+w ref; echo > ref; }}; wc -c < ref"
+    jobs = [{"name": "a", "command": command, "inputs": {"source": str(tmp_path / "ref"), "mode": "link"}}]
+    assert again(jobs)["a"]["reason"] == "changed_input"
+    trace.go()
+
+    assert again(jobs, retry=True)["a"]["stdout"] == f"{17 * 2**20}\n"
