@@ -11,6 +11,8 @@ from airflow.sdk.io import attach
 
 from airflow_hpc_provider._core.staging.delivery import Delivery, Taken
 from airflow_hpc_provider.exceptions import HpcError
+from airflow_hpc_provider.operators.local import LocalOperator
+from tests.compatibility.task import StateStore, context
 from tests.files.trees import read, write
 
 TASK = {"dag_id": "d", "task_id": "t", "run_id": "monday", "map_index": 0}
@@ -55,9 +57,24 @@ def test_anothers_delivery_fails_and_keeps_its_files_on_the_cluster(run, tmp_pat
         run({"cleanup": "on_success"}, "second", a=job("echo 2 > r"), b=job("echo 3 > r"))
 
     assert read("got") == {"a/r": "1\n", "b/r": "3\n"}
-    assert read(str(error.value).rpartition("Its files stay in ")[2].removesuffix(".")) == {"r": "2\n"}
+    assert read(str(error.value).rpartition("files stay in ")[2].removesuffix(".")) == {"r": "2\n"}
     run(stage="second", a=job("echo 4 > r", overwrite=True))
     assert read("got") == {"a/r": "4\n", "b/r": "3\n"}
+
+
+def test_a_task_whose_delivery_fails_still_pushes_its_values(hook, run, policy):
+    run(a=job("echo 1 > r"))
+    jobs = [{"name": "a", **job("echo 5 > $HPC_OBJECTIVES; echo 2 > r")}]
+    operator, pushed = LocalOperator(task_id="t", conn_id=hook.conn_id, jobs=jobs, policy=policy, deferrable=False), {}
+    given = context(operator, StateStore())
+    given["ti"].xcom_push = pushed.__setitem__
+
+    with pytest.raises(HpcError, match="belongs to job 'a' of stage 's'"):
+        operator.execute(given)
+
+    (status,) = pushed["return_value"]["job_statuses"]
+    assert (status["objectives"], Path(status["outputs"]["r"]["location"]).read_text()) == (5, "2\n")
+    assert read("got") == {"a/r": "1\n"}
 
 
 @pytest.fixture(params=["folder", "store"])

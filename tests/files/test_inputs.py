@@ -115,11 +115,10 @@ def test_a_link_whose_target_is_changed_fails_its_holders_and_is_not_given_again
 
 def test_a_job_that_fails_with_a_link_is_told_of_it(run, tmp_path):
     write(tmp_path, {"ref": "x"})
-    (job,) = run(a={"command": "exit 3", "inputs": {"source": "ref", "mode": "link"}}).values()
-    assert (
-        job.message
-        == """exited with code 3; its input 'ref' is a read-only link; to change it, give it "mode": "copy\""""
-    )
+    inputs = [{"source": "ref", "path": path, "mode": "link"} for path in ("one", "two")]
+    (job,) = run(a={"command": "echo two: Permission denied >&2; exit 3", "inputs": inputs}).values()
+    assert job.message.startswith("exited with code 3; it had read-only links as inputs ('two', 'one'); ")
+    assert '"mode": "copy"' in job.message
 
 
 def test_a_folder_that_a_job_says_it_writes_in_is_copied(run, tmp_path, small_limits):

@@ -17,6 +17,7 @@ from airflow_hpc_provider._core.schedulers.base import Batch, Scheduler
 from airflow_hpc_provider._core.sources.inputs import Inputs
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.delivery import RECORDS
+from airflow_hpc_provider._core.staging.downloads import require_delivered
 from airflow_hpc_provider.exceptions import InvalidStage
 
 
@@ -77,7 +78,7 @@ class Carrier:
                 outputs = (each.model_copy(update={"download_to": str(here)}) for each in self._jobs[slot].outputs)
                 job = replace(self._jobs[slot], outputs=tuple(outputs))
                 attempt = Attempt(job, sub, sub.slots.rank(slot), sub.outcome_of(slot))
-                await returns.collect(self._scheduler, self._workspace, self._ledger, [attempt])
+                require_delivered(await returns.collect(self._scheduler, self._workspace, self._ledger, [attempt]))
                 for folder in (each for each in here.glob("*") if each.name != RECORDS):
                     self._fetched[slot] = Inputs(replace(self._workspace.storage, base=folder))
         return self._fetched[slot]

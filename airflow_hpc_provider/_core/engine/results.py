@@ -10,7 +10,7 @@ from airflow_hpc_provider._core.engine.roster import Report, Roster
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider._core.staging import budget
+from airflow_hpc_provider._core.staging import budget, downloads
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.packs.files import EndIndex
 from airflow_hpc_provider.exceptions import ClusterUnreachable
@@ -56,8 +56,9 @@ async def collect(
         left, submission = files.get(each.job.slot), submissions[each.submission.token]
         if left and left.fault and each.outcome == COMPLETED:
             submission.end({each.job.slot}, left.fault, left.message)
-        elif left and each.outcome and any(output.download_to for output in each.job.outputs):
+        elif left and each.outcome and not left.undelivered and any(output.download_to for output in each.job.outputs):
             submission.downloaded.add(each.job.slot)
+    downloads.require_delivered(files)
     return files
 
 

@@ -30,6 +30,7 @@ from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider._core.staging.downloads import Undelivered
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
@@ -139,7 +140,10 @@ class Stage:
         files: Mapping[int, JobFiles] = {}
         if confirmed and patience is None:
             with contextlib.suppress(HpcError, TimeoutError):
-                files = await asyncio.wait_for(self._collect(whole=False), _LAST_COLLECT)
+                try:
+                    files = await asyncio.wait_for(self._collect(whole=False), _LAST_COLLECT)
+                except Undelivered as error:
+                    files = {} if self.ledger.large else error.files
         return self._result(files, cause)
 
     async def _watch(self) -> None:

@@ -91,6 +91,8 @@ class JobFiles:
     earlier: dict[str, "JobFiles"] = field(default_factory=dict)
     #: What a user should know of it, though that has not failed it.
     remarks: list[str] = field(default_factory=list)
+    #: Why some of its outputs have not reached their ``download_to``.
+    undelivered: str | None = None
     #: What may help with its failure.
     advice: list[str] = field(default_factory=list)
     #: Its objectives hold a secret, and are given by location.
@@ -105,6 +107,7 @@ class JobFiles:
 
     def hide(self, mask: Mask) -> None:
         self.stdout, self.stderr, self.message = (e and mask.text(e) for e in (self.stdout, self.stderr, self.message))
+        self.undelivered = self.undelivered and (mask.text(self.undelivered) or "A download has failed.")
         self.remarks, self.advice = ([mask.text(e) or e for e in some] for some in (self.remarks, self.advice))
 
 

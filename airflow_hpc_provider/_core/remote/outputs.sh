@@ -58,11 +58,12 @@ hpc_list_all() {
 
 # The end of the exit record. It stops a little beyond the longest list that is read.
 hpc_list_outputs() {
-    local hpc_path
+    local hpc_path hpc_at=0
     [ -z "$hpc_problem" ] || printf '%s\0' problem '' "${hpc_problem#* }"
     if [ "$hpc_code" != 0 ] && [ -s "$hpc_job/links" ]; then
-        for _ in 1 2 3 4 5; do IFS= read -r -d '' hpc_path; done <"$hpc_job/links"
-        printf '%s\0' link '' "$hpc_path"
+        while IFS= read -r -d '' hpc_path && ((++hpc_at < 600)); do
+            ((hpc_at % 6 != 5)) || printf '%s\0' link '' "$hpc_path"
+        done <"$hpc_job/links"
     fi
     [ "${#hpc_outputs[@]}" = 0 ] || hpc_list_all | head -c 4300000
 }

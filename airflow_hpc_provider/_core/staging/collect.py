@@ -159,7 +159,9 @@ class _Collector:
         await self._check([each for each in rest if each.spec and each.spec.format])
         # Every verdict on the files' content is in before one of them is downloaded.
         folders = [each for each in folders if each.destination and self._storage is not NO_STORAGE]
-        await downloads.download(self._reader, self._storage, [each for each in rest if each.destination] + folders)
+        if outgoing := [each for each in rest if each.destination] + folders:
+            for each in await downloads.download(self._reader, self._storage, outgoing):
+                self._leave(each)
 
     async def _check(self, files: list[Wanted]) -> None:
         """Fail the jobs whose files, which are given by location, do not keep to their formats."""

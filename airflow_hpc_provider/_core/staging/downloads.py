@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
 
 from airflow_hpc_provider._core.model.faults import StageGone
+from airflow_hpc_provider._core.model.observations import JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.staging import budget
-from airflow_hpc_provider._core.staging.delivery import Delivery, Taken
+from airflow_hpc_provider._core.staging.delivery import Delivery
 from airflow_hpc_provider._core.staging.storage import Storage
-from airflow_hpc_provider._core.staging.wanted import Reader, Wanted, groups
+from airflow_hpc_provider._core.staging.wanted import Reader, Wanted, groups, shown
 from airflow_hpc_provider._core.transports.base import Sink
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
@@ -59,38 +60,30 @@ async def not_yet_downloaded(storage: Storage, wanted: list[Wanted]) -> list[Wan
     return [each for each in wanted if each not in brought]
 
 
-async def download(reader: Reader, storage: Storage, wanted: list[Wanted]) -> None:
-    """A job's files appear together, once all have come. An error leaves the job as it is, for the task's retry."""
-    if not wanted:
-        return
-    with _explained(reader, wanted[0]):
-        loads = list(_loads(storage, wanted))
-    deliveries = {each: load.delivery for load in loads for each in load.members}
-    refusals: list[str] = []
+async def download(reader: Reader, storage: Storage, wanted: list[Wanted]) -> list[Wanted]:
+    """A job's files appear together, once all have come. Returns those that could not, which fails no job."""
+    loads: list[_Load] = []
+    with _noted(reader, wanted):
+        loads += _loads(storage, wanted)
+    pending = {each: load for load in loads for each in load.members}
 
     def store(group: list[Wanted], found: dict[str, bytes]) -> None:
         for each in group:
             if len(data := found.get(each.path, b"")) < each.size or each.path not in found:
                 each.fail_as_changed(gone=not data)
-                del deliveries[each]
-            else:
-                with _explained(reader, each), _writing(deliveries[each], each) as file:
+                pending[each].members.remove(each)
+            elif not each.left.undelivered:
+                with _noted(reader, [each]), _writing(pending[each].delivery, each) as file:
                     file.write(data[: each.size])
 
     def finish() -> None:
-        for load in loads:
-            load.members = [each for each in load.members if each in deliveries]
+        for load in (load for load in loads if load.members and not load.members[0].left.undelivered):
             for each in load.members:
                 load.delivery.renew(each.spec.path if each.spec else "")
                 if each.listed and each.listed.is_folder:
                     load.delivery.add_folder(str(each.key), each.listed.mode or 0, each.listed.mtime_ns or 0)
-            try:
-                for first in load.members[:1]:
-                    with _explained(reader, first):
-                        load.delivery.finish(failed=_has_failed(first))
-            except Taken as refusal:
-                refusals.append(f"{refusal}. Its files stay in {first.left.work_dir}")
-            else:
+            with _noted(reader, load.files[:1] or load.members[:1]):
+                load.delivery.finish(failed=_has_failed(load.members[0]))
                 load.point_to_it()
 
     try:
@@ -98,16 +91,30 @@ async def download(reader: Reader, storage: Storage, wanted: list[Wanted]) -> No
         for group in groups([each for each in files if each.size <= _SMALL]):
             await asyncio.to_thread(store, group, await reader.read(group))
         for each in files:
-            if each.size > _SMALL:
-                with _explained(reader, each), _writing(deliveries[each], each) as file:
+            if each.size > _SMALL and not each.left.undelivered:
+                with _noted(reader, [each]), _writing(pending[each].delivery, each) as file:
                     await reader.files.copy(each.path, each.size, _writer(file))
         await asyncio.to_thread(finish)
     finally:
         for load in loads:
             load.delivery.discard()
-    if refusals:
-        others = f" So it is with {len(refusals) - 1:,} more job(s)." if refusals[1:] else ""
-        raise HpcError(f"Could not download a job's outputs: {refusals[0]}.{others}")
+    return [
+        each for each in wanted if each.left.undelivered and not each.is_folder and each.key not in each.left.outputs
+    ]
+
+
+class Undelivered(HpcError):
+    """The task fails, and its retry downloads again. ``files`` have all the values, with those files by location."""
+
+    def __init__(self, message: str, files: Mapping[int, JobFiles]) -> None:
+        super().__init__(message)
+        self.files = files
+
+
+def require_delivered(files: Mapping[int, JobFiles]) -> None:
+    if problems := [left.undelivered for left in files.values() if left.undelivered]:
+        others = f" So it is with {len(problems) - 1:,} more job(s)." if problems[1:] else ""
+        raise Undelivered(f"{problems[0]}{others}", files)
 
 
 def _loads(storage: Storage, wanted: list[Wanted]) -> Iterator[_Load]:
@@ -131,15 +138,19 @@ def _writing(delivery: Delivery, each: Wanted) -> contextlib.AbstractContextMana
 
 
 @contextlib.contextmanager
-def _explained(reader: Reader, each: Wanted) -> Iterator[None]:
+def _noted(reader: Reader, concerned: list[Wanted]) -> Iterator[None]:
     try:
         yield
-    except (ClusterUnreachable, StageGone, Taken):
+    except (ClusterUnreachable, StageGone):
         raise
     except Exception as error:
         # Each object store has errors of its own.
-        source = reader.files.locate(each.place or each.path)
-        raise HpcError(f"Could not download {source} to {each.destination}: {error}") from error
+        for each in concerned:
+            source = shown(reader.files.locate(each.place or each.path))
+            each.left.undelivered = (
+                f"Could not download {source} to {each.destination}: {str(error).rstrip('.')}. "
+                f"The job's files stay in {each.left.work_dir}."
+            )
 
 
 def _writer(file: IO[bytes]) -> Sink:

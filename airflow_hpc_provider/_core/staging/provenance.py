@@ -20,8 +20,6 @@ def explain(attempt: Attempt, record: Record, left: JobFiles) -> None:
         path = outputs[int(number)].path if number.isdigit() and int(number) < len(outputs) else None
         if kind == "problem":
             left.message = shown(text)[:1000]
-        elif kind == "link" and attempt.outcome == "exit_code":
-            facts.append(f'its input {shown(text)!r} is a read-only link; to change it, give it "mode": "copy"')
         elif kind in ("old", "input") and path:
             what = (
                 f"{count:,} file(s) matching {path!r} were there before it"
@@ -29,6 +27,12 @@ def explain(attempt: Attempt, record: Record, left: JobFiles) -> None:
                 else f"{path!r} is an input"
             )
             facts.append(f'{what}, and did not change; "allow_existing": True takes such files')
+    linked = [repr(shown(text)) for kind, _, text in record.notes if kind == "link"]
+    if linked and attempt.outcome == "exit_code":
+        # The one that it has complained of comes first.
+        linked.sort(key=lambda name: name[1:-1] not in (left.stderr or ""))
+        names = ", ".join(linked[:5]) + (" and more" if linked[5:] else "")
+        facts.append(f'it had read-only links as inputs ({names}); to change one, give it "mode": "copy"')
     if attempt.outcome == COMPLETED:
         left.remarks += facts
     else:

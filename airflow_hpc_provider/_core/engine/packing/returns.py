@@ -21,6 +21,7 @@ from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider._core.staging.downloads import require_delivered
 from airflow_hpc_provider._core.staging.layout import FolderNotes
 from airflow_hpc_provider._core.staging.packs.files import EndIndex
 from airflow_hpc_provider._core.staging.records import Record
@@ -81,6 +82,7 @@ async def bring_home(
             attempt = Attempt(job, submission, 1, submission.outcomes()[slot])
             own = replace(workspace, stage=for_scheduler(ledger), mask=secret_files.mask_for(ledger, workspace.storage))
             left = _masked(dict(await scheduler.staging.collect(own, [attempt])), own.mask).get(slot) or JobFiles()
+            require_delivered({slot: left})
             if RETURNED not in left.outputs:
                 said = (left.message if left.fault else None) or (left.stderr or "").strip()[-300:]
                 return f"sent nothing back{f' ({said})' if said else ''}"

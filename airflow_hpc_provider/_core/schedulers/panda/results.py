@@ -71,7 +71,7 @@ async def read_results(
                 f"{too_large[attempt.job.slot]} did not fit in the job's result, which holds {limit}, compressed. "
                 "Let the job copy large files to grid storage, and return where they are"
             )
-        elif stranded and not left.fault:
+        elif stranded and not left.fault and not left.undelivered:
             left.fault = "bad_output"
             left.message = (
                 f"output {stranded[0]!r} is binary, too large for XCom or holds a secret, and its node is gone. "
