@@ -113,6 +113,10 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="skip each test that starts a process or a server")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs_no_daemon: starts processes, and is run by --quick all the same")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtestloop(session):
     def importing():
@@ -121,9 +125,11 @@ def pytest_runtestloop(session):
 
     def refuse(event, _):
         starts = event in ("subprocess.Popen", "socket.bind") and threading.current_thread() is threading.main_thread()
-        if starts and os.environ.get("PYTEST_CURRENT_TEST") and not importing():
+        test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
+        if starts and test and test not in exempt and not importing():
             pytest.skip("needs a daemon")
 
+    exempt = {item.nodeid for item in session.items if item.get_closest_marker("needs_no_daemon")}
     if session.config.option.quick:
         sys.addaudithook(refuse)
     return (yield)

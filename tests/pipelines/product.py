@@ -1,0 +1,123 @@
+"""Runs a pipeline as a user would: through a hook, or through an operator under `dag.test()`."""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from airflow_hpc_provider.hooks.local import LocalHook
+from airflow_hpc_provider.hooks.slurm import SlurmHook
+from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
+from tests.pipelines import commands, trees, user
+from tests.pipelines.dags import dag_of
+from tests.pipelines.pipeline import RETRIED, SLICED
+
+
+@dataclass
+class Outcome:
+    #: Empty if there is no result.
+    jobs: dict[str, JobStatus]
+    #: The name and the text of what the hook or the task raised.
+    error: str | None
+    #: How often each job has started.
+    starts: Counter
+
+
+class Site:
+    """One pipeline's folders, on a scheduler that the local transport reaches."""
+
+    def __init__(self, folder, scheduler, python, pipeline):
+        self.folder, self._scheduler, self._pipeline = folder, scheduler, pipeline
+        self.sources, self.shared, self.target = folder / "sources", folder / "cluster/shared", folder / "target"
+        self._trace, self._last = folder / "cluster/trace", {}
+        self.shared.parent.mkdir(parents=True)
+        self._trace.touch()
+        trees.write(self.shared, pipeline.in_folder)
+        trees.write(self.target, pipeline.in_target)
+        user.own(self.shared.parent)
+        extra = {"work_dir": str(folder / "cluster/work"), "min_poll_interval": 0.1, "grace_period": 1}
+        if scheduler == "local":
+            extra |= {"cpus": 4, "commands": {"python3": python}}
+        else:
+            extra |= {"transport": "local", "login_shell": False}
+        self._conn_id = f"site_{folder.name}"
+        os.environ[f"AIRFLOW_CONN_{self._conn_id.upper()}"] = json.dumps({"conn_type": scheduler, "extra": extra})
+
+    def run(self, run):
+        trees.write(self.sources, {name: f for name, f in run.sources.items() if self._is_stale(name, f)})
+        self._purge(run)
+        self._trace.write_text("")
+        jobs = [self._declared(job, run) for job in run.jobs]
+        policy = {"poll_interval": 0.2, "retry_max": 1, "retry_on": [RETRIED], "continue_on": [SLICED]}
+        policy |= {"cleanup": "on_success"} if run.cleanup else {}
+        policy |= {"pack": {"cpus": 3, "walltime": "10m"}} if self._pipeline.packed else {}
+        result, error = (self._as_task if self._pipeline.reuses else self._by_hook)(run.owner, jobs, policy)
+        self._last = {job.name: job for job in result.job_statuses} if result else {}
+        return Outcome(self._last, error, Counter(self._trace.read_text().split()))
+
+    def _is_stale(self, name, file):
+        return not (path := self.sources / name).exists() or (file.content and path.read_bytes() != file.content)
+
+    def _purge(self, run):
+        for name, product in run.purged:
+            if name in self._last and self._last[name].work_dir:
+                path = Path(self._last[name].work_dir, commands.path_of(run.job(name), product))
+                if self._last[name].status == "completed":
+                    subprocess.run(["chmod", "-fR", "u+w", path])
+                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+    def _declared(self, job, run):
+        def input_of(each):
+            if each.parent:
+                origin = {"job": each.parent, "source": commands.path_of(run.job(each.parent), each.source)}
+            else:
+                origin = {"source": str(self.sources / each.source)}
+            return origin | {"path": each.path} | ({"mode": each.mode} if each.mode else {})
+
+        def output_of(key):
+            path = commands.GLOB if key == "log" else commands.path_of(job, key)
+            return {"path": path, "download_to": str(self.target) if key in job.downloads else None}
+
+        return {
+            "name": job.name,
+            "command": commands.command(job),
+            "env": {"TRACE": str(self._trace)},
+            "inputs": list(map(input_of, job.inputs)),
+            "outputs": list(map(output_of, job.outputs)),
+            "after": list(job.after),
+            "working_dir": str(self.shared) if job.shares else None,
+        }
+
+    def _by_hook(self, owner, jobs, policy):
+        hook_class = LocalHook if self._scheduler == "local" else SlurmHook
+        hook = hook_class(self._conn_id, state_dir=self.folder / "ledgers")
+        try:
+            return hook.run_stage(owner, jobs, policy, timeout=200), None
+        except Exception as error:
+            return None, f"{type(error).__name__}: {error}"
+        finally:
+            hook._close()
+
+    def _as_task(self, owner, jobs, policy):
+        _make_database()
+        errors = []
+
+        def note(context):
+            error = context["exception"]
+            errors.append(f"{type(error).__name__}: {error}")
+
+        arguments = {"conn_id": self._conn_id, "jobs": jobs, "policy": policy, "on_failure_callback": note}
+        dag_run = dag_of(self._scheduler, owner, **arguments).test()
+        value = dag_run.get_task_instance("stage").xcom_pull("stage")
+        error = next((each for each in errors if "Some jobs failed" not in each), None)
+        return value and StageExecutionResult.model_validate(value), error
+
+
+@functools.cache
+def _make_database():
+    subprocess.run([sys.executable, "-m", "airflow", "db", "migrate"], check=True, capture_output=True)

@@ -1,0 +1,28 @@
+"""Plays one seed."""
+
+from collections import Counter
+
+from tests.pipelines import comparison, reference
+from tests.pipelines.deliveries import Target
+from tests.pipelines.product import Site
+
+
+def play(pipeline, folder, scheduler, python):
+    """The faults of the first run that has any, and a count of what has happened."""
+    site, tally = Site(folder, scheduler, python, pipeline), Counter()
+    target = Target(site.target, pipeline.in_target)
+    for number, run in enumerate(pipeline.runs, 1):
+        expected = reference.expect(run, folder / f"reference{number}")
+        outcome, is_contested = site.run(run), target.is_contested(run, expected)
+        may_be_reused = pipeline.reuses and number > 1
+        faults = [
+            *comparison.of_jobs(run, expected, outcome, may_be_reused=may_be_reused, is_contested=is_contested),
+            *comparison.of_users_files(pipeline, run, site),
+            *target.faults(run, expected, outcome),
+        ]
+        tally["refused"] += bool(outcome.error)
+        for name, job in outcome.jobs.items():
+            tally[job.reason or ("completed" if outcome.starts[name] else "reused")] += 1
+        if faults:
+            return [f"run {number}: {each}" for each in faults], +tally
+    return [], +tally
