@@ -17,6 +17,7 @@ from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.clusterx import ClusterxHook
 from airflow_hpc_provider.hooks.local import LocalHook
+from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
 from tests.contract.suite import FAST, finish
 from tests.rigs.sites import site_of
@@ -106,6 +107,14 @@ def test_a_script_and_a_command_get_their_values_on_a_cluster(scheduler, request
 
         assert [job.stdout for job in result.job_statuses] == ["7\n"] * 2
         assert holders(Path(result.job_statuses[0].work_dir).parents[2]) == []
+
+
+def test_a_refusal_that_quotes_a_secret_is_masked(slurm, make_hook, connect):
+    connect("s3cret-queue")
+    jobs = [Job(command="true", secrets=SECRETS, resources={"queue": "s3cret-queue"})]
+    result = make_hook(SlurmHook, slurm.connection(**QUICK)).run_stage("s", jobs, FAST)
+    assert (result.job_statuses[0].reason, "***" in result.error_message) == ("rejected", True)
+    assert "s3cret" not in result.model_dump_json()
 
 
 def test_secrets_are_refused_without_a_shared_folder(make_hook):

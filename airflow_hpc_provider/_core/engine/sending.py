@@ -141,11 +141,12 @@ class Sender:
                 # It is sent again when its parents have completed, and a refusal then is its own.
                 submission.end(submission.live, RECALLED)
             case Rejected(reason):
-                submission.end(submission.live, "rejected", reason)
+                submission.end(submission.live, "rejected", self._masked(reason))
                 if submission.allocation:
                     submission.allocation.held, submission.allocation.released = {}, True
                     ledger.current.barren = demand.MOST_BARREN
             case Unknown(reason, error):
+                reason = self._masked(reason)
                 if error is None:
                     self._tracker.log.warning("%s Looking the job up by its token.", sentence(reason))
                 submission.notes["unanswered"] = reason[:300]
@@ -154,6 +155,11 @@ class Sender:
                 ledger.batch_limit = limit
             case _ if answer or submission.sends == 1:
                 ledger.submissions.remove(submission)
+
+    def _masked(self, reason: str) -> str:
+        """A scheduler quotes the options that it refuses, and a template may have put a secret in one."""
+        mask = secret_files.mask_for(self._ledger, self._workspace.storage)
+        return (mask.text(reason) or "The scheduler's answer may hold a secret, and is not shown") if mask else reason
 
     def _offer(self, progress: SlotProgress) -> int:
         """How many jobs to send next."""
