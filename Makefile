@@ -9,7 +9,7 @@ SHORT_SUITE := tests/operators/test_compat.py tests/operators/test_defer_race.py
 	tests/cli/test_check.py::test_flag_names_the_scheduler_behind_an_ssh_connection
 SLURM_RELEASES ?= 20.11 22.05 24.11 26.05
 SLURM_SUITE := tests/contract/test_slurm.py tests/schedulers/slurm tests/cli/test_check.py tests/sources/test_scripts.py \
-	tests/sources/test_as_sbatch.py
+	tests/sources/test_as_sbatch.py tests/contract/test_slurm_rest.py::TestSlurmRest
 # The tests start hundreds of interpreters, each of which would compile the same files.
 unexport PYTHONDONTWRITEBYTECODE
 

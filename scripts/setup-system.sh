@@ -5,13 +5,15 @@ PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin
 
 missing=
 while read -r package program; do
-    command -v "$program" >/dev/null || missing="$missing $package"
+    command -v "$program" >/dev/null || [ -e "$program" ] || missing="$missing $package"
 done <<PACKAGES
 slurm-wlm slurmctld
 munge munged
 openssh-server sshd
 openssh-client ssh
 slurmdbd slurmdbd
+slurmrestd slurmrestd
+slurm-wlm-jwt-plugin /usr/lib/$(uname -m)-linux-gnu/slurm-wlm/auth_jwt.so
 mariadb-server mariadbd
 shellcheck shellcheck
 chromium chromium
@@ -49,7 +51,7 @@ fi
 
 new_units=
 for unit in ssh.service ssh.socket munge.service slurmctld.service slurmd.service slurmdbd.service \
-    mariadb.service mariadb.socket; do
+    slurmrestd.service mariadb.service mariadb.socket; do
     [ -e "/lib/systemd/system/$unit" ] || new_units="$new_units $unit"
 done
 

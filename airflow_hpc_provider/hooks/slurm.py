@@ -1,6 +1,6 @@
 """The hook for Slurm."""
 
-from airflow_hpc_provider._core.schedulers.slurm.dialect import SlurmScheduler
+from airflow_hpc_provider._core.schedulers.slurm.scheduler import SlurmScheduler
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 
 

@@ -2,14 +2,17 @@
 
 import os
 import pwd
+import shlex
+import shutil
 import socket
+import stat
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from airflow_hpc_provider.testing import _sshd
-from airflow_hpc_provider.testing._daemon import Daemon, Throwaway, find_programs, is_listening, reserve_port
+from airflow_hpc_provider.testing._daemon import LOOPBACK, Daemon, Throwaway, find_programs, is_listening, reserve_port
 
 _SLURM = dict.fromkeys(["slurmctld", "slurmd", "slurmstepd", "sbatch"], "slurm-wlm")
 _NODES = ("node1", "node2")
@@ -37,16 +40,22 @@ class SlurmCluster(Throwaway):
     Entering raises ``FileNotFoundError``, naming what to install, if Slurm, MUNGE or sshd is missing.
 
     :param release: the folder of another Slurm than the one on the ``PATH``, with ``bin`` and perhaps ``sbin``.
+    :param rest: also run slurmrestd on loopback, and make ``connection()`` use it. Needs Slurm 22.05 or later, with
+        its JWT plugin; with 26.05, also root.
     """
 
     _name = "throwaway"
     _release: Path | None = None
+    _rest = _has_accounting = False
 
-    def __init__(self, release: str | Path | None = None) -> None:
+    def __init__(self, release: str | Path | None = None, *, rest: bool = False) -> None:
         self._release = None if release is None else Path(release).resolve()
+        self._rest = rest
 
     def _open(self) -> None:
         self._programs = find_programs(_SLURM, self._release) | find_programs({"munged": "munge", **_sshd.PROGRAMS})
+        if self._rest:
+            self._programs |= find_programs({"slurmrestd": "slurmrestd slurm-wlm-jwt-plugin"}, self._release)
         self._user = pwd.getpwuid(os.getuid()).pw_name
         self._address = _own_address()
         # Not under TMPDIR: the path of a Unix socket must fit in 108 bytes.
@@ -64,12 +73,21 @@ class SlurmCluster(Throwaway):
         self._start_controller()
         self._nodes = {name: self._start_node(name) for name in _NODES}
         self._sshd = self._stack.enter_context(self._make_sshd())
+        if self._rest:
+            self._rest_port = reserve_port(self._stack)
+            self._start_rest()
         for name in _NODES:
             self._await_node(name)
 
     def connection(self, **extras: Any) -> dict[str, Any]:
         """An Airflow connection to the cluster, ready for ``json.dumps``. ``extras`` join its extras."""
-        return self._sshd.connection("slurm", **{"work_dir": str(self._folder / "work"), **extras})
+        ours = {"work_dir": str(self._folder / "work")}
+        if self._rest:
+            ours["rest_url"] = f"http://{LOOPBACK}:{self._rest_port}"
+            ours["token_command"] = shlex.join(
+                ["env", f"SLURM_CONF={self._env['SLURM_CONF']}", str(self._bin / "scontrol"), "token"]
+            )
+        return self._sshd.connection("slurm", **{**ours, **extras})
 
     def run(self, command: str, *arguments: str | Path) -> str:
         """Run a Slurm command, such as ``run("squeue", "-h")``, and return what it printed.
@@ -90,9 +108,9 @@ class SlurmCluster(Throwaway):
             error.add_note(error.stderr)
             raise
 
-    def _spawn(self, program: str, *arguments: str) -> Daemon:
+    def _spawn(self, program: str, *arguments: str, **env: str) -> Daemon:
         log = self._folder / f"{program}.log"
-        daemon = Daemon([self._programs[program], *arguments], env=self._env, log=log)
+        daemon = Daemon([self._programs[program], *arguments], env=self._env | env, log=log)
         self._stack.callback(daemon.close)
         return daemon
 
@@ -118,6 +136,29 @@ class SlurmCluster(Throwaway):
     def _start_node(self, name: str) -> Daemon:
         return self._spawn("slurmd", "-D", "-N", name, "-d", self._programs["slurmstepd"])
 
+    def _start_rest(self) -> None:
+        """It has no credentials of its own, and acts with each request's token."""
+        arguments, env = ["-a", "rest_auth/jwt", f"{LOOPBACK}:{self._rest_port}"], {"SLURM_JWT": "daemon"}
+        if not self._has_accounting:
+            # Left to choose, it loads the plugin for accounting, and exits if there is none.
+            arguments = ["-s", "v0.0.38" if self._major < 24 else "slurmctld", *arguments]
+        # Containers forbid the unsharing.
+        security = ["disable_unshare_sysv", "disable_unshare_files"]
+        folders = [self._release, *self._release.parents] if self._release else []
+        if os.getuid() == 0 and all(folder.stat().st_mode & stat.S_IXOTH for folder in folders):
+            nobody = pwd.getpwnam("nobody")
+            arguments = ["-u", str(nobody.pw_uid), "-g", str(nobody.pw_gid), *arguments]
+            # The cluster's own folder is closed to others.
+            public = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="slurmrestd-", dir="/tmp")))
+            env["SLURM_CONF"] = shutil.copy(self._env["SLURM_CONF"], str(public))
+            for path in (public, *public.iterdir()):
+                path.chmod(0o755)
+        else:
+            # Slurm's switch for development: there is no other account that could run it.
+            security.append("disable_user_check")
+        self._restd = self._spawn("slurmrestd", *arguments, **env, SLURMRESTD_SECURITY=",".join(security))
+        self._restd.wait_until(lambda: is_listening(self._rest_port))
+
     def _await_node(self, name: str) -> None:
         self._nodes[name].wait_until(lambda: self.run("sinfo", "--local", "-hn", name, "-o%t").strip() == "idle")
 
@@ -131,18 +172,23 @@ class SlurmCluster(Throwaway):
         for index in range(_GPUS):
             (self._folder / f"gpu{index}").symlink_to(os.devnull)
         (self._folder / "gres.conf").write_text(f"Name=gpu File={self._folder}/gpu[0-{_GPUS - 1}]\n")
+        (self._folder / "jwt.key").touch(mode=0o600)
+        (self._folder / "jwt.key").write_bytes(os.urandom(32))
         # Without its own file, Slurm would load the site's plugins.
         (self._folder / "plugstack.conf").touch()
         (self._folder / "slurm.conf").write_text("\n".join(self._configuration()) + "\n")
         # Left to choose, slurmd needs cgroups mounted, and with version 2 needs systemd's help. Before
         # Slurm 24 they cannot be disabled, but the plugin for version 1 asks for nothing until it is used.
-        release = int(self.run("sbatch", "--version").split()[1].partition(".")[0])
+        self._major = release = int(self.run("sbatch", "--version").split()[1].partition(".")[0])
         plugin = "disabled" if release >= 24 else "cgroup/v1"
         (self._folder / "cgroup.conf").write_text(f"CgroupPlugin={plugin}\n" if release > 20 else "")
 
     def _plugin_setting(self) -> list[str]:
         """A release that was unpacked, not installed, is not where its plugins were built to be."""
         return [f"PluginDir={folder}" for folder in self._release.glob("plugins")] if self._release else []
+
+    def _token_settings(self) -> list[str]:
+        return ["AuthAltTypes=auth/jwt", f"AuthAltParameters=jwt_key={self._folder}/jwt.key"] if self._rest else []
 
     def _configuration(self) -> list[str]:
         host = socket.gethostname().partition(".")[0]
@@ -156,6 +202,7 @@ class SlurmCluster(Throwaway):
             f"SlurmdUser={self._user}",
             "AuthType=auth/munge",
             f"AuthInfo=socket={self._munge_socket}",
+            *self._token_settings(),
             f"StateSaveLocation={self._folder}/state",
             f"SlurmdSpoolDir={self._folder}/%n",
             f"SlurmctldPidFile={self._folder}/slurmctld.pid",

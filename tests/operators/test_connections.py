@@ -1,11 +1,13 @@
 """Connections that stop working while jobs run, under a real Airflow on a real Slurm."""
 
+import contextlib
 import re
 
 import pytest
 
-from tests.operators.scenes import MARKS, side_by_side
+from tests.operators.scenes import MARKS, Scene, side_by_side
 from tests.rigs.authority import SAID, Authority
+from tests.rigs.slurm import SlurmRig
 
 pytestmark = MARKS
 
@@ -65,3 +67,19 @@ def test_unknown_extra_is_waited_out_by_a_new_triggerer(busy_airflow, new_scene)
         scene.connect()
     kept.succeeds(a=1, b=1)
     marked.wait_until_no_jobs()
+
+
+def test_rest_token_that_expires_while_the_task_is_deferred_is_waited_for(busy_airflow, tmp_path):
+    with SlurmRig(rest=True) as slurm, contextlib.closing(Scene(busy_airflow, slurm, tmp_path)) as scene:
+        token, command = tmp_path / "token", slurm.connection()["extra"]["token_command"]
+        token.write_text(f"{command} lifespan=4")
+        scene.start(extras={"rest_url": slurm.proxy.url, "token_command": f". {token}"})
+        scene.wait_for_runs(a=1, b=1)
+        scene.wait_until_watched()
+        token.write_text("exit 3")
+        scene.wait_for_log("Its token_command exited with code 3")
+        scene.wait_for_state("deferred")
+        token.write_text(command)
+        scene.succeeds(a=1, b=1)
+        assert "eyJ" not in scene.log()
+        assert scene.faults.calls() == []

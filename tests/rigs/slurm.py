@@ -16,10 +16,13 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 from airflow_hpc_provider.testing import SlurmCluster
 from airflow_hpc_provider.testing._daemon import find_programs, is_listening, reserve_port
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.rigs.faults import Faults
+from tests.rigs.rest_proxy import RestProxy
 from tests.rigs.waiting import wait_for
 
 WRAPPED = ("sbatch", "squeue", "sacct", "scancel", "scontrol", "sinfo", "sacctmgr")
@@ -27,6 +30,7 @@ DATABASE_PROGRAMS = dict.fromkeys(["mariadbd", "mariadb-install-db"], "mariadb-s
 # Debian 12's own is installed. scripts/setup-slurm.sh unpacks the others.
 INSTALLED = "22.05"
 RELEASE = os.environ.get("HPC_SLURM", "24.11")
+NEEDS_REST = pytest.mark.skipif(RELEASE == "20.11", reason="the REST API is used from 22.05 on")
 # What sacctmgr modifies, its name, the limit, and what scontrol calls that.
 CAPS = {
     "association": ("user", None, "MaxSubmitJobs", "MaxSubmitJobs"),
@@ -48,6 +52,7 @@ class SlurmRig(SlurmCluster):
 
     release: such as "20.11"; by default the variable HPC_SLURM, or 24.11.
     accounting: also run slurmdbd and MariaDB, with association and QOS limits enforced.
+    rest: also run slurmrestd, which `connection()` then reaches through `self.proxy`; see rest_proxy.py.
     config: slurm.conf lines; each replaces ours for the same key, or adds a partition.
     files: texts to put beside slurm.conf, by name, such as job_submit.lua.
     beside: a running rig with accounting, whose database and key this one shares, as the cluster "sibling".
@@ -58,10 +63,13 @@ class SlurmRig(SlurmCluster):
     `drop_sessions()`), and `env`: the variables that reach this cluster, through the wrappers, without SSH.
     """
 
-    def __init__(self, *, release=RELEASE, accounting=False, config=(), files=None, beside=None, **sshd_options):
-        super().__init__(None if release == INSTALLED else Path(__file__).parents[2] / ".venv-slurm" / release)
+    def __init__(
+        self, *, release=RELEASE, accounting=False, rest=False, config=(), files=None, beside=None, **sshd_options
+    ):
+        folder = None if release == INSTALLED else Path(__file__).parents[2] / ".venv-slurm" / release
+        super().__init__(folder, rest=rest)
         self.release = release
-        self.accounting = accounting or beside is not None
+        self.accounting = self._has_accounting = accounting or beside is not None
         self._files = files or {}
         self._beside = beside
         if beside:
@@ -91,6 +99,13 @@ class SlurmRig(SlurmCluster):
     @property
     def env(self):
         return {"SLURM_CONF": self._env["SLURM_CONF"], "PATH": f"{self.faults.bin}:{self._env['PATH']}"}
+
+    def connection(self, **extras):
+        return super().connection(**({"rest_url": self.proxy.url} if self._rest else {}) | extras)
+
+    def token(self, *arguments):
+        """As `scontrol token` prints it."""
+        return self.run("scontrol", "token", *arguments)
 
     def logins(self):
         """SSH logins since the last `reset()`."""
@@ -163,7 +178,13 @@ class SlurmRig(SlurmCluster):
 
         wait_for(emptied, message=lambda: f"an empty queue, not {self.live_jobs()}")
         self.faults.reset()
+        if self._rest:
+            self.proxy.reset()
         self._logins_before = self._sshd.logins()
+
+    def _start_rest(self):
+        super()._start_rest()
+        self.proxy = self._stack.enter_context(RestProxy(self._rest_port))
 
     def _make_sshd(self):
         self.faults = Faults(self._folder / "faults", {name: self._bin / name for name in WRAPPED})
@@ -229,6 +250,7 @@ class SlurmRig(SlurmCluster):
     def _start_accounting(self):
         lines = [
             *self._plugin_setting(),
+            *self._token_settings(),
             "DbdHost=localhost",
             f"DbdAddr={self._address}",
             f"DbdPort={self._accounting_port}",

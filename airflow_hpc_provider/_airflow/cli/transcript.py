@@ -97,7 +97,9 @@ def _cleaned(value: object, secrets: Sequence[str]) -> object:
         value = _parsed(value)
     if isinstance(value, Mapping):
         return {
-            str(key): _HIDDEN if item and _SECRET_FIELD.search(str(key)) else _cleaned(item, secrets)
+            str(key): _HIDDEN
+            if item and (key == "environment" or _SECRET_FIELD.search(str(key)))
+            else _cleaned(item, secrets)
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):

@@ -52,6 +52,7 @@ class Http:
     :param secrets: texts that are taken out of every message. More can be added later.
     :param tls: builds the TLS context. It is called in a thread, at the first request after each ``close``.
     :param denials: the statuses that mean that the credentials were rejected, and ``remedy`` what to do then.
+    :param longest: the most bytes in a reply that is not streamed.
     """
 
     def __init__(
@@ -63,7 +64,9 @@ class Http:
         tls: Callable[[], ssl.SSLContext] = httpx.create_ssl_context,
         denials: Collection[int] = (401,),
         remedy: str = "Check the connection's credentials.",
+        longest: int = _MAX_REPLY,
     ) -> None:
+        self._longest = longest
         self._options: dict[str, Any] = {"timeout": timeout, "headers": headers}
         self.secrets = {secret for secret in secrets if secret}
         self._tls, self._denials, self._remedy = tls, denials, remedy
@@ -85,6 +88,7 @@ class Http:
         once: bool = False,
         body: Callable[[], AsyncIterable[bytes]] | None = None,
         sink: Sink | None = None,
+        explains: Callable[[HttpReply], bool] = lambda _: False,
         **options: Any,
     ) -> HttpReply:
         """Send a request, with httpx's ``options``, and stream a successful reply to ``sink`` if there is one.
@@ -92,13 +96,14 @@ class Http:
         A rate limit is waited for briefly. A denial is ``AccessDenied``; no reply, a cut one, a 408 or a 5xx is
         ``ClusterUnreachable``; any other status is returned. With ``once``, for a request that must not be
         repeated, ``ClusterUnreachable`` means that it had no effect, and all doubt is ``OutcomeUnknown``.
+        A 5xx is returned too if the reply ``explains`` it.
         """
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(_RateLimited), wait=_as_asked, stop=stop_after_attempt(3), reraise=True
         )
         sent = {"method": method, "url": url, "params": options.get("params"), "json": options.get("json")}
         with exchange("http", sent) as noted:
-            reply: HttpReply = await retrying(self._exchange, method, url, once, body, sink, options)
+            reply: HttpReply = await retrying(self._exchange, method, url, once, body, sink, explains, options)
             noted.received = reply
         return reply
 
@@ -121,6 +126,7 @@ class Http:
         once: bool,
         body: Callable[[], AsyncIterable[bytes]] | None,
         sink: Sink | None,
+        explains: Callable[[HttpReply], bool],
         options: Mapping[str, Any],
     ) -> HttpReply:
         try:
@@ -138,8 +144,8 @@ class Http:
                         await sink(chunk)
                         continue
                     received += chunk
-                    if len(received) > _MAX_REPLY:
-                        raise unclear(f"{host} sent a reply of more than {_MAX_REPLY} bytes.")
+                    if len(received) > self._longest:
+                        raise unclear(f"{host} sent a reply of more than {self._longest} bytes.")
         except _NEVER_SENT as error:
             raise self._not_connected(host, error) from None
         except (httpx.HTTPError, ssl.SSLError) as error:
@@ -158,9 +164,10 @@ class Http:
             if (pause := response.headers.get("Retry-After", "")).isdecimal():
                 limited.pause = min(int(pause), _LONGEST_PAUSE)
             raise limited
-        if response.is_server_error or status == httpx.codes.REQUEST_TIMEOUT:
+        reply = HttpReply(status, bytes(received))
+        if (response.is_server_error and not explains(reply)) or status == httpx.codes.REQUEST_TIMEOUT:
             raise unclear(f"{host} failed with HTTP {status}: {self.quoted(bytes(received))}")
-        return HttpReply(status, bytes(received))
+        return reply
 
     def _not_connected(self, host: str, error: Exception) -> ClusterUnreachable:
         if _REFUSED_CERTIFICATE.search(str(error)):

@@ -22,14 +22,19 @@ async def diagnose(node: LoginNode) -> AsyncIterator[Finding]:
     try:
         yield await _login(node)
         step = "scheduler"
-        scheduler = await _scheduler(node)
-        yield scheduler
-        for check in node.dialect.site.checks() if scheduler.status != "failed" else ():
-            yield await node.ask(check)
+        async for finding in node.checks() or _commands(node):
+            yield finding
         step = "work folder"
         yield await try_work_folder(node.transport, node.settings.work_dir)
     except HpcError as error:
         yield Finding.of_error(step, error)
+
+
+async def _commands(node: LoginNode) -> AsyncIterator[Finding]:
+    scheduler = await _scheduler(node)
+    yield scheduler
+    for check in node.dialect.site.checks() if scheduler.status != "failed" else ():
+        yield await node.ask(check)
 
 
 async def _login(node: LoginNode) -> Finding:

@@ -33,6 +33,8 @@ class Dialect(ABC):
     logged: ClassVar[Mapping[str, str]] = {}
     element_id: ClassVar[str] = "{id}_{element}"
     array_limit: ClassVar[str] = "limit on arrays"
+    #: ``arrays`` gives the site's own limit, and no guess.
+    knows_array_limit: ClassVar[bool] = True
     #: Files of ``remote`` that its commands need, beside the wrapper.
     tools: ClassVar[tuple[str, ...]] = ()
     #: What a submission can wait for: a ``job`` that is no array, one ``element`` of an array, and ``each`` element's

@@ -15,9 +15,17 @@ from airflow_hpc_provider._core.transports.shell import quote, quote_path
 
 UNWRITABLE = "unwritable"
 
+# hpc_claim TOKEN_DIR ID [array] offers the token to a job, and sets $owner to whoever has it then.
+CLAIM = """
+hpc_claim() {
+    owner=$2
+    if ln -sn "$2" "$1/owner" 2>/dev/null; then [ "$3" != array ] || : 2>/dev/null >"$1/owner-$2"
+    elif [ -L "$1/owner" ]; then owner=$(readlink "$1/owner")
+    fi
+}"""
 # hpc_send TOKEN_DIR PLAN LAUNCHER START_DIR COMMAND [array] prints a marker, the exit code, the owner and the reply.
 # It claims the token itself, so that a twin which starts first cannot take it from the job that we report.
-SEND = f"""
+SEND = f"""{CLAIM}
 hpc_put() {{
     local made=0
     set -C; printf '%s' "$2" 2>/dev/null >"$1" && made=1; set +C
@@ -27,16 +35,15 @@ hpc_write() {{
     {{ [ -d "$1/ends" ] || mkdir -p "$1/ends"; }} && hpc_put "$1/plan" "$2" && hpc_put "$1/launch.sh" "$3"
 }}
 hpc_send() {{
-    local code=0 reply= owner= ours=0
+    local code=0 reply= owner=
     if [ -L "$1/owner" ]; then :
     elif hpc_write "$@" 2>/dev/null || reply=$(hpc_write "$@" 2>&1); then
         reply=$(exec 2>&1 </dev/null; cd ~; {{ [ -d "$4" ] || mkdir -p -- "$4"; }} && CDPATH= cd -- "$4" && eval "$5")
         code=$?
-        [[ $reply =~ $hpc_accepted ]] && owner=${{BASH_REMATCH[1]}} && ln -sn "$owner" "$1/owner" 2>/dev/null && ours=1
-        [ $ours$6 != 1array ] || : 2>/dev/null >"$1/owner-$owner"
+        [[ $reply =~ $hpc_accepted ]] && hpc_claim "$1" "${{BASH_REMATCH[1]}}" "$6"
     else code={UNWRITABLE}
     fi
-    [ $ours = 1 ] || [ ! -L "$1/owner" ] || owner=$(readlink "$1/owner")
+    [ -n "$owner" ] || [ ! -L "$1/owner" ] || owner=$(readlink "$1/owner")
     printf '%s %s %s\\n%s\\n' "$hpc_marker" "$code" "$owner" "${{reply:0:4000}}"
     [ -n "$owner" ]
 }}
@@ -44,7 +51,8 @@ trap '' HUP PIPE
 """
 
 
-def send(dialect: Dialect, stage: StageRef, batch: Batch, grace: float) -> str:
+def send(dialect: Dialect, stage: StageRef, batch: Batch, grace: float, *, instead: str | None = None) -> str:
+    """With ``instead``, all is made ready, and that runs in place of the submit command."""
     submission, submit = batch.submission, submit_of(dialect, stage, batch)
     with BatchNotes.editing(submission) as notes:
         notes.name, notes.walltime = submit.name, submit.walltime
@@ -53,7 +61,7 @@ def send(dialect: Dialect, stage: StageRef, batch: Batch, grace: float) -> str:
         quote(contents.plan(submission.slots, submission, stage.timeout, grace, as_script=bool(_script(batch)))),
         quote(launcher_of(dialect, stage, batch, submit)),
         quote_path(start_folder(stage, batch)),
-        quote(_make_folders(submit.logs) + submit.command),
+        quote(_make_folders(submit.logs) + (instead or submit.command)),
         "array" if len(batch.jobs) > 1 else "",
     ]
     return f"hpc_send {' '.join(words)}"

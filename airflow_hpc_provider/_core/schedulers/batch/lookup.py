@@ -1,6 +1,5 @@
 """Finds anybody's jobs on a command-line scheduler: one query of the queue, and one of the history for the rest."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -30,9 +29,7 @@ class BatchLookup(Lookup):
         return {text: _parts(past[job] | queued[job], element) for text, (job, element) in wanted.items()}
 
     async def _ask(self, jobs: Collection[str], *, past: bool) -> defaultdict[str, _Parts]:
-        query = self._dialect.by_id(sorted(jobs), past=past) if jobs else None
-        rows = await asyncio.to_thread(query.read, await self._node.run(query.command)) if query else None
-        return _by_job(rows or [])
+        return _by_job(await self._node.by_id(sorted(jobs), past=past) if jobs else [])
 
 
 def _parts(known: _Parts, element: int | None) -> list[Observation]:

@@ -1,13 +1,10 @@
 """Looks at all stages on a cluster with one queue query, and reads files only for jobs that have ended."""
 
-import asyncio
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from airflow_hpc_provider._core.model.observations import Look
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
@@ -35,7 +32,6 @@ _TIDY = r"""{
         xargs -0 sh -c 'find "$@" -prune -type f -size 0c -exec rm -f {} +' sh
 } 2>/dev/null"""
 
-_Result = TypeVar("_Result")
 _Rows = dict[str, list[Row]]
 
 
@@ -60,8 +56,6 @@ class Poller:
         self._node = node
         self._dialect = node.dialect
         self._no_history_until = 0.0
-        # Not the loop's own pool, where a poll would queue behind every task's calls to Airflow.
-        self._thread = ThreadPoolExecutor(1, "airflow-hpc-poller")
 
     async def poll(self, stages: Sequence[StageRef]) -> list[Look]:
         tickets = [[Ticket.of(stage, sub) for sub in stage.watched()] for stage in stages]
@@ -71,7 +65,7 @@ class Poller:
             trouble or next(filter(None, (unanswered.get(ticket.submission.token) for ticket in group)), None) or {}
             for trouble, group in zip(troubles, tickets, strict=True)
         ]
-        endings = await self._aside(lambda: list(_sort(tickets, rows, looks)))
+        endings = await self._node.aside(lambda: list(_sort(tickets, rows, looks)))
         await self._settle(endings, looks)
         # A twin would exit as soon as it started, but until then it holds a place in the queue.
         twins = {
@@ -80,13 +74,11 @@ class Poller:
             for row in rows.get(ticket.submission.token, ())
             if row.id != ticket.id and row.observation.state == "queued"
         }
-        if stuck := stuck_jobs.removal(self._dialect, everything, rows):
-            with contextlib.suppress(ClusterUnreachable):
-                await self._node.run(stuck)
-        if twins:
+        marks, stuck = stuck_jobs.removal(everything, rows)
+        if stuck or twins:
             # What was seen still holds, and the next poll finds them again.
             with contextlib.suppress(ClusterUnreachable):
-                await self._node.run(self._dialect.cancel(list(twins.values())))
+                await self._node.cancel(marks, [*stuck, *twins.values()])
         return looks
 
     async def history(self, tickets: Sequence[Ticket]) -> dict[str, dict[int, Row]]:
@@ -94,38 +86,31 @@ class Poller:
         rows: list[Row] = []
         for group in by_cluster(tickets).values():
             for start in range(0, len(group), _IDS_IN_ONE_QUERY):
-                query = self._dialect.history(group[start : start + _IDS_IN_ONE_QUERY])
-                if query and time.time() >= self._no_history_until:
-                    found = await self._aside(query.read, await self._node.run(query.command))
+                if time.time() >= self._no_history_until:
+                    found = await self._node.history(group[start : start + _IDS_IN_ONE_QUERY])
                     self._no_history_until = time.time() + _WITHOUT_HISTORY if found is None else 0
                     rows += found or []
-        past = await self._aside(by_token, rows) if rows else {}
+        past = await self._node.aside(by_token, rows) if rows else {}
         return {ticket.submission.token: by_element(ticket, past) for ticket in tickets}
-
-    async def _aside(self, work: Callable[..., _Result], *arguments: object) -> _Result:
-        """For what takes time in proportion to the number of jobs."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
     async def _read_queues(
         self, stages: Sequence[StageRef], clusters: dict[str, list[Ticket]]
     ) -> tuple[list[HpcError | None], _Rows, dict[str, HpcError]]:
         """Each stage's trouble with its folder, the rows by token, and by token the outage of a single cluster."""
-        queries = {name: self._dialect.queue(tickets) for name, tickets in clusters.items()}
-        first = await self._node.run(self._node.folder.check(stages) + next(iter(queries.values())).command)
+        first, first_rows = await self._node.poll_queue(self._node.folder.check(stages), next(iter(clusters.values())))
         troubles = self._node.folder.troubles(stages, first)
         rows: list[Row] = []
         errors: dict[str, HpcError] = {}
-        for at, (name, query) in enumerate(queries.items()):
+        for at, (name, tickets) in enumerate(clusters.items()):
             try:
-                reply = await self._node.run(query.command) if at else replace(first, out=first.out.partition(b"\n")[2])
-                found = await self._aside(query.read, reply)
+                found = await (self._node.list_queue(tickets) if at else first_rows())
                 rows += [replace(row, cluster=name) for row in found] if name else found
             except ClusterUnreachable as error:
                 errors[name] = error
         if len(errors) == len(clusters):
             raise errors[min(errors)]
         unanswered = {ticket.submission.token: error for name, error in errors.items() for ticket in clusters[name]}
-        return troubles, await self._aside(by_token, rows), unanswered
+        return troubles, await self._node.aside(by_token, rows), unanswered
 
     async def _settle(self, endings: list[_Ending], looks: list[Look]) -> None:
         """The records are read after the queue, so that a job which has left it has written its own.
@@ -149,7 +134,7 @@ class Poller:
                 for each in endings[start:]:
                     looks[each.stage] = error
                 return
-            await self._aside(self._judge, some, found, looks)
+            await self._node.aside(self._judge, some, found, looks)
 
     def _judge(self, endings: list[_Ending], found: dict[str, bytes], looks: list[Look]) -> None:
         written = records.parse_all(found)

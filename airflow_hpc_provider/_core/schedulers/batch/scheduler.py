@@ -33,8 +33,8 @@ class BatchScheduler(Scheduler):
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
-        self._dialect = self.dialect_class(endpoint)
-        self._node = LoginNode(endpoint, self._dialect, self.site.grace_period)
+        self._node = self._node_for(endpoint)
+        self._dialect = self._node.dialect
         self._submitter = Submitter(self._node, self.site)
         self._poller = Poller(self._node)
         self.lookup, self.transport = BatchLookup(self._node), self._node.transport
@@ -42,11 +42,18 @@ class BatchScheduler(Scheduler):
         self.throttles = self.dialect_class.throttle is not Dialect.throttle
         self.dependencies, self.on_each_node = self._dialect.dependencies, self._dialect.on_each_node
 
+    def _node_for(self, endpoint: Endpoint) -> LoginNode:
+        return LoginNode(endpoint, self.dialect_class(endpoint), self.site.grace_period)
+
+    def credentials_stamp(self) -> object:
+        return self._node.credentials_stamp()
+
     def admit(self, job: FrozenJob) -> None:
         self._dialect.admit(job)
 
     async def prepare(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
         node, dialect = self._node, self._dialect
+        await node.ready(jobs)
         # With one queue, the first submission is refused. With several, the others' jobs would run for nothing.
         if len({job.request.queue for job in jobs}) > 1 and (advice := await node.queue_advice(jobs)):
             raise InvalidStage(f"{self.title} cannot take the stage. {advice}")
@@ -84,17 +91,17 @@ class BatchScheduler(Scheduler):
             marked = submission.cancelling & submission.live
             words = "all" if marked == submission.live else " ".join(str(elements[slot]) for slot in marked)
             marks += f"printf '%s\\n' {words} 2>/dev/null >>{quote(f'{ticket.folder}/{layout.CANCELLED}')}\n"
-        await self._node.run(marks + (self._dialect.cancel(targets) if targets else ""))
+        await self._node.cancel(marks, targets)
 
     async def throttle(self, changes: Sequence[tuple[StageRef, SubmissionRef, int | None]]) -> Sequence[str | None]:
-        commands = (self._dialect.throttle(placed(stage, sub), limit) for stage, sub, limit in changes)
-        reply = await self._node.run("".join(f"{{ {each}; }} 2>&1; printf '\\0%s\\0' $?\n" for each in commands))
-        fields, refusals = reply.text.split("\0"), []
-        for said, code in zip(fields[::2], fields[1::2], strict=False):
-            refusal = f"{self.title} did not release the next jobs: {' '.join(said.split())[-300:].rstrip('.')}."
-            if code != "0" and meaning_of(said, self._dialect.refusals) is Refusal.UNCLEAR:
+        refusals: list[str | None] = []
+        for said in await self._node.throttle([(placed(stage, sub), limit) for stage, sub, limit in changes]):
+            refusal = (
+                f"{self.title} did not release the next jobs: {' '.join((said or '').split())[-300:].rstrip('.')}."
+            )
+            if said is not None and meaning_of(said, self._dialect.refusals) is Refusal.UNCLEAR:
                 raise ClusterUnreachable(refusal)
-            refusals.append(None if code == "0" else refusal)
+            refusals.append(None if said is None else refusal)
         return refusals
 
     async def add_usage(self, stage: StageRef, attempts: Sequence[Attempt], files: Mapping[int, JobFiles]) -> None:
@@ -127,13 +134,7 @@ class BatchScheduler(Scheduler):
         return await census(self._node, stages)
 
     async def identify(self) -> str:
-        reply = await self._node.run(self._dialect.version())
-        if reply.code:
-            raise InvalidStage(
-                f"Logged in, but {self.title} does not answer: {reply.complaint}. If its commands are not on "
-                "the PATH, set login_setup or commands in the connection."
-            )
-        return f"{self.title}: {reply.text.strip().partition(chr(10))[0]}"
+        return f"{self.title}: {await self._node.identify()}"
 
     async def close(self) -> None:
-        await self._node.transport.close()
+        await self._node.close()

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider._core.model.outcomes import REASONS
-from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
 from airflow_hpc_provider._core.schedulers.batch.login_node import by_element
 from airflow_hpc_provider._core.schedulers.batch.terms import Row, Target, Ticket
 from airflow_hpc_provider._core.transports.shell import quote
@@ -20,8 +19,8 @@ _LINE = re.compile(rf"{_LEAD} ({'|'.join(REASONS)}): (.*)")
 _LONGEST_NOTE = 600
 
 
-def removal(dialect: Dialect, tickets: Sequence[Ticket], rows: Mapping[str, list[Row]]) -> str:
-    """The script that removes them; empty if there are none."""
+def removal(tickets: Sequence[Ticket], rows: Mapping[str, list[Row]]) -> tuple[str, list[Target]]:
+    """The script that writes their reasons, and the jobs to cancel after it."""
     lines, targets = [], []
     for ticket in tickets:
         if not any(row.stuck for row in rows.get(ticket.submission.token, ())):
@@ -33,7 +32,7 @@ def removal(dialect: Dialect, tickets: Sequence[Ticket], rows: Mapping[str, list
             lines.append(f"printf '%s\\n' {line} 2>/dev/null >>{quote(f'{ticket.folder}/{element}.log')}\n")
         if stuck:
             targets.append(Target(ticket, ticket.id, sorted(stuck) if ticket.is_array else None))
-    return "".join(lines) + dialect.cancel(targets) if targets else ""
+    return "".join(lines), targets
 
 
 def ending(log: str) -> Observation | None:

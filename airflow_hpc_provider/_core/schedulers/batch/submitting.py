@@ -2,22 +2,20 @@
 
 import math
 import re
-import secrets
 from collections.abc import Sequence
 
 from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full, NotSent, Rejected, Unknown
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.site import Site
 from airflow_hpc_provider._core.schedulers.base import Batch
-from airflow_hpc_provider._core.schedulers.batch.launching import SEND, UNWRITABLE, make_all_folders, parents_of, send
+from airflow_hpc_provider._core.schedulers.batch.launching import UNWRITABLE, parents_of
 from airflow_hpc_provider._core.schedulers.batch.login_node import LoginNode, by_cluster, by_token
 from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Ticket
 from airflow_hpc_provider._core.schedulers.refusals import Refusal, meaning_of
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.layout import root_of
 from airflow_hpc_provider._core.staging.shared_folder import VOID
-from airflow_hpc_provider._core.transports.shell import quote
-from airflow_hpc_provider.exceptions import HpcError, InvalidStage, OutcomeUnknown
+from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 
 _NOT_FOUND = 127
 
@@ -68,27 +66,14 @@ class Submitter:
         )
 
     async def _send(self, stage: StageRef, batches: Sequence[Batch], *, again: bool = False) -> dict[str, Answer]:
-        """All in one round trip, up to the first that is not accepted."""
-        marker, accepted = secrets.token_hex(8), self._dialect.accepted
-        sends = make_all_folders(batches) + " &&\n".join(
-            send(self._dialect, stage, batch, self._site.grace_period) for batch in batches
-        )
-        script = (
-            f"{await self._node.login.script()}hpc_marker={marker} hpc_accepted={quote(accepted)}{SEND}{sends}\nexit 0"
-        )
-        reply = await self._node.folder.run_in(stage, script)
         answers: dict[str, Answer] = {}
-        for batch, piece in zip(batches, reply.text.split(f"{marker} ")[1:], strict=False):
-            head, _, text = piece.partition("\n")
-            code, _, owner = head.partition(" ")
-            if named := re.search(rf"{accepted} on cluster (\S+)", text):
+        for batch, (code, owner, text) in zip(batches, await self._node.send(stage, batches), strict=False):
+            if named := re.search(rf"{self._dialect.accepted} on cluster (\S+)", text):
                 with BatchNotes.editing(batch.submission) as notes:
                     notes.clusters = [named[2]]
             # A refusal whose own reply was lost has left the token void, so the jobs need a new one.
             known = NotSent() if owner == VOID else Accepted(owner)
             answers[batch.submission.token] = known if owner else await self._failure(stage, batch, code, text, again)
-        if reply.code or not answers:
-            raise OutcomeUnknown(f"The submit script for {self._node.title} failed: {reply.complaint}")
         return answers
 
     async def _failure(self, stage: StageRef, batch: Batch, code: str, text: str, again: bool) -> Answer:
@@ -128,7 +113,8 @@ class Submitter:
             return "Put it on the PATH with the connection's login_setup, or give its path in commands."
         if meaning is Refusal.ARRAY_SIZE:
             limit = await self._node.ask(self._dialect.arrays())
-            return f"Keep the script's array within the site's {self._dialect.array_limit}: indexes up to {limit}."
+            indexes = f": indexes up to {limit}" if self._dialect.knows_array_limit else ""
+            return f"Keep the script's array within the site's {self._dialect.array_limit}{indexes}."
         if len(batch.jobs) > 1 and "array" in said.lower():
             return "If the site forbids arrays, set arrays to false in the connection."
         return await self._node.queue_advice(batch.jobs[:1])

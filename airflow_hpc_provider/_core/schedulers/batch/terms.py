@@ -124,6 +124,18 @@ class Submit(NamedTuple):
     logs: Sequence[str] = ()
     name: str | None = None
     walltime: int | None = None
+    #: The command's options, where they can also be sent another way.
+    words: Sequence[str] = ()
+
+
+class Sent(NamedTuple):
+    """What came of one submission."""
+
+    #: The submit command's exit code.
+    code: str
+    #: The job that has the token, if any has.
+    owner: str
+    text: str
 
 
 class Target(NamedTuple):

@@ -11,7 +11,6 @@ from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.model.slots import format_ranges
 from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
 from airflow_hpc_provider._core.schedulers.batch.directives import as_text
-from airflow_hpc_provider._core.schedulers.batch.scheduler import BatchScheduler
 from airflow_hpc_provider._core.schedulers.batch.settings import SlurmSettings
 from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Launch, Query, Row, Submit, Target, Ticket
 from airflow_hpc_provider._core.schedulers.refusals import Refusal, RefusalTable
@@ -23,7 +22,11 @@ from airflow_hpc_provider._core.transports.base import Reply
 from airflow_hpc_provider._core.transports.shell import join, quote
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 
-_DEFAULT_ARRAY_LIMIT = 1000
+DEFAULT_ARRAY_LIMIT = 1000
+#: Asking for GPUs in ``resources`` outranks these too.
+GPU_VARIABLES = ("SBATCH_GRES", "SBATCH_GPUS", "SBATCH_GPUS_PER_NODE")
+#: Slurm complains of elements that have ended, having changed all the others.
+HARMLESS = re.compile("already finished|already completing|no longer pending|Invalid job id")
 _STOPPED = r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ DUE TO"
 
 
@@ -99,7 +102,7 @@ class SlurmDialect(Dialect):
             *(f"aftercorr:{each}" for each in launch.after_each),
         ]:
             words += [f"--dependency={','.join(waits)}", "--kill-on-invalid-dep=yes"]
-        gpus = "" if launch.request.gpus is None else "unset SBATCH_GRES SBATCH_GPUS SBATCH_GPUS_PER_NODE; "
+        gpus = "" if launch.request.gpus is None else f"unset {join(GPU_VARIABLES)}; "
         clusters = ",".join(BatchNotes.of(ticket.submission).clusters)
         words = [word for word in words if not word.startswith("--clusters=")]
         return Submit(
@@ -110,6 +113,7 @@ class SlurmDialect(Dialect):
                 for key in ("output", "error")
             ],
             name=name if launch.job else None,
+            words=words,
         )
 
     def queue(self, tickets: Sequence[Ticket]) -> Query[list[Row]]:
@@ -148,22 +152,19 @@ class SlurmDialect(Dialect):
         return Query(squeue, lambda reply: [] if "Invalid job id specified" in reply.err else replies.queue_rows(reply))
 
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:
-        steps = []
-        if throttle == 0:
-            steps.append(["uhold", ticket.id])
-        elif ticket.is_array:
-            steps.append(["update", f"JobId={ticket.id}", f"ArrayTaskThrottle={throttle or 0}"])
-        if throttle != 0 and ticket.submission.throttle == 0:
-            steps.append(["release", ticket.id])
-        # scontrol complains of elements that have ended, having changed all the others.
-        harmless = "grep -qE 'already finished|no longer pending|Invalid job id' <<<\"$said\""
+        update = ["update", f"JobId={ticket.id}", f"ArrayTaskThrottle={throttle or 0}"]
+        steps = (update if step == "update" else [step, ticket.id] for step in throttle_steps(ticket, throttle))
+        harmless = f'grep -qE {quote(HARMLESS.pattern)} <<<"$said"'
         scontrol = self._run("scontrol", ticket.cluster)
         commands = (f'{{ said=$({scontrol} {join(step)} 2>&1) || {harmless} || ! echo "$said"; }}' for step in steps)
         return " && ".join(commands) or ":"
 
 
-class SlurmScheduler(BatchScheduler):
-    dialect_class = SlurmDialect
+def throttle_steps(ticket: Ticket, throttle: int | None) -> list[str]:
+    """By scontrol's words for them."""
+    if throttle == 0:
+        return ["uhold"]
+    return ["update"] * ticket.is_array + ["release"] * (ticket.submission.throttle == 0)
 
 
 def _array_limit(reply: Reply) -> int:
@@ -172,4 +173,4 @@ def _array_limit(reply: Reply) -> int:
         raise ClusterUnreachable(f"Slurm's controller does not answer: {reply.complaint}")
     # MaxArraySize bounds the highest index, and ours begin at 1.
     others = map(int, re.findall(r"max_array_tasks=(\d+)", reply.text))
-    return max(min([int(size[1]) - 1 if size else _DEFAULT_ARRAY_LIMIT, *others]), 1)
+    return max(min([int(size[1]) - 1 if size else DEFAULT_ARRAY_LIMIT, *others]), 1)

@@ -78,7 +78,7 @@ def queue_rows(reply: Reply) -> list[Row]:
     # Without the header, garbage would look like an empty queue.
     if not any(line.startswith("ARRAY_JOB_ID|") for line in lines) or "Invalid job format" in reply.err:
         raise UnreadableReply(f"squeue printed no table that can be read: {reply.complaint!r}")
-    rows, revoked = [], []
+    rows = []
     for line in lines:
         if match := _ROW.match(line):
             job, leader, tasks, state, status, signal, restarts, start, end, reason, label = match.groups()
@@ -87,20 +87,35 @@ def queue_rows(reply: Reply) -> list[Row]:
             row = Row(
                 id=leader if leader.isdecimal() and int(leader) else job,
                 label=label,
-                observation=_observation(state, reason, start, end),
-                elements=_elements(tasks),
-                code=128 + (wait & 127) if wait & 127 else wait >> 8,
+                observation=observation(state, reason, start, end),
+                elements=elements(tasks),
+                code=exit_code(wait),
                 restarts=int(restarts),
             )
-            if state != "REVOKED":
-                rows.append(row)
-            elif start != end or not end.isdecimal():
-                # A federation's home cluster keeps this copy. Its times become equal when the job has ended.
-                revoked.append(replace(row, observation=_ON_A_SIBLING))
+            rows.append((row, state == "REVOKED", start == end and end.isdecimal()))
         elif re.search(r"hpc-[0-9a-f]{16}|/launch\.sh", line):
             raise UnreadableReply(f"squeue printed a row that cannot be read: {line[:300]!r}")
-    shown = {row.id for row in rows} if revoked else ()
-    return rows + [row for row in revoked if row.id not in shown]
+    return without_copies(rows)
+
+
+def without_copies(rows: Sequence[tuple[Row, bool, bool]]) -> list[Row]:
+    """Each row comes with whether it is revoked, and whether its start is its end.
+
+    A federation's home cluster keeps a revoked copy of a job. Its times become equal when the job has ended.
+    """
+    real = [row for row, revoked, _ in rows if not revoked]
+    copies = [replace(row, observation=_ON_A_SIBLING) for row, revoked, ended in rows if revoked and not ended]
+    shown = {row.id for row in real} if copies else ()
+    return real + [row for row in copies if row.id not in shown]
+
+
+def exit_code(wait_status: int) -> int:
+    return 128 + (wait_status & 127) if wait_status & 127 else wait_status >> 8
+
+
+def labels_by_name(tickets: Sequence[Ticket]) -> dict[tuple[str, str | None], str]:
+    """Where the history does not show what was submitted, as before 21.08, a script is known by its id and name."""
+    return {(ticket.id, BatchNotes.of(ticket.submission).name): ticket.submission.label for ticket in tickets}
 
 
 def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
@@ -109,8 +124,7 @@ def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
         return None
     if reply.code or not any(line.startswith("JobID|") for line in lines):
         raise (ClusterUnreachable if reply.code else UnreadableReply)(f"sacct failed: {reply.complaint}")
-    # Before 21.08 sacct does not show what was submitted, so a script is known by its id and its own name.
-    labels = {(ticket.id, BatchNotes.of(ticket.submission).name): ticket.submission.label for ticket in tickets}
+    labels = labels_by_name(tickets)
     rows: list[Row] = []
     for match in filter(None, map(_PAST.match, lines)):
         job, tasks, step, state, code, signal, start, end, cpu, memory, cores, name = match.groups()
@@ -120,8 +134,8 @@ def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
                 Row(
                     id=job,
                     label=labels.get((job, name), name),
-                    observation=_observation(state, "", start, end),
-                    elements=_elements(tasks or ""),
+                    observation=observation(state, "", start, end),
+                    elements=elements(tasks or ""),
                     code=128 + int(signal) if int(signal) else int(code),
                     cores=int(cores) if cores.isdecimal() else None,
                     cpu_seconds=(seconds(whole) or 0) + (float(f"0.{fraction}") if fraction.isdecimal() else 0),
@@ -134,7 +148,7 @@ def history_rows(reply: Reply, tickets: Sequence[Ticket]) -> list[Row] | None:
     return rows
 
 
-def _elements(text: str) -> list[int] | None:
+def elements(text: str) -> list[int] | None:
     ranges = text.partition("%")[0]
     if not ranges[:1].isdecimal():
         return None
@@ -143,7 +157,7 @@ def _elements(text: str) -> list[int] | None:
     return parse_ranges(ranges)
 
 
-def _observation(word: str, reason: str, start: str, end: str) -> Observation:
+def observation(word: str, reason: str, start: str, end: str) -> Observation:
     state, note = _STATES.get(word), None
     if state is None:
         return unknown_state(word)

@@ -46,7 +46,7 @@ class SlurmSite(SiteQuestions):
         array = re.match(r"\d{1,7}(?:[,:-]\d{1,7})*", options.settings(job.header, job.request).get("array", ""))
         return max(len(set(parse_ranges(array[0]))), 1) if array else 1
 
-    def caps(self, ticket: Ticket, refusal: str) -> Query[list[Cap]]:
+    def caps(self, ticket: Ticket, refusal: str) -> Query[list[Cap]] | None:
         command = f"id -un; {self._commands.run('scontrol', ticket.cluster)} {_SHOW_CAPS}"
         return Query(command, lambda reply: _read_caps(reply.text, refusal))
 
