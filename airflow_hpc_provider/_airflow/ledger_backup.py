@@ -65,7 +65,7 @@ class BackedUpStore(TaskStore):
         if ledger is None and (text := read(_name(task))):
             ledger = parsed(text)
             self._backed_up = _live(ledger)
-            # The copy lacks what has ended since it was written, so nothing can be reused by it.
+            # A clear has asked for a fresh start, which a large stage's manifest in its folder would prevent.
             ledger.large = False
         # The manifest of a large stage is in the stage folder.
         if ledger and ledger.revision and not ledger.large and self.read(manifest_key(ledger.revision)) is None:

@@ -365,6 +365,8 @@ def test_outage_beyond_the_limit_fails_names_the_jobs_and_the_next_try_cleans_up
 def test_rejected_key_is_tried_once_and_a_mended_connection_takes_effect(scene):
     sshd = scene.own_sshd()
     running(scene, extras={"key_file": str(shutil.copy(sshd.key_file, scene.folder))})
+    # A trigger that is rejected at its first look would ask a worker to try.
+    scene.wait_for_looks(2)
     shutil.copy(scene.slurm.sshd.folder / "user_key.pub", sshd.folder / "user_key.pub")
     before = scene.link.connections
     scene.link.cut()
@@ -452,14 +454,13 @@ def test_error_that_is_not_the_clusters_cancels_the_live_jobs(scene):
 
 
 @side_by_side
-def test_try_after_a_deleted_ledger_cancels_the_old_jobs_first(scene):
+def test_try_after_a_deleted_ledger_finds_the_live_jobs(scene):
     scene.start(deferrable=False, retries=1, code="retry_delay=timedelta(seconds=10)")
     scene.wait_for_runs(a=1, b=1)
     scene.airflow.kill_worker(scene.run, TASK)
     scene.wait_for_state("up_for_retry")
     scene.airflow.api("DELETE", f"{scene.run.path}/taskInstances/{TASK}/state-store/hpc.ledger")
-    scene.wait_for_runs(a=2, b=2)
-    scene.succeeds(tries=2, a=2, b=2)
+    scene.succeeds(tries=2, a=1, b=1)
 
 
 # The cluster's disk

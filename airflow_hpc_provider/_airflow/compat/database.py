@@ -19,7 +19,7 @@ from airflow.state import TaskScope, get_state_backend
 from airflow.state.metastore import MetastoreBackend
 from airflow.utils.session import create_session
 from sqlalchemy import case, null, select, text
-from sqlalchemy.exc import ProgrammingError, SQLAlchemyError
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
@@ -120,9 +120,13 @@ def identity() -> list[str]:
         url, server = session.get_bind().url, None
         if url.get_backend_name() == "sqlite":
             return [str(file := Path(url.database).resolve()), str(file.stat().st_ino)]
-        # A managed server may not tell.
-        with contextlib.suppress(ProgrammingError), session.begin_nested():
-            server = session.scalar(text(_SERVER_IDS[url.get_backend_name()]))
+        try:
+            with session.begin_nested():
+                server = session.scalar(text(_SERVER_IDS[url.get_backend_name()]))
+        except DBAPIError as error:
+            # A managed server may refuse to tell.
+            if error.connection_invalidated:
+                raise
     return list(map(str, [url.host or url.query.get("host"), url.port, url.database, server]))
 
 
