@@ -279,6 +279,14 @@ def test_ssp_gets_short_names_gives_its_log_and_finds_a_config_elsewhere(platfor
     assert re.fullmatch("a-stage-w-1-hpc-[0-9a-f]{16}", platform.submissions()[0]["job_name"])
 
 
+@on("ssp")
+def test_ssp_gives_the_verdicts_of_jobs_that_print_more_than_a_search_holds(connect):
+    jobs = [Job(command=f"seq 12000; echo 7 > $HPC_OBJECTIVES; exit {code}") for code in (0, 3)]
+    good, bad = connect(shared=False).run_stage("s", jobs, FAST).job_statuses
+    assert (good.objectives, bad.reason, bad.return_code) == (7, "exit_code", 3)
+    assert bad.stdout.endswith("12000\n")
+
+
 @pytest.mark.parametrize(("fault", "creates"), [("reset", 1), ("not_connected", 2)])
 def test_the_packages_own_retry_makes_no_second_job(platform, connect, trace, fault, creates):
     platform.arm(fault)

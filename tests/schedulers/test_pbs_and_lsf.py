@@ -170,6 +170,17 @@ def test_check_tries_the_scheduler_and_leaves_no_job(hook, cluster):
     assert "history" in findings
 
 
+@on("pbs")
+@pytest.mark.parametrize(
+    ("release", "works"), [("PBSPro_13.1.0", False), ("14.1.2", False), ("18.1.1", True), ("2021.1.3", True)]
+)
+def test_a_pbs_that_would_list_a_table_is_sent_nothing(hook, cluster, release, works):
+    cluster.release = release
+    result = hook.run_stage("s", [Job(command="true")], FAST)
+    assert (result.success, bool(cluster.jobs)) == (works, works)
+    assert works or "18.1 or later" in result.error_message
+
+
 @on("pbs", "torque")
 def test_the_wrong_kind_of_pbs_is_named_and_sent_nothing(kind, site, cluster, make_hook):
     hook = make_hook(PbsHook, site.connection(**QUICK, torque=kind != "torque"))

@@ -33,7 +33,7 @@ class PbsStandIn(CommandStandIn):
 
     def __init__(self, *, torque=False, history=True, **options):
         super().__init__(**options)
-        self.torque, self.history = torque, history
+        self.torque, self.history, self.release = torque, history, "23.06.06"
         self.queues, self.max_array_size, self.knows_throttles = ["workq", "gpu"], 10000, True
 
     def qsub(self, call):
@@ -77,7 +77,7 @@ class PbsStandIn(CommandStandIn):
 
     def qstat(self, call):
         if call["args"] == ["--version"]:
-            return ("", "Version: 6.1.3\nCommit: 0\n", 0) if self.torque else "pbs_version = 23.06.06\n"
+            return ("", "Version: 6.1.3\nCommit: 0\n", 0) if self.torque else f"pbs_version = {self.release}\n"
         pairs, ids = _parse(call, "BfQtu:" if self.torque else "BfQtu:wx")
         options = dict(pairs)
         if "-B" in options:
@@ -85,7 +85,7 @@ class PbsStandIn(CommandStandIn):
                 ("keep_completed", "max_job_array_size") if self.torque else ("job_history_enable", "max_array_size")
             )
             kept = {names[0]: "300" if self.torque else "True"} if self.history else {}
-            server = {"default_queue": "workq", **kept, names[1]: self.max_array_size, "pbs_version": "23.06.06"}
+            server = {"default_queue": "workq", **kept, names[1]: self.max_array_size, "pbs_version": self.release}
             return _record(f"Server: {SERVER}", server, True)
         if "-Q" in options:
             return "".join(_record(f"Queue: {name}", {"enabled": "True"}, True) for name in self.queues)

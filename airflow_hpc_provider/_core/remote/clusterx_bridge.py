@@ -23,6 +23,8 @@ CONFIG = "~/.config/clusterx.yaml"
 WORTH_A_LISTING = 3
 MOST_MARKED = 2 * 1024**2
 LOG_HOURS = 24
+# A search of stored logs gives no more.
+MOST_ROWS = 10000
 ANCHOR = 200
 
 
@@ -294,14 +296,16 @@ class Bridge:
         Some back ends give only a log's last lines, in which the place is found by the ``anchor`` of the last answer.
         """
         # On ssp a live log needs a worker's name, and a search of the last hours does not.
-        search = {"hours": LOG_HOURS} if "hours" in inspect.signature(self.cluster.get_log).parameters else {}
+        takes = inspect.signature(self.cluster.get_log).parameters
+        search = {"hours": LOG_HOURS} if "hours" in takes else {}
         try:
-            text = str(self.call(self.cluster.get_log, job_id, **search) or "")
+            lines = ours = str(self.call(self.cluster.get_log, job_id, **search) or "").splitlines(True)
+            if "msg" in takes and len(lines) >= MOST_ROWS:
+                ours = str(self.call(self.cluster.get_log, job_id, msg=mark, **search) or "").splitlines() or lines
         except Failed as error:
             return {"error": str(error)}
-        lines = text.splitlines(True)
         plain = "".join(line for line in lines if mark not in line).encode(errors="replace")
-        marked = [line.partition(mark)[2].strip() for line in lines if mark in line]
+        marked = [line.partition(mark)[2].strip() for line in ours if mark in line]
         packed = [line for line in marked if " " not in line]
         before, start = bytes.fromhex(anchor), min(offset, len(plain))
         if not plain[:start].endswith(before) or (offset > start and not before):

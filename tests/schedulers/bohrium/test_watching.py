@@ -213,6 +213,37 @@ def test_verdict(detail, record, state):
     assert verdict(states.evidence(detail, parcel.parse_verdict(line.encode()), submission)).state == state
 
 
+@pytest.mark.parametrize(
+    ("status", "record", "ran", "state"),
+    [
+        (2, "code=143 term=1", 595, "timeout"),
+        (-1, "code=143 term=1", 595, "timeout"),
+        (5, "code=143 term=1", 600, "timeout"),
+        (2, "code=143 term=1", 500, "cancelled"),
+        (2, "code=0 term=0", 595, "completed"),
+    ],
+)
+def test_the_jobs_own_clock_tells_a_timeout_while_spend_time_is_short(status, record, ran, state):
+    line = f"1 {record} timeout=0 missing=0 restarts=0 parts=1 run=0 objectives=-1 start=1000 end={1000 + ran}\n"
+    submission = Submission(slots={0}, attempt=1, try_number=1, submitted_at=0, handle={"minutes": 10})
+    detail = {"status": status, "spendTime": 480}
+    assert verdict(states.evidence(detail, parcel.parse_verdict(line.encode()), submission)).state == state
+
+
+@pytest.mark.parametrize("bohrium", ["newer"], indirect=True)
+def test_a_host_that_lists_logs_and_terminates_only_under_v4(bohrium, hook_with, trace):
+    bohrium.quirks = dataclasses.replace(bohrium.quirks, v1_detail=False, v1_watching=False)
+    hook = hook_with(grace_period=60)
+    stage_id = hook.submit_stage("s", [Job(command=f"echo so far; {trace.linger}")], FAST)
+    wait_for(trace.runs)
+    ledger = ledger_of(hook, stage_id)
+    request = LogRequest(ledger.submissions[0], 0, "stdout", 0, 100)
+    wait_for(lambda: ask(bohrium, lambda scheduler: scheduler.staging.read_logs([(ledger, request)]))[0])
+    assert hook.cancel_stage(stage_id)
+    assert [job.cause for job in bohrium.jobs.values()] == ["terminated"]
+    assert bohrium.calls["list"]
+
+
 def test_every_status_is_known():
     live = {status: states.while_live({"status": status}) for status in range(-1, 10)}
     assert [status for status, seen in live.items() if seen is None] == [-1, 2, 5]

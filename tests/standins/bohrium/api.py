@@ -25,10 +25,10 @@ _ROUTES = [
     ("always", "POST v1/job_group/add", "group"),
     ("always", "POST v1/(?:sandbox/)?job/create", "create"),
     ("always", "POST v1/sandbox/job/add", "add"),
-    ("always", "GET v1/(?:sandbox/)?job/list", "list"),
+    ("v1_watching", "GET v1/(?:sandbox/)?job/list", "list"),
     ("v1_detail", r"GET v1/(?:sandbox/)?job/([0-9a-f]+)", "detail"),
-    ("always", r"GET v1/(?:sandbox/)?job/([0-9a-f]+)/log", "log"),
-    ("always", r"POST v1/(?:sandbox/)?job/terminate/([0-9a-f]+)", "terminate"),
+    ("v1_watching", r"GET v1/(?:sandbox/)?job/([0-9a-f]+)/log", "log"),
+    ("v1_watching", r"POST v1/(?:sandbox/)?job/terminate/([0-9a-f]+)", "terminate"),
     ("always", r"POST v1/(?:sandbox/)?job/kill/([0-9a-f]+)", "kill"),
     ("always", r"POST v1/(?:sandbox/)?job/del/([0-9a-f]+)", "delete"),
     ("v2", "POST v2/job/add", "add"),
@@ -215,8 +215,7 @@ class Api:
 
     def _route(self, request):
         offered = {"always", "v2" if self.quirks.v2_add else "", self.quirks.v4}
-        if self.quirks.v1_detail:
-            offered.add("v1_detail")
+        offered |= {kind for kind in ("v1_detail", "v1_watching") if getattr(self.quirks, kind)}
         if self.quirks.v4 == "all":
             offered.add("documented")
         line = f"{request.method} {request.path.removeprefix('/openapi/')}"

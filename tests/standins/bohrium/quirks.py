@@ -6,9 +6,11 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Quirks:
     v2_add: bool = True
-    """Whether ``v2/job/add`` exists. The ``v1`` and sandbox routes always do."""
+    """Whether ``v2/job/add`` exists."""
     v1_detail: bool = True
     """Whether ``v1/job/{jobId}`` exists, which only the SDK knows of."""
+    v1_watching: bool = True
+    """Whether list, log and terminate exist under ``v1``."""
     v4: str = "none"
     """``none``; ``documented`` (group, create, add, kill); ``all`` (also list, log, terminate, detail)."""
     bearer_suffices: bool = True

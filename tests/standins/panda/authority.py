@@ -14,6 +14,8 @@ PROXY_INFO = x509.UnrecognizedExtension(
     x509.ObjectIdentifier("1.3.6.1.5.5.7.1.14"), bytes.fromhex("300c300a06082b06010505071501")
 )
 DAY = 24 * 3600
+# Servers that share one name. The resolver reads each member's as 127.0.0.1 without asking DNS; the alias needs a mock.
+ALIAS, MEMBERS = "cache.invalid", ("0x7f.0.0.1", "0x7f.0.0.0x1")
 
 
 class Authority:
@@ -31,8 +33,9 @@ class Authority:
         return path
 
     def write_host(self, path):
-        """Only the address is certified, so that `localhost` serves as a wrong host name."""
-        names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+        """`localhost` is left out, so that it serves as a wrong host name."""
+        address = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
+        names = x509.SubjectAlternativeName([address, *map(x509.DNSName, [ALIAS, *MEMBERS])])
         return _write(path, *_issue(["panda"], self._root, DAY, names))
 
     def write_proxy(self, path, user, lifetime):

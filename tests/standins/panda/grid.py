@@ -139,7 +139,8 @@ class PandaGrid:
 
     def sandbox(self, work):
         """The files that a work's sandbox holds, as {path: bytes}."""
-        with tarfile.open(self.folder / "cache" / work["sandbox"]) as archive:
+        (path,) = self.folder.glob(f"cache/**/{work['sandbox']}")
+        with tarfile.open(path) as archive:
             return {member.name: archive.extractfile(member).read() for member in archive if member.isfile()}
 
     def job_log(self, work):

@@ -116,6 +116,8 @@ class Api:
         self.title = f"Bohrium at {host}"
         self.version = settings.api_version or ("v1" if host == OLDER_HOST else "v4")
         self._sandbox = settings.sandbox
+        #: By call: the version that last had it, where hosts differ.
+        self._found: dict[str, str] = {}
         key = access_key_of(endpoint)
         # The older host is not known to accept the Bearer header alone.
         headers = {"Authorization": f"Bearer {key}", "accessKey": key}
@@ -160,7 +162,7 @@ class Api:
     async def page(self, group: int, page: int) -> tuple[list[Json], int | None]:
         """Some of a group's jobs, and how many there are."""
         query = {"groupId": group, "page": page, "pageSize": PAGE}
-        data = _mapping(await self._call("GET", self._job("list"), "list jobs", params=query))
+        data = _mapping(await self._in_either("GET", "list", "list jobs", params=query))
         items = data.get("items")
         return list(map(_mapping, items)) if isinstance(items, list) else [], number(data.get("total"))
 
@@ -187,16 +189,28 @@ class Api:
 
     async def log(self, job_id: object, file: str, page: int, size: int) -> object:
         query = {"logFile": file, "page": page, "pageSize": size}
-        return _mapping(await self._call("GET", self._job(f"{job_id}/log"), "give a log", params=query)).get("log")
+        return _mapping(await self._in_either("GET", "{}/log", "give a log", job_id, params=query)).get("log")
 
     async def terminate(self, job_id: object) -> None:
-        await self._call("POST", self._job(f"terminate/{job_id}"), f"terminate job {job_id}")
+        await self._in_either("POST", "terminate/{}", f"terminate job {job_id}", job_id)
 
     async def kill(self, job_id: object) -> None:
         await self._call("POST", self._job(f"kill/{job_id}", self.version), f"kill job {job_id}")
 
+    async def _in_either(self, method: str, path: str, action: str, job_id: object = None, **options: Any) -> Any:
+        """For the calls that the vendor documents under v1, and its users report under v4."""
+        first, own = self._found.get(path, "v1"), path.format(job_id)
+        try:
+            return await self._call(method, self._job(own, first), action, **options)
+        except NoRoute:
+            if self._sandbox:
+                raise
+        other = "v4" if first == "v1" else "v1"
+        data = await self._call(method, self._job(own, other), action, **options)
+        self._found[path] = other
+        return data
+
     def _job(self, path: str, version: str = "v1") -> str:
-        """Only group, create, add and kill are documented under v4; the rest stay under v1 on both hosts."""
         return f"v1/sandbox/job/{path}" if self._sandbox else f"{version}/job/{path}"
 
     async def _call(self, method: str, route: str, action: str, *, once: bool = False, **options: Any) -> Any:

@@ -31,6 +31,8 @@ _CAUSES = {
     "preempted": r"preempt|reclaim|\bspot\b|抢占|回收",
     "node_failure": r"(node|machine|instance) (fail|error|lost|down)|(节点|机器)(故障|异常)",
 }
+# In seconds: Bohrium's clock starts before the job's own.
+_HEAD_START = 30
 _EXIT_CODE = re.compile(r"exit\W{0,2}(?:code|status)\W{0,3}(\d{1,3})\b", re.IGNORECASE)
 
 
@@ -90,12 +92,18 @@ def exit_code(detail: Json) -> int | None:
     return number(detail.get("exitCode")) or (int(named[1]) if named else None) or None
 
 
+def _reached(limit: int, detail: Json, record: Record | None) -> bool:
+    """``spendTime`` may still be short when a job is first seen to have ended, so its own clock counts too."""
+    ran = record.ended_at - record.started_at if record else 0
+    return (number(detail.get("spendTime")) or 0) >= limit or ran >= limit - min(_HEAD_START, limit / 10)
+
+
 def evidence(detail: Json, record: Record | None, submission: SubmissionRef) -> Evidence:
     """For a job whose status is final."""
     status, said, notes = status_of(detail), str(detail.get("errorInfo") or ""), JobNotes.of(submission)
     cause = next((reason for reason, words in _CAUSES.items() if re.search(words, said, re.IGNORECASE)), None)
     cut_short = not record or record.terminated
-    if notes.minutes and (number(detail.get("spendTime")) or 0) >= 60 * notes.minutes and cut_short:
+    if notes.minutes and cut_short and _reached(60 * notes.minutes, detail, record):
         cause = cause or "timeout"
     if status == STOPPED or (cause and status != FINISHED):
         return Evidence(Observation(cause or "cancelled"), record)

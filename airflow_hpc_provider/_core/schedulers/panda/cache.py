@@ -23,19 +23,21 @@ class Cache:
         """The sandboxes of the jobs that wait on the grid, and of those that may yet be sent."""
         notes, now = GridNotes.of(stage), time.time()
         self._renewed = {name: at for name, at in self._renewed.items() if now < at + _RENEW_EVERY}
-        since = {WorkNotes.of(sub).sandbox: sub.submitted_at for sub in reversed(list(stage.watched()))}
-        for name, at in (since | {_first(stage): notes.uploaded_at}).items():
+        works = [(WorkNotes.of(sub), sub.submitted_at) for sub in stage.watched()]
+        since = {work.sandbox: (work.cache, at) for work, at in reversed(works)}
+        for name, (cache, at) in (since | {_first(stage): (notes.cache, notes.uploaded_at)}).items():
             if name and name not in self._renewed and now > at + _RENEW_EVERY:
                 self._renewed[name] = now
                 # There are many more chances before the week is over.
                 with contextlib.suppress(ClusterUnreachable):
-                    await self._server.touch_sandbox(name)
+                    await self._server.touch_sandbox(name, cache)
 
     async def has_dropped(self, stage: StageRef) -> bool:
         """Whether the sandbox of the declared jobs is known to be gone, as after a week unwatched."""
         notes = GridNotes.of(stage)
         with contextlib.suppress(ClusterUnreachable):
-            return time.time() > notes.uploaded_at + _KEPT_FOR and not await self._server.touch_sandbox(_first(stage))
+            if time.time() > notes.uploaded_at + _KEPT_FOR:
+                return not await self._server.touch_sandbox(_first(stage), notes.cache)
         return False
 
 

@@ -106,18 +106,18 @@ class Client:
 
 
 @contextlib.asynccontextmanager
-async def open_client(server: Server) -> AsyncIterator[Client]:
+async def open_client(server: Server, cache: str) -> AsyncIterator[Client]:
     """An error that leaves the block kills the child, so that it sends nothing more."""
     credentials = await server.credentials()
     script = str(Path(__file__).with_name("child.py"))
     argv = [sys.executable, "-P", script, credentials.ca_file or "", credentials.ca_dir or ""]
     with tempfile.TemporaryDirectory(prefix="airflow-hpc-") as home:
-        async with process_channel(argv, _environment(server.connection, credentials, home)) as channel:
+        async with process_channel(argv, _environment(server.connection, credentials, home, cache)) as channel:
             yield Client(server, channel)
             channel.stdin.write_eof()
 
 
-def _environment(connection: Connection, credentials: Credentials, home: str) -> dict[str, str]:
+def _environment(connection: Connection, credentials: Credentials, home: str, cache: str) -> dict[str, str]:
     """iDDS copies some variables, ``OIDC_AUTH_ID_TOKEN`` among them, into each job's command line."""
     env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)} | {
         "HOME": home,
@@ -125,8 +125,8 @@ def _environment(connection: Connection, credentials: Credentials, home: str) ->
         # Each of these three defaults to a server at CERN.
         "PANDA_URL": connection.url,
         "PANDA_URL_SSL": connection.url,
-        "PANDACACHE_URL": connection.cache_url,
-        # Without these two it would swap the host for one of its aliases, and run a shell to find authorities.
+        "PANDACACHE_URL": cache or connection.cache_url,
+        # Without these two it would pick a cache host of its own, and run a shell to find authorities.
         "PANDA_BEHIND_REAL_LB": "true",
         "X509_CERT_DIR": home,
         "IDDS_CLIENT_MODE": "true",

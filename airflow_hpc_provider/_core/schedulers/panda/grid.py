@@ -95,27 +95,30 @@ class GridScheduler(Scheduler):
         job.request = replace(job.request, queue=job.request.queue or self.connection.extras.queue, options=rest)
 
     async def prepare(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
-        await self.extend(workspace, revision, jobs)
+        cache = await self._server.pick_cache(GridNotes.of(workspace.stage).cache)
+        await self._upload(workspace, revision, jobs, cache)
         await _close_workflows(self._server, workspace.stage)
         with GridNotes.editing(workspace.stage) as notes:
             notes.workflow, notes.result_limit = None, results.result_limit(len(jobs))
-            notes.uploaded_at = int(time.time())
+            notes.cache, notes.uploaded_at = cache, int(time.time())
         return BATCH_LIMIT
 
     async def extend(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
-        require_libraries()
-        stage = workspace.stage
-        with tempfile.TemporaryDirectory(prefix="airflow-hpc-") as folder:
-            path = Path(folder, sandbox.name(stage.stage_id, revision))
-            await asyncio.to_thread(path.write_bytes, await sandbox.pack(revision, jobs, workspace.storage))
-            # The client's errors do not tell bad credentials from an outage.
-            await self._server.ping()
-            async with open_client(self._server) as client:
-                await client.upload(path)
-        with GridNotes.editing(stage) as notes:
+        await self._upload(workspace, revision, jobs, GridNotes.of(workspace.stage).cache)
+        with GridNotes.editing(workspace.stage) as notes:
             limit = results.result_limit(1 + max(job.index for job in jobs))
             notes.result_limit = min(notes.result_limit or limit, limit)
         return BATCH_LIMIT
+
+    async def _upload(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob], cache: str) -> None:
+        require_libraries()
+        with tempfile.TemporaryDirectory(prefix="airflow-hpc-") as folder:
+            path = Path(folder, sandbox.name(workspace.stage.stage_id, revision))
+            await asyncio.to_thread(path.write_bytes, await sandbox.pack(revision, jobs, workspace.storage))
+            # The client's errors do not tell bad credentials from an outage.
+            await self._server.ping()
+            async with open_client(self._server, cache) as client:
+                await client.upload(path)
 
     async def submit(self, workspace: Workspace, batches: Sequence[Batch]) -> Mapping[str, Answer]:
         return await self._submitter.submit(workspace, batches)

@@ -12,6 +12,8 @@ class Workflow(BaseModel):
 
 class GridNotes(Notes):
     uploaded_at: int = 0
+    #: The URL of the one server that takes the stage's sandboxes. If empty, the connection's.
+    cache: str = ""
     result_limit: int | None = None
     #: The try's. Its name is stored before it is sent.
     workflow: Workflow | None = None
@@ -28,5 +30,6 @@ class WorkNotes(Notes):
     doubted_at: float = 0
     #: The one that its jobs will fetch. A later try uploads another.
     sandbox: str = ""
+    cache: str = ""
     #: In seconds, if that is the time limit that the wrapper keeps.
     walltime: int | None = None

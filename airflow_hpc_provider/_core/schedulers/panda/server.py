@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from airflow_hpc_provider._core.model.faults import AccessDenied, UnreadableReply
 from airflow_hpc_provider._core.schedulers.http import Http
 from airflow_hpc_provider._core.schedulers.panda.credentials import Credentials, read_credentials
+from airflow_hpc_provider._core.schedulers.panda.hosts import one_server
 from airflow_hpc_provider._core.schedulers.panda.replies import JobRecord, Message, Work, Works, messages_by_work
 from airflow_hpc_provider._core.schedulers.panda.settings import Connection
 from airflow_hpc_provider._core.transports.exchanges import exchange
@@ -115,9 +116,17 @@ class Server:
         reply = await self._api("POST", "task/kill", json={"task_id": task})
         return None if reply["success"] else self.quoted(reply.get("message"))
 
-    async def touch_sandbox(self, name: str) -> bool:
+    async def pick_cache(self, earlier: str) -> str:
+        """Empty if the connection's own name for it will do."""
+        if self.connection.extras.behind_load_balancer:
+            return ""
+        credentials, url = await self.credentials(), self.connection.cache_url
+        picked = await asyncio.to_thread(lambda: one_server(url, credentials.tls(), earlier))
+        return "" if picked == url else picked
+
+    async def touch_sandbox(self, name: str, cache: str) -> bool:
         """Keeps it in the cache for another week. False if the cache no longer has it."""
-        host = urlsplit(self.connection.cache_url).netloc
+        host = urlsplit(cache or self.connection.cache_url).netloc
         reply = await self._api("POST", "file_server/touch_cache_file", host, json={"file_name": name})
         if not reply["success"] and "FileNotFoundError" not in str(reply.get("message")):
             raise ClusterUnreachable(f"{self.title} did not renew a sandbox: {self.quoted(reply.get('message'))}")

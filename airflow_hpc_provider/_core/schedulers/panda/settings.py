@@ -75,6 +75,7 @@ class PandaSettings(_Shared, Settings):
     x509_file: Line | None = shown(None, "X.509 proxy", "Instead of a token: the path of a proxy")
     ca_path: Line | None = shown(None, "Authorities", "A PEM file or folder. Default: /etc/grid-security/certificates")
     cache_url: Line | None = shown(None, "Sandbox cache", "What PANDACACHE_URL would be. Default: the PanDA server")
+    behind_load_balancer: bool = shown(False, "Behind a load balancer", "Its servers share one sandbox cache")
     idds_url: Line | None = shown(None, "iDDS server", "What IDDS_HOST would be. Default: the one that PanDA relays to")
     queue: Line | None = shown(None, "Queue", "The PanDA queue, for jobs that set no resources.queue")
     command_jobs: Literal["grid", "local"] = shown("grid", "Command jobs", "local runs them on the worker")

@@ -53,7 +53,7 @@ class Submitter:
                 return answers
         batch = batches[0]
         try:
-            async with open_client(self._server) as client:
+            async with open_client(self._server, GridNotes.of(workspace.stage).cache) as client:
                 for batch in batches:
                     submission = batch.submission
                     request = WorkNotes.of(submission).request or await self._request(client, workspace, batch)
@@ -128,7 +128,7 @@ class Submitter:
         due = await self._missing(submission, request) if WorkNotes.of(submission).request else submission.live
         walltime = batch.request.walltime if _time_limit(stage, batch.request) != stage.timeout else None
         file = sandbox.name(stage.stage_id, revision_of(stage, submission))
-        WorkNotes(request=request, sandbox=file, walltime=walltime).put(submission)
+        WorkNotes(request=request, sandbox=file, cache=GridNotes.of(stage).cache, walltime=walltime).put(submission)
         workspace.save()
         workflow = self._workflow(stage, batch) | identity
         refusals: dict[int, Rejected] = {}
@@ -153,7 +153,7 @@ class Submitter:
         file = sandbox.name(stage.stage_id, revision_of(stage, batch.submission))
         return Options(**request.options).model_dump(include=_ON_THE_WORKFLOW) | {
             "name": _workflow_name(stage),
-            "sandbox": f"{self._server.connection.cache_url}/cache/{file}",
+            "sandbox": f"{GridNotes.of(stage).cache or self._server.connection.cache_url}/cache/{file}",
             "queue": request.queue,
             "vo": extras.task_vo,
         }

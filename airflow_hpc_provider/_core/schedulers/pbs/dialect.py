@@ -41,6 +41,9 @@ _LIST = """hpc_said=$(set -o pipefail; TZ=UTC0 {qstat} {words} </dev/null | LC_A
 printf '%s\\n' "$hpc_said"
 [[ $hpc_code != 0 || -z $hpc_said || $hpc_said = *'Job Id: '* ]] || {qstat} -B -f </dev/null | grep '^Server: '
 (exit $hpc_code)"""
+# These answer qstat -f -w -u with a table.
+_OLD_RELEASE = "pbs_version.=.(PBSPro_)?1[0-7][.]"
+_TOO_OLD = "qsub: this PBS is too old to list jobs in full. Release 18.1 or later is needed."
 
 
 class PbsDialect(Dialect):
@@ -63,7 +66,7 @@ class PbsDialect(Dialect):
         settings = endpoint.settings(PbsSettings)
         self._torque, self.submit_tries = settings.torque, settings.submit_tries
         self.refusals = {
-            "Set torque to": Refusal.FINAL,
+            "Set torque to|is too old": Refusal.FINAL,
             r"Array job exceeds|(?i:array size too large)": Refusal.ARRAY_SIZE,
             r"would exceed.*\buser\b|Maximum number of jobs .*for user": Refusal.OWN_CAP,
             r"End of File|Premature end|Error \(\d+\) submitting|Communication failure": Refusal.UNCLEAR,
@@ -169,11 +172,14 @@ class PbsDialect(Dialect):
         )
 
     def _right_kind(self) -> str:
-        """Each kind takes some of the other's options, in another meaning."""
+        """Each kind takes some of the other's options, in another meaning. An old PBS's listing would look empty."""
         sign, kind = ("pbs_version", "is not") if self._torque else ("Version:", "is")
         remedy = f"qsub: this {kind} Torque. Set torque to {str(not self._torque).lower()} in the connection."
-        said = f"$({self.program('qstat')} --version 2>&1 </dev/null)"
-        return f"[[ $'\\n'{said} != *$'\\n'{sign}* ]] || {{ echo {quote(remedy)} >&2; exit 1; }}\n"
+        return (
+            f"hpc_kind=$'\\n'$({self.program('qstat')} --version 2>&1 </dev/null)\n"
+            f"[[ $hpc_kind != *$'\\n'{sign}* ]] || {{ echo {quote(remedy)} >&2; exit 1; }}\n"
+            f"[[ ! $hpc_kind =~ {_OLD_RELEASE} ]] || {{ echo {quote(_TOO_OLD)} >&2; exit 1; }}\n"
+        )
 
     def _after(self, launch: Launch, given: Options) -> tuple[str, str]:
         """Lines for before qsub, and its words. A script's own dependencies move from ``given`` into those."""

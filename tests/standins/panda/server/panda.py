@@ -118,32 +118,38 @@ class Panda:
                 row[field] = json.loads(json_dumps(row[field]))
                 row[field]["attributes"].update(_name_=word, _value_=99)
 
+    def _cached(self, name):
+        """Each other name of the server is a host with a disk of its own."""
+        folder = self._cache if request.host.startswith("127.0.0.1:") else self._cache / request.host
+        folder.mkdir(exist_ok=True)
+        return folder / Path(name).name
+
     def _download(self, name):
         def act():
             # Under a gzip type the client would unzip it in transit, and then fail to unpack it.
-            return flask.Response((self._cache / name).read_bytes(), content_type="application/octet-stream")
+            return flask.Response(path.read_bytes(), content_type="application/octet-stream")
 
-        if not (self._cache / name).is_file():
+        if not (path := self._cached(name)).is_file():
             flask.abort(404)
         return self._answer("download", act, ("Not Found", 404))
 
     def _upload(self):
         name, content = Path(request.files["file"].filename).name, request.files["file"].read()
-        length = request.content_length
+        length, path = request.content_length, self._cached(name)
 
         def act():
             limit = 768 * MIB if name.startswith("sources.") else 10 * MIB
             if length > limit:
                 return api_reply(False, f"ERROR: upload failure. Exceeded size limit {length // MIB} MB.")
-            if (self._cache / name).exists():
+            if path.exists():
                 return api_reply(False, "ERROR: cannot overwrite file")
-            (self._cache / name).write_bytes(content)
+            path.write_bytes(content)
             return api_reply(True)
 
         return self._answer("upload", act)
 
     def _touch(self):
-        path = self._cache / Path(_read_argument("file_name", str)).name
+        path = self._cached(_read_argument("file_name", str))
 
         def act():
             try:
@@ -155,7 +161,7 @@ class Panda:
         return self._answer("touch", act)
 
     def age_cache(self, days):
-        for path in self._cache.iterdir():
+        for path in filter(Path.is_file, list(self._cache.rglob("*"))):
             touched = path.stat().st_mtime - days * DAY
             os.utime(path, (touched, touched))
             if time.time() - touched > KEPT_FOR:

@@ -41,6 +41,9 @@ def main():
     sys.modules["idds.iworkflow.asyncresult"].time = types.SimpleNamespace(
         time=time.time, sleep=lambda seconds: time.sleep(seconds * PAUSE_FACTOR)
     )
+    # It reads its servers when it is imported, which a job does only after it has named the sandbox's.
+    for module in [name for name in sys.modules if name.startswith("pandaclient")]:
+        del sys.modules[module]
     # Each script sets up its own logging, and a job must not be able to import the stand-in.
     logging.getLogger().handlers.clear()
     del sys.path[0], sys.modules["server"]

@@ -245,8 +245,14 @@ class Brainpp(_Cluster):
 class Ssp(_Cluster):
     _states = Brainpp._states
 
-    def get_log(self, job_id, worker=None, lines=100, hours=None):
-        """A live log is one worker's. With ``hours``, the stored logs of all are searched."""
-        if hours is None and worker is None:
+    def get_log(self, job_id, worker=None, lines=100, hours=None, msg=None):
+        """A live log is one worker's. With ``hours`` or ``msg``, the stored logs of all are searched.
+
+        Which 10,000 rows a search keeps is not documented. The first are the worse case.
+        """
+        rows = super().get_log(job_id).splitlines(True)
+        if hours or msg:
+            return "".join([row for row in rows if (msg or "") in row][:10_000])
+        if worker is None:
             raise ValueError("A realtime log needs a worker")
-        return "".join(super().get_log(job_id).splitlines(True)[-(10_000 if hours else lines) :])
+        return "".join(rows[-lines:])
