@@ -16,9 +16,9 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable
 #: The attribute that holds a submission's label.
 LABEL = "AirflowHpc"
 ATTRIBUTES = (
-    f"{LABEL},ClusterId,ProcId,JobStatus,NumJobStarts,LastRejMatchReason,HoldReason,HoldReasonCode,PeriodicRelease,"
-    "RemoveReason,ExitCode,ExitBySignal,ExitSignal,JobCurrentStartDate,EnteredCurrentStatus,RemoteUserCpu,"
-    "RemoteSysCpu,ResidentSetSize_RAW,ResidentSetSize,CpusProvisioned"
+    f"{LABEL},ClusterId,ProcId,JobStatus,NumJobStarts,LastRejMatchReason,HoldReason,HoldReasonCode,HoldReasonSubCode,"
+    "PeriodicRelease,RemoveReason,ExitCode,ExitBySignal,ExitSignal,JobCurrentStartDate,EnteredCurrentStatus,"
+    "RemoteUserCpu,RemoteSysCpu,ResidentSetSize_RAW,ResidentSetSize,CpusProvisioned"
 )
 OUT_OF_REACH = re.compile(r"(?i)connect|timed? ?out|find address|locate|failed to (?:fetch|commit)|SECMAN|CEDAR")
 SUBMITTED_ON_HOLD = 15
@@ -29,6 +29,8 @@ _RUNNING = {2: None, 3: "is being removed", 6: "is sending its files back", 7: "
 # Held by a person, or while its input is spooled.
 _WILL_BE_RELEASED = (1, 16)
 _LIMITS = {34: "out_of_memory", 46: "timeout", 47: "timeout"}
+# Code 34 is for any resource. With any other subcode, or none, it is taken for memory.
+_OUT_OF_DISK = (34, 104)
 # Held by an expression of the job, its node or the site. Only the reason's words tell which limit that was.
 _BY_POLICY = (3, 21, 26)
 _LIMIT_WORDS = {
@@ -108,6 +110,8 @@ def _outcome_of_hold(ad: _Ad) -> str | None:
     code = int(_number(ad, "HoldReasonCode"))
     if code in (*_WILL_BE_RELEASED, SUBMITTED_ON_HOLD) or ad.get("PeriodicRelease", "f") != "f":
         return None
+    if (code, _number(ad, "HoldReasonSubCode")) == _OUT_OF_DISK:
+        return "rejected"
     if code in _BY_POLICY:
         return _limit_in(ad.get("HoldReason", "")) or ("preempted" if _number(ad, "NumJobStarts") else "rejected")
     return _LIMITS.get(code, "rejected")
