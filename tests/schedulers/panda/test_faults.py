@@ -158,6 +158,19 @@ def test_a_cancel_that_the_site_denies_is_not_reported_as_done(hook, grid, caplo
     assert "not the task owner" in caplog.text
 
 
+def test_a_task_that_jedi_has_yet_to_read_is_not_taken_for_anothers(hook, grid, caplog, monkeypatch):
+    monkeypatch.setattr(type(hook), "log", logging.getLogger("hook"))
+    grid.hold("jedi")
+    stage_id = hook.submit_stage("s", [Job(command="true")] * 2, FAST)
+    with ThreadPoolExecutor(1) as pool:
+        cancelled = pool.submit(hook.cancel_job, stage_id, "job_0")
+        grid.wait(lambda: grid.calls()["task/kill"] > 1)
+        grid.hold()
+        assert cancelled.result()
+    assert len(grid.live_jobs()) == 1
+    assert "does not let this user" not in caplog.text
+
+
 def test_cancelling_the_only_live_job_leaves_the_workflow_open_for_the_next(hook, grid):
     grid.hold()
     stage_id = hook.submit_stage("s", [Job(command="true")] * 2, Policy(FAST, max_concurrent=1))

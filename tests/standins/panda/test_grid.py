@@ -101,7 +101,7 @@ def test_works_really_run_and_a_cancel_ends_them(grid, tmp_path):
     assert relay(grid, "abort_request", request_id=request_id).json()[1][0][0] == 0
     grid.wait(lambda: not grid.live_jobs())
     assert not Path("/proc", pid_file.read_text().strip()).exists()
-    assert grid.works()[2]["task_status"] == "aborted"
+    assert grid.works()[2]["task_status"] == "aborting"
     assert statuses(grid, request_id)["endless"] == "Transforming"
 
 

@@ -78,7 +78,7 @@ class Results(Staging):
                 raise error
         files = await collect(ReturnedFiles(root), ended, workspace.storage, 0, self._encoding, workspace.mask)
         for each in ended:
-            _explain(each, files[each.job.slot], bad.get(each.job.slot))
+            _explain(each, files[each.job.slot], bad.get(each.job.slot), workspace.mask)
         silent = [each for each in ended if each.outcome != COMPLETED and files[each.job.slot].stderr is None]
         silent.sort(key=lambda each: each.outcome == "cancelled")
         await together(
@@ -150,14 +150,14 @@ class Results(Staging):
         left.stderr = left.stderr or await logs.tail(self._api, job_id, logs.CONSOLE, budget.TAIL_EACH, mask)
 
 
-def _explain(attempt: Attempt, left: JobFiles, bad: BadParcel | None) -> None:
+def _explain(attempt: Attempt, left: JobFiles, bad: BadParcel | None, mask: Mask | None) -> None:
     notes, outcome = JobNotes.of(attempt.submission), str(attempt.outcome)
     if left.return_code is None:
         left.return_code, left.work_dir = notes.code, None
     if attempt.outcome != COMPLETED:
-        if notes.said:
+        if said := notes.said and (mask.text(notes.said) if mask else notes.said):
             known = attempt.submission.note_on(attempt.job.slot, outcome) or REASONS.get(outcome)
-            left.message = f"{known}. Bohrium says: {notes.said}"
+            left.message = f"{known}. Bohrium says: {said}"
     elif bad:
         left.fault, left.message = "bad_output", f"its result archive {bad}"
     elif left.fault == "lost":

@@ -6,7 +6,7 @@ import random
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from airflow_hpc_provider._core.model.observations import Look, Observation
@@ -68,6 +68,10 @@ async def check_tasks(server: Server, cases: Sequence[Facts]) -> None:
     statuses = await asyncio.gather(*(server.task_status(each.work.task or 0) for each in cases))
     for each, status in zip(cases, statuses, strict=True):
         each.task_status = status
+    if aborting := {each.work.task or 0: each for each in cases if each.task_status == "aborting"}:
+        records = await server.job_records(list(aborting))
+        for task, each in aborting.items():
+            each.job = records.get(task)
 
 
 class Poller:
@@ -99,12 +103,13 @@ class Poller:
             whole = stage.is_spent and all(sub.cancelling >= sub.live for sub in by_request(stage.watched())[request])
             tasks = [int(seen.address) for each in some for seen in each.seen.values() if seen.address]
             aborted, *refusals = await asyncio.gather(self._abort(request, whole), *map(self._kill, tasks))
-            # A task that has just ended refuses too.
-            if not aborted and (denial := next((said for said in refusals if _DENIED.search(str(said))), None)):
-                raise ClusterUnreachable(
-                    f"{self._server.title} does not let this user kill a task: {denial}. Cancel the whole stage, "
-                    "or ask the site to kill it."
-                )
+            # A task that has just ended refuses too. One that JEDI has yet to read is refused as if it were another's.
+            for task, said in zip(tasks, refusals, strict=True):
+                if not aborted and _DENIED.search(str(said)) and await self._server.task_status(task):
+                    raise ClusterUnreachable(
+                        f"{self._server.title} does not let this user kill a task: {said}. Cancel the whole stage, "
+                        "or ask the site to kill it."
+                    )
 
     async def _abort(self, request: int, wanted: bool) -> bool:
         if wanted and ("abort", request) not in self._asked and await self._server.end_request(request, abort=True):
@@ -122,13 +127,15 @@ class Poller:
     async def _look(self, stage: StageRef) -> dict[int, Observation]:
         observations: dict[int, Observation] = {}
         for request, submissions in by_request(stage.watched()).items():
-            observations |= await self._look_at(request, submissions)
+            observations |= await self._look_at(stage, request, submissions)
         await self._cache.renew(stage)
         return observations
 
-    async def _look_at(self, request: int, submissions: list[SubmissionRef]) -> dict[int, Observation]:
+    async def _look_at(self, stage: StageRef, request: int, submissions: list[SubmissionRef]) -> dict[int, Observation]:
         works, keys = await self._server.works(request), keys_of(submissions)
-        cases = {key: Facts(works.owners[key]) for key in keys if key in works.owners}
+        # A look's notes are stored and logged, and it has no mask. The job's result gets the text.
+        masked: Callable[[str], str | None] = (lambda _: None) if stage.hidden else str
+        cases = {key: Facts(works.owners[key], masked=masked) for key in keys if key in works.owners}
         marked = {key for key, (sub, slot) in keys.items() if slot in sub.cancelling}
         running = {key for key, (sub, slot) in keys.items() if slot in sub.running}
         await self._check_some(cases, marked)

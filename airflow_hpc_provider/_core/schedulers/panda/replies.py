@@ -32,6 +32,7 @@ class JobRecord(BaseModel):
     """PanDA's account of a job."""
 
     task: int = Field(validation_alias="jediTaskID")
+    status: str | None = Field(None, validation_alias="jobStatus")
     exit_code: int | str | None = Field(None, validation_alias="transExitCode")
     pilot_code: int | str | None = Field(None, validation_alias="pilotErrorCode")
     pilot_said: str | None = Field(None, validation_alias="pilotErrorDiag")

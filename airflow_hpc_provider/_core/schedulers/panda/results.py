@@ -60,7 +60,7 @@ async def read_results(
         left.work_dir = f"panda://task/{case.work.task}" if case and case.work.task else None
         left.pinned = False
         if attempt.outcome != COMPLETED:
-            seen = observe(case) if case else None
+            seen = observe(replace(case, masked=workspace.mask.text if workspace.mask else str)) if case else None
             if seen and seen.state == attempt.outcome and seen.note:
                 left.message = seen.note
             elif attempt.outcome == "timeout" and (walltime := WorkNotes.of(attempt.submission).walltime):

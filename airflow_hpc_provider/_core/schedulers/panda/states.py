@@ -1,5 +1,6 @@
 """Reads what iDDS, PanDA and the job itself say of a work. Pure."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from airflow_hpc_provider._core.model.observations import Observation
@@ -13,10 +14,11 @@ _FAILED = ("Failed", "SubFinished")
 _STOPPED = {"Cancelled": "cancelled", "Suspended": "cancelled", "Expired": "timeout"}
 _ENDED = ("Finished", *_FAILED, *_STOPPED)
 _WAITING = ("New", "Ready", "Queue", "Throttling", "Built", "Transforming", "Terminating", "ToCancel", "Cancelling")
-_TASK_OVER = ("done", "finished", "failed", "broken", "aborted")
+_TASK_OVER = ("done", "finished", "failed", "broken")
 # The pilot's error codes. 1150 is no time limit: it is for a job that has touched no file for two hours.
 _PILOT = {"1212": "out_of_memory", "1235": "out_of_memory", "1213": "timeout"}
 
+_WITHHELD = "(not shown here, as it may hold a secret)"
 _NO_RESULT = (
     "finished, but published no result, so how the job ended is not known. Look in the task's log dataset, and "
     "raise the connection's grace_period if results come late at this site"
@@ -46,6 +48,11 @@ class Facts:
     #: Why iDDS made no task of it.
     submit_error: str | None = None
     site_has_broker: bool = False
+    #: For text that can quote the job, and so its secrets. None if it cannot be shown.
+    masked: Callable[[str], str | None] = str
+
+    def quoted(self, text: str, limit: int) -> str:
+        return " ".join((self.masked(text) or _WITHHELD).split())[:limit]
 
     @property
     def record(self) -> Record | None:
@@ -53,8 +60,15 @@ class Facts:
         return parse_verdict(verdict.encode(errors="replace")) if verdict else None
 
     @property
+    def is_aborted(self) -> bool:
+        """JEDI cancels a task's job at once, but comes back to the task only after five minutes."""
+        if self.task_status == "aborting":
+            return self.job is not None and self.job.status == "cancelled"
+        return self.task_status in ("toabort", "aborted")
+
+    @property
     def is_live(self) -> bool:
-        return self.work.status not in _ENDED and self.task_status not in _TASK_OVER
+        return self.work.status not in _ENDED and self.task_status not in _TASK_OVER and not self.is_aborted
 
     @property
     def has_failed(self) -> bool:
@@ -70,12 +84,12 @@ def observe(facts: Facts, *, cancelling: bool = False) -> Observation:
     if work.status == "Finished" or (cancelling and facts.task_status == "done"):
         silence = Observation("lost", provisional=True, note=_ONLY_STOMP if facts.site_has_broker else _NO_RESULT)
         if error := facts.message and facts.message.error:
-            silence = Observation("node_failure", note=f"could not be run: {error[:500]}")
+            silence = Observation("node_failure", note=f"could not be run: {facts.quoted(error, 500)}")
         return verdict(Evidence(Observation(COMPLETED), record, unrecorded=silence))
     if work.status in _STOPPED:
         return Observation(_STOPPED[work.status], note=f"is {work.status} in iDDS")
     # iDDS counts an aborted task as neither finished nor failed, and can leave its work Transforming for ever.
-    if facts.task_status == "aborted":
+    if facts.is_aborted:
         return Observation("cancelled", note="was aborted in PanDA")
     if facts.has_failed:
         return Observation("cancelled") if cancelling else _failure(facts)
@@ -89,18 +103,19 @@ def observe(facts: Facts, *, cancelling: bool = False) -> Observation:
 def _failure(facts: Facts) -> Observation:
     work, record, job = facts.work, facts.record, facts.job
     if work.task is None:
-        return Observation("rejected", note=f"iDDS made no PanDA task of it: {facts.submit_error or work.status}")
+        why = facts.quoted(facts.submit_error, 300) if facts.submit_error else work.status
+        return Observation("rejected", note=f"iDDS made no PanDA task of it: {why}")
     parts = [f"its PanDA task {work.task} failed ({work.status} in iDDS)"]
     if job and job.pilot_said:
-        parts.append(f"pilot error {job.pilot_code}: {' '.join(job.pilot_said.split())[:300]}")
+        parts.append(f"pilot error {job.pilot_code}: {facts.quoted(job.pilot_said, 300)}")
     elif job and (other := job.dispatcher_said or job.supervisor_said or job.server_said or job.storage_said):
-        parts.append(f"PanDA says: {' '.join(other.split())[:300]}")
+        parts.append(f"PanDA says: {facts.quoted(other, 300)}")
     if job and job.exit_code:
         parts.append(f"iDDS's runner exited with code {job.exit_code}")
         if str(job.exit_code) == "255" and facts.message is None:
             parts.append(_NO_SELF_TEST)
     if error := facts.message and facts.message.error:
-        parts.append(error[:500])
+        parts.append(facts.quoted(error, 500))
     reason = _PILOT.get(str(job.pilot_code)) if job else None
     # The job's own errors come back in its record, so what is left is the grid's doing.
     said = Observation(reason or "node_failure", provisional=facts.unexplained, note="; ".join(parts))

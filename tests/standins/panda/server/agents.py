@@ -83,7 +83,7 @@ class Agents:
             return [task.describe() for task in self._tasks]
 
     def task(self, workload_id):
-        return self._by_workload.get(workload_id)
+        return None if self._settings.hold == "jedi" else self._by_workload.get(workload_id)
 
     def job_record(self, job_id):
         job = self._jobs.get(job_id)
@@ -256,6 +256,9 @@ class Agents:
         if task.workload_id:
             statuses = TASK_STATUS | {"SubFinished": self._settings.subfinished_task}
             task.task_status = task_status or statuses.get(status, "pending")
+            # JEDI comes back to a task whose job it has cancelled after five minutes, which no test waits for.
+            if task.task_status == "aborted" and task.jobs and task.jobs[-1]["jobStatus"] == "cancelled":
+                task.task_status = "aborting"
         if status == "Missing":
             sql(
                 "update transforms set request_id = -request_id where transform_id = :id",

@@ -175,23 +175,25 @@ class Panda:
             if task is None or task.owner != user or not self._settings.kill_permitted:
                 return api_reply(False, "not the task owner or no production role")
             if task.task_status in PAST_KILLING:
-                return api_reply(False, f"Command rejected: the task is in {task.task_status} status", 4)
+                why = f"the kill command is not accepted if the task is in {task.task_status} status "
+                return api_reply(False, f"Command rejected: {why}", 4)
             self._agents.kill(task)
-            return api_reply(True, "The command is registered and will be executed in a few minutes", 0)
+            said = f"command=kill is registered for task ID {task_id}. will be executed in a few minutes"
+            return api_reply(True, said, 0)
 
         return self._answer("task/kill", act)
 
     def _task_status(self):
-        return self._about_task("task/get_status", lambda task: task.task_status)
+        return self._about_task("task/get_status", lambda task: task.task_status, api_reply(False, "Task not found"))
 
     def _job_ids(self):
-        return self._about_task("task/get_job_ids", lambda task: [job["PandaID"] for job in task.jobs])
-
-    def _about_task(self, command, read):
-        task = self._agents.task(request.args.get("task_id", type=int) or flask.abort(400, "No task_id"))
-        return self._answer(
-            command, lambda: api_reply(True, data=read(task)) if task else api_reply(False, "Task not found")
+        return self._about_task(
+            "task/get_job_ids", lambda task: [job["PandaID"] for job in task.jobs], api_reply(True, data=[])
         )
+
+    def _about_task(self, command, read, unknown):
+        task = self._agents.task(request.args.get("task_id", type=int) or flask.abort(400, "No task_id"))
+        return self._answer(command, lambda: api_reply(True, data=read(task)) if task else unknown)
 
     def _job_records(self):
         ids = _read_argument("job_ids", list)

@@ -10,7 +10,8 @@ from pydantic import ConfigDict, TypeAdapter
 class Settings:
     __pydantic_config__ = ConfigDict(extra="forbid")
 
-    hold: Literal["idds", "panda"] | None = None
+    # At "jedi" a task has its id, but PanDA does not know it yet.
+    hold: Literal["idds", "jedi", "panda"] | None = None
     # The runner gives its self-test 30 s, which too many jobs starting together could overrun.
     slots: int = 16
     # "stomp" advertises a broker and stores no message; "stomp_copied" is a site whose receiver stores them.
