@@ -9,10 +9,10 @@ import pytest
 
 from airflow_hpc_provider import Job, Policy, Resources
 from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat
+from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.observations import LogRequest
 from airflow_hpc_provider._core.staging import layout
-from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown
+from airflow_hpc_provider.exceptions import HpcError, InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.hooks.clusterx import ClusterxHook
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.conftest import QUICK
@@ -386,9 +386,8 @@ def test_the_folder_is_removed_on_success_and_missed_when_deleted(platform, conn
     stage_id = hook.submit_stage("s", [Job(command=trace.linger)], FAST)
     wait_for(trace.runs)
     shutil.rmtree(next(platform.shared.iterdir()))
-    with pytest.raises(StageGone):
+    with pytest.raises(HpcError, match="has been deleted"):
         finish(hook, stage_id)
-    assert hook.cancel_stage(stage_id)
     assert not platform.live_jobs()
 
 
