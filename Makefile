@@ -44,6 +44,8 @@ setup: system-packages venv-dev ## Install everything that the tests need
 	@scripts/setup-htcondor.sh
 	@tests/standins/panda/setup.sh
 	@tests/daily/setup.sh
+	@scripts/setup-conda-forge.sh mysql-server mysqld
+	@tests/databases/setup.sh
 
 lint: system-packages venv-dev ## Check style, types, imports and shell scripts
 	$(BIN)/ruff check

@@ -10,7 +10,6 @@ import os
 import re
 import secrets
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -18,8 +17,9 @@ from pathlib import Path
 from cryptography.fernet import Fernet
 
 from airflow_hpc_provider.testing._airflow import ThrowawayAirflow
-from airflow_hpc_provider.testing._daemon import LOOPBACK, Daemon, find_programs, is_listening, reserve_port
+from airflow_hpc_provider.testing._daemon import LOOPBACK, find_programs, is_listening, reserve_port
 from benchmarks import packages
+from tests.rigs.databases import postgresql, serve
 from tests.rigs.slurm import SlurmRig
 from tests.rigs.waiting import wait_for
 
@@ -88,7 +88,7 @@ def main():
     path = os.pathsep.join(filter(None, [str(packages.celery_path()), os.environ.get("PYTHONPATH")]))
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="distributed-")))
-        database, broker = _start_postgres(stack, folder), _start_redis(stack, folder)
+        database, broker = postgresql(stack, folder), _start_redis(stack, folder)
         cluster = stack.enter_context(SlurmRig())
         # The key travels in the connection, so that no file is shared for it.
         connection = cluster.connection(private_key=cluster.sshd.key_file.read_text())
@@ -148,43 +148,13 @@ def _require(condition, complaint):
         sys.exit(complaint)
 
 
-def _start_postgres(stack, folder):
-    # Debian keeps the server's programs off the PATH.
-    found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")) or [
-        find_programs({"initdb": "postgresql"})["initdb"]
-    ]
-    programs, data, secret, as_user = Path(found[-1]).parent, folder / "postgres", folder / "password", []
-    data.mkdir()
-    secret.write_text(password := secrets.token_hex(16))
-    secret.chmod(0o600)
-    if os.getuid() == 0:
-        # PostgreSQL refuses to run as root.
-        folder.chmod(0o711)
-        for path in (data, secret):
-            shutil.chown(path, "postgres")
-        as_user = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
-    options = ["--username=airflow", "--auth=scram-sha-256", f"--pwfile={secret}", "--encoding=UTF8", "--no-sync"]
-    subprocess.run([*as_user, programs / "initdb", *options, data], cwd=folder, check=True, stdout=subprocess.DEVNULL)
-    port = str(reserve_port(stack))
-    command = [*as_user, programs / "postgres", "-D", data, "-h", LOOPBACK, "-p", port, "-k", "", "-F"]
-    ready = [programs / "pg_isready", "-q", "-h", LOOPBACK, "-p", port]
-    _serve(stack, command, folder / "postgres.log").wait_until(lambda: subprocess.call(ready) == 0)
-    return f"postgresql+psycopg2://airflow:{password}@{LOOPBACK}:{port}/postgres"
-
-
 def _start_redis(stack, folder):
     port, password, settings = reserve_port(stack), secrets.token_hex(16), folder / "redis.conf"
     settings.touch(0o600)
     settings.write_text(f'bind {LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\n')
     command = [find_programs({"redis-server": "redis-server"})["redis-server"], settings]
-    _serve(stack, command, folder / "redis.log").wait_until(lambda: is_listening(port))
+    serve(stack, command, folder / "redis.log").wait_until(lambda: is_listening(port))
     return f"redis://:{password}@{LOOPBACK}:{port}/0"
-
-
-def _serve(stack, command, log):
-    server = Daemon(command, env={"PATH": os.environ["PATH"]}, log=log)
-    stack.callback(server.close)
-    return server
 
 
 if __name__ == "__main__":

@@ -24,6 +24,11 @@ environment-modules envml
 unzip unzip
 patchelf patchelf
 task-spooler tsp
+postgresql pg_ctlcluster
+libmariadb-dev mariadb_config
+pkgconf pkg-config
+gcc gcc
+python3-dev /usr/bin/python3-config
 PACKAGES
 [ -n "$missing" ] || exit 0
 
@@ -52,6 +57,7 @@ fi
 new_units=
 for unit in ssh.service ssh.socket munge.service slurmctld.service slurmd.service slurmdbd.service \
     slurmrestd.service mariadb.service mariadb.socket; do
+    mariadb.service mariadb.socket postgresql.service; do
     [ -e "/lib/systemd/system/$unit" ] || new_units="$new_units $unit"
 done
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 import jinja2
 from airflow.sdk import BaseOperator, Context, conf
 
-from airflow_hpc_provider._airflow import defer_race, portal, rendering, template_secrets, xcom
+from airflow_hpc_provider._airflow import defer_race, portal, rendering, template_secrets, trigger_ledger, xcom
 from airflow_hpc_provider._airflow.compat import openlineage, supervisor, task_history
 from airflow_hpc_provider._airflow.errors import for_airflow
 from airflow_hpc_provider._airflow.lineage import Lineage
@@ -230,12 +230,13 @@ class BaseHpcOperator(BaseOperator):
             if supervisor.is_supervised():
                 defer_race.make_exit_seen()
             self.defer(
-                trigger=self.trigger_class(ledger=ledger.dump(), cancel_on_kill=self.cancel_on_kill),
+                trigger=self.trigger_class(**trigger_ledger.arguments(ledger), cancel_on_kill=self.cancel_on_kill),
                 method_name="execute_complete",
                 timeout=None
                 if deadline is None
                 else timedelta(seconds=max(deadline - time.time(), 0) + _TRIGGER_SLACK),
             )
+        trigger_ledger.discard(ledger)
         failed, self._lineage = progress_of(ledger).hopeless, session.lineage(result)
         self._publish(context, ledger, result, failed=failed)
         if failed:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import structlog
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_hpc_provider._airflow import defer_race, ledger_backup
+from airflow_hpc_provider._airflow import defer_race, ledger_backup, trigger_ledger
 from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._airflow.connections import async_endpoint_of, async_mended_endpoint_of
@@ -61,7 +61,7 @@ class BaseHpcTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         _spare_the_collector()
-        ledger = self._ledger = Ledger.load(self._arguments.get("ledger"))
+        ledger = self._ledger = await trigger_ledger.load(self._arguments)
         try:
             event = await self._await_event(ledger)
         except asyncio.CancelledError:
@@ -175,7 +175,7 @@ class BaseHpcTrigger(BaseTrigger):
         """
         ids = "the task's jobs"
         try:
-            ledger = self._ledger = self._ledger or Ledger.load(self._arguments.get("ledger"))
+            ledger = self._ledger = self._ledger or await trigger_ledger.load(self._arguments)
             ids = live_ids(ledger)
             state = await asyncio.to_thread(supervisor.task_state, ledger.origin)
             if live_slots(ledger) and (state is None or state in ENDED_STATES):

@@ -1,10 +1,17 @@
 """What the engine does next, on a scheduler in memory and a clock that skips."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
 
+from airflow_hpc_provider._core.engine.stage import Stage
+from airflow_hpc_provider._core.engine.tracker import Tracker
+from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import UnknownFormat, UnreadableReply
+from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 from tests.engine.memory import MemoryScheduler, job, now
 
@@ -109,3 +116,21 @@ def test_a_retry_keeps_what_completed_and_reruns_the_rest(in_skipping_time):
         return await cluster.run_try(jobs)
 
     assert outcomes(in_skipping_time(run())) == [("completed", 1), ("completed", 2)]
+
+
+def test_a_cancel_counts_only_the_jobs_that_it_stopped(in_skipping_time):
+    class Late(MemoryScheduler):
+        async def cancel(self, cancels):
+            self.runs[0].until = now()
+            await super().cancel(cancels)
+
+    site = Late()
+
+    async def play():
+        tracker = Tracker(Watcher(site), Ledger(stage_name="s", scheduler="memory"), site)
+        stage = Stage(tracker, site, Storage(Path(), Path))
+        await stage.run(lambda: Declaration([job(seconds=1000)] * 3), until=lambda: True)
+        await tracker.cancel()
+
+    in_skipping_time(play())
+    assert site.lines[-1] == "Cancelled 2 job(s) on Memory, confirmed."

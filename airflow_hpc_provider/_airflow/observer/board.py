@@ -1,6 +1,6 @@
 """The board: what has been seen of each job. The HPC tab draws it, and the log tells only what changes on it.
 
-It passes from worker to trigger and back through XCom. No verdict rests on it, so losing it costs only detail.
+It passes from worker to trigger and back through XCom. A worker can do without it, so losing it costs only detail.
 """
 
 import copy
@@ -108,6 +108,12 @@ class Board:
         self._signatures: dict[str, object] = {}
         self._handles: dict[str, object] = {}
         self._positions: dict[int, int] = {}
+        self._late_since: dict[int, float] = {}
+
+    @property
+    def late_since(self) -> dict[int, float]:
+        """When a completed job's files were first missed."""
+        return self._late_since
 
     def name_of(self, slot: int) -> str:
         return f"#{slot}" if (at := self._position(slot)) is None else str(self.roster["names"][at])

@@ -1,15 +1,16 @@
-"""The results of jobs that have ended while their stage has not. A worker reads them again for the verdict."""
+"""The results of jobs that have ended while their stage has not. A worker reads them again, whole."""
 
 import asyncio
 import contextlib
 import json
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from airflow_hpc_provider._airflow import xcom
 from airflow_hpc_provider._airflow.observer import summary
 from airflow_hpc_provider._airflow.observer.board import Board
-from airflow_hpc_provider._core.engine import report
+from airflow_hpc_provider._core.engine import report, results
 from airflow_hpc_provider._core.engine.packing import returns
 from airflow_hpc_provider._core.engine.progress import progress_of
 from airflow_hpc_provider._core.model.ledger import Ledger
@@ -30,14 +31,15 @@ _PATIENCE = 10
 async def read(board: Board, ledger: Ledger, scheduler: Scheduler, mask: Mask | None, *, last: bool) -> bool:
     """True if the board has changed. A worker that is about to come reads for itself, but none follows the ``last``."""
     progress = progress_of(ledger)
-    if (progress.over and not last) or ledger.growth or ledger.large or not board.roster:
+    # A search may be stopped between a batch's end and the worker's coming.
+    if (progress.over and not last and not ledger.growth) or ledger.large or not board.roster:
         return False
     ended = set().union(*progress.ended.values())
     stale = [key for key in board.results if int(key) not in ended]
     for key in stale:
         del board.results[key]
     outcomes = {slot: outcome for outcome, slots in progress.ended.items() for slot in slots}
-    unread = sorted(ended - set(map(int, board.results)))
+    unread = sorted(ended - set(map(int, board.results)) - set(ledger.settled if ledger.growth else ()))
     failed = [slot for slot in unread if status_of(outcomes[slot]) == "failed"][: _room(board, failed=True)]
     others = [slot for slot in unread if status_of(outcomes[slot]) != "failed"]
     fresh = (failed + others[: max(_room(board, failed=False) - len(failed), 0)])[:_IN_ONE_LOOK]
@@ -49,26 +51,28 @@ async def read(board: Board, ledger: Ledger, scheduler: Scheduler, mask: Mask | 
     with contextlib.suppress(HpcError, TimeoutError):
         sent = [each for each in attempts if each.submission.native_id]
         files = await asyncio.wait_for(returns.preview(scheduler, ledger, sent, mask), _PATIENCE) if sent else {}
-        statuses = report.job_statuses(ledger, jobs, fresh, files, scheduler)
-        for slot, left in files.items():
-            # A worker may know the secrets that a trigger only suspects.
-            if left.fault and not left.withheld:
-                statuses[slot].status, statuses[slot].reason, statuses[slot].message = (
-                    "failed",
-                    left.fault,
-                    left.message,
-                )
-        take(board, statuses)
+        late = {slot for slot, left in files.items() if left.may_be_late and _is_awaited(board, slot, scheduler)}
+        # A worker may know the secrets that a trigger only suspects.
+        results.judge(
+            ledger, sent, {slot: left for slot, left in files.items() if slot not in late and not left.withheld}
+        )
+        take(board, report.job_statuses(ledger, jobs, [slot for slot in fresh if slot not in late], files, scheduler))
     return True
 
 
-def take(board: Board, statuses: Mapping[int, JobStatus]) -> bool:
-    """True if any was new."""
-    before = len(board.results)
+def _is_awaited(board: Board, slot: int, scheduler: Scheduler) -> bool:
+    return time.time() < board.late_since.setdefault(slot, time.time()) + scheduler.site.grace_period
+
+
+def take(board: Board, statuses: Mapping[int, JobStatus], *, final: bool = False) -> bool:
+    """True if any was new. A worker's ``final`` ones replace those that were read early."""
+    changed = False
     failures = sum(each["status"] == "failed" for each in board.results.values())
     for slot, status in statuses.items():
         failed = status.status == "failed"
-        if str(slot) not in board.results and _room(board, failed=failed):
+        known = board.results.get(str(slot))
+        if (final and not known.get("final")) if known else _room(board, failed=failed):
+            changed = True
             failures += failed
             kept = status.model_dump(
                 include={"job_id", "name", "status", "reason", "message", "return_code", "work_dir"}
@@ -77,12 +81,13 @@ def take(board: Board, statuses: Mapping[int, JobStatus]) -> bool:
                 "objectives": status.objectives,
                 "metrics": status.metrics,
                 "outputs": dict.fromkeys(status.outputs),
+                **({"final": True} if final else {}),
             }
             if len(board.results) < _WITH_TAILS or (failed and failures <= _FOR_FAILURES):
                 kept |= {"stdout": (status.stdout or "")[-_TAIL:], "stderr": (status.stderr or "")[-_TAIL:]}
             board.results[str(slot)] = kept
             board.results_size += len(json.dumps(kept))
-    return len(board.results) > before
+    return changed
 
 
 def _room(board: Board, *, failed: bool) -> int:

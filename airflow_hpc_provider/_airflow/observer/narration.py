@@ -10,8 +10,10 @@ from airflow_hpc_provider.models.results import StageStatus
 _REASONS_SHOWN = 3
 
 
-def job_title(name: str | None, native_id: str | None, attempt: int) -> str:
-    facts = ", ".join(filter(None, [native_id and f"id {native_id}", f"attempt {attempt}" if attempt > 1 else None]))
+def job_title(name: str | None, native_id: str | None, runs: int, slices: int = 1) -> str:
+    """``runs`` counts its slices too."""
+    counts = (f"{word} {count}" for word, count in (("attempt", runs - slices + 1), ("slice", slices)) if count > 1)
+    facts = ", ".join(filter(None, [native_id and f"id {native_id}", *counts]))
     return f"Job {name!r} ({facts})" if facts else f"Job {name!r}"
 
 
@@ -37,6 +39,9 @@ def ending_line(board: Board, row: Row, at: int) -> str:
     outcome, note, start, end = str(row.states[at]), row.notes[at], row.starts[at], row.ends[at]
     words = {**REASONS, COMPLETED: COMPLETED, RECALLED: "has left the queue, and will be sent again"}
     how = words.get(outcome, f"ended as {outcome}")
+    result = board.results.get(str(row.slots[at]), {})
+    if outcome in ("exit_code", "missing_output", "changed_input") and result.get("reason") == outcome:
+        how, note = result["message"], None
     after = f" after {span(end - start)}" if start and end else ""
     return inert(f"{_title(board, row, at)} {how}{after}{f': {note}' if note else ''}".rstrip(".") + ".")
 
@@ -51,12 +56,12 @@ def progress_line(board: Board, status: StageStatus) -> str:
 
 
 def _title(board: Board, row: Row, at: int) -> str:
-    return job_title(board.name_of(row.slots[at]), row.ids[at], row.attempt)
+    return job_title(board.name_of(row.slots[at]), row.ids[at], row.attempt, row.slice)
 
 
 def _waits(board: Board) -> list[str]:
     counts: Counter[str] = Counter()
-    ids: dict[str, list[str]] = {}
+    ids: dict[str, dict[str, None]] = {}
     estimates: list[float] = []
     for row in board.rows.values():
         if "queued" in row.states:
@@ -64,10 +69,10 @@ def _waits(board: Board) -> list[str]:
             notes = Counter(filter(None, map(row.notes.__getitem__, queued)))
             counts.update(notes)
             for note in notes:
-                ids.setdefault(note, []).append(str(row.native_id))
+                ids.setdefault(note, {}).update(dict.fromkeys(filter(None, [row.native_id])))
             estimates += filter(None, map(row.starts.__getitem__, queued))
-    sentences = [
-        f"{count:,} queued in {', '.join(ids[note][:3])}{' and others' * (len(ids[note]) > 3)}: {note.rstrip('.')}."
-        for note, count in counts.most_common(_REASONS_SHOWN)
-    ]
+    sentences = []
+    for note, count in counts.most_common(_REASONS_SHOWN):
+        where = f" in {', '.join([*ids[note]][:3])}{' and others' * (len(ids[note]) > 3)}" if ids[note] else ""
+        sentences.append(f"{count:,} queued{where}: {note.rstrip('.')}.")
     return sentences + ([f"The next is expected to start at {moment(min(estimates))}."] if estimates else [])

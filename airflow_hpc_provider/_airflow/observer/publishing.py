@@ -25,6 +25,7 @@ from airflow_hpc_provider._airflow.xcom import STAGE_STATUS
 
 FORMAT = 1
 HEAD = "_hpc_stage"
+_LEDGER = "_hpc_ledger"
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def read_head(task: dict[str, Any]) -> dict[str, Any] | None:
 
 def read_view(task: dict[str, Any], try_number: int) -> dict[str, Any] | None:
     live = _read(task, _live_key(try_number))
-    return live and json.loads(zlib.decompress(base64.b64decode(live["view"])))
+    return live and _unpacked(live["view"])
 
 
 def leave_results(task: dict[str, Any], try_number: int, text: str) -> None:
@@ -77,6 +78,19 @@ def take_results(task: dict[str, Any], try_number: int) -> str | None:
     left = _read(task, key := f"_hpc_results_{try_number}")
     supervisor.delete_plain_xcom(task, key)
     return str(left["files"]) if left else None
+
+
+def leave_ledger(task: dict[str, Any], ledger: dict[str, Any]) -> None:
+    _write(task, _LEDGER, {"ledger": _packed(ledger)})
+
+
+def read_ledger(task: dict[str, Any]) -> dict[str, Any] | None:
+    left = _read(task, _LEDGER)
+    return left and _unpacked(left["ledger"])
+
+
+def delete_ledger(task: dict[str, Any]) -> None:
+    supervisor.delete_plain_xcom(task, _LEDGER)
 
 
 def write_as_worker(edition: Edition, link: str | None, *, last: bool) -> None:
@@ -135,6 +149,10 @@ def _live_key(try_number: int) -> str:
 def _packed(view: dict[str, Any]) -> str:
     # As one string it is small, is not walked by Airflow's serializer, and can hold any text on any database.
     return base64.b64encode(zlib.compress(json.dumps(view, separators=(",", ":")).encode(), 4)).decode()
+
+
+def _unpacked(text: str) -> dict[str, Any]:
+    return dict(json.loads(zlib.decompress(base64.b64decode(text))))
 
 
 def _read(task: dict[str, Any], key: str) -> dict[str, Any] | None:

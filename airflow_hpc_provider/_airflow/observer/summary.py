@@ -10,6 +10,7 @@ from typing import Any
 from airflow_hpc_provider._airflow.observer.narration import job_title
 from airflow_hpc_provider._airflow.observer.wording import counted, inert, log_fold, span
 from airflow_hpc_provider._core.engine.tracker import Log
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
@@ -22,16 +23,18 @@ _OBJECTIVES, _FEWEST, _MOST = 2_000_000, 100, 20_000
 _OUTPUTS_NAMED, _NUMBERS = 20, 12
 
 
-def log_summary(log: Log, result: StageExecutionResult, *, single: bool) -> None:
+def log_summary(log: Log, result: StageExecutionResult, ledger: Ledger) -> None:
     """With a single job's tails, because Airflow may overwrite what a trigger streamed."""
     jobs = result.job_statuses
-    if single and jobs:
+    if ledger.single and jobs:
+        for earlier in _earlier_slices(jobs[0], ledger):
+            log.info("%s", inert(earlier))
         if tails := _tails(jobs[0]):
             log_fold(log, f"The end of the output of job {jobs[0].name!r}", tails)
-        log.info("%s", inert(_ending(jobs[0])))
+        log.info("%s", inert(_ending(jobs[0], ledger)))
     else:
         for job in [job for job in jobs if job.status == "failed"][:FAILURES_IN_LOG]:
-            log_fold(log, _ending(job), _tails(job), LINES_OF_A_FAILURE)
+            log_fold(log, _ending(job, ledger), _tails(job), LINES_OF_A_FAILURE)
         counts = Counter(job.status if job.status != "failed" else f"failed ({job.reason})" for job in jobs)
         counts = counts if result.counts is None else Counter(result.counts)
         tally = ", ".join(f"{count:,} {what}" for what, count in counts.most_common()) or "it has no jobs"
@@ -80,11 +83,23 @@ def _tails(job: JobStatus) -> dict[str, str]:
     return {stream: text for stream, text in streams.items() if text and text.strip() and text != job.message}
 
 
-def _ending(job: JobStatus) -> str:
+def _is_slice(earlier: dict[str, Any], ledger: Ledger) -> bool:
+    return not {earlier["reason"], earlier["return_code"]}.isdisjoint(ledger.rules.continue_on)
+
+
+def _earlier_slices(job: JobStatus, ledger: Ledger) -> Iterator[str]:
+    for number, each in enumerate((each for each in job.history if _is_slice(each, ledger)), 1):
+        seconds = each["metrics"].get("run_seconds")
+        lasting = f" for {span(seconds)}" if seconds else ""
+        yield f"{job_title(job.name, each['native_id'], 1)} ran slice {number}{lasting}."
+
+
+def _ending(job: JobStatus, ledger: Ledger) -> str:
     how = f"{job.status}: {job.message}" if job.message else job.status
     if job.status in ("cancelled", "unknown") and job.message:
         how = job.message
-    return f"{job_title(job.name, job.native_id, job.attempts)} {how}".rstrip(".") + "."
+    slices = 1 + sum(_is_slice(each, ledger) for each in job.history)
+    return f"{job_title(job.name, job.native_id, job.attempts, slices)} {how}".rstrip(".") + "."
 
 
 def _figures(jobs: Sequence[JobStatus]) -> Iterator[str]:

@@ -91,7 +91,7 @@ class TaskObserver(Observer):
 
     async def hand_over(self) -> None:
         """In a trigger, before its event. The worker of a stage that is over will find the rest in its result."""
-        if progress_of(self._ledger).over and not self._recalled:
+        if progress_of(self._ledger).over and not self._recalled and not self._ledger.growth:
             self._pacer.behind = False
         await self.flush()
 
@@ -134,7 +134,7 @@ class TaskObserver(Observer):
             if not ledger.current.opening:
                 changes = self._note(ledger, {}, scheduler)
                 reports = {each.slot: each.status for each in stage.roster.reports if each.slot in ledger.slots}
-                self._new_results |= early_results.take(self._board, reports)
+                self._new_results |= early_results.take(self._board, reports, final=True)
                 self._retell_failures()
                 self._tell(ledger, changes)
             self._in_lane(publishing.write_as_worker, self._edition(), self._link(), last=False).result()
@@ -145,7 +145,7 @@ class TaskObserver(Observer):
         """On a worker, when the stage has ended or was aborted."""
         self._pacer.behind = False
         with self._harmless():
-            summary.log_summary(self._log, result, single=stage.ledger.single)
+            summary.log_summary(self._log, result, stage.ledger)
         with self._harmless():
             ledger = self._take_up(stage)
             jobs = [] if ledger.large else result.job_statuses
@@ -174,6 +174,10 @@ class TaskObserver(Observer):
         self._locate(watcher.scheduler)
         mask = self._reader.mask = await self._mask_for(ledger)
         board, changes, paused_at = self._board, list[Change](), time.monotonic()
+        if not ledger.single:
+            # First, since what it reads may fail a job.
+            last = self._outlives_task
+            self._new_results |= await early_results.read(board, ledger, watcher.scheduler, mask, last=last)
         for some in board.note(ledger, observations, watcher.scheduler, time.time()):
             changes += some
             self._tally.add(some)
@@ -189,9 +193,6 @@ class TaskObserver(Observer):
             ended = [each for each in changes if each.ends]
             printed = await self._reader.sample(ledger, _failures(ended), ended, watcher)
             self._tell(ledger, changes)
-            self._new_results |= await early_results.read(
-                board, ledger, watcher.scheduler, mask, last=self._outlives_task
-            )
         if await earlier_attempts.read(board, ledger, watcher.scheduler, mask):
             self._recalled = printed = True
         shown, self._allocations = self._allocations, allocations.rows(ledger)

@@ -6,12 +6,15 @@ from pydantic import BaseModel, Field
 
 from airflow_hpc_provider._core.engine.progress import accept
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat, require_format
-from airflow_hpc_provider._core.model.ledger import Allocation, Ledger, Queue
+from airflow_hpc_provider._core.model.ledger import Allocation, Ledger, Queue, Submission
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.packing import PUBLISHED
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 FORMAT = 1
+
+_FOUND_BY_READING = ("bad_output", "missing_output", "lost")
 
 _ERRORS: dict[str, type[HpcError]] = {
     "unreachable": ClusterUnreachable,
@@ -57,7 +60,7 @@ def event_of(ledger: Ledger, tokens: set[str], error: HpcError | None) -> dict[s
         submissions={
             sub.token: _Progress(**{field: getattr(sub, field) for field in _Progress.model_fields})
             for sub in ledger.submissions
-            if sub.token in tokens
+            if sub.token in tokens or sub.ended_by(_FOUND_BY_READING)
         },
         withdrawn=ledger.current.withdrawn,
         cancelled_at=ledger.current.cancelled_at,
@@ -81,6 +84,8 @@ def take_event(ledger: Ledger, payload: dict[str, Any]) -> None:
                 setattr(submission, field, value)
             if submission.queue:
                 accept(submission, PUBLISHED)
+        elif progress:
+            _take_faults(submission, progress)
     ledger.looked_at = max(ledger.looked_at, event.looked_at)
     ledger.current.withdrawn |= event.withdrawn
     ledger.current.cancelled_at = event.cancelled_at or ledger.current.cancelled_at
@@ -89,3 +94,11 @@ def take_event(ledger: Ledger, payload: dict[str, Any]) -> None:
     ledger.current.closed |= event.gave_up is not None
     if event.error:
         raise _ERRORS.get(event.error[0], HpcError)(event.error[1])
+
+
+def _take_faults(submission: Submission, progress: _Progress) -> None:
+    """It had ended before the trigger began, which has since read its jobs' files."""
+    seen = submission.model_copy(update=dict(progress))
+    for outcome in _FOUND_BY_READING:
+        for slot in seen.ended_by([outcome]) & submission.ended_by([COMPLETED]):
+            submission.end({slot}, outcome, seen.note_on(slot, outcome))

@@ -81,9 +81,7 @@ def job_statuses(
         if outcome is not None:
             fields["status"] = status_of(outcome)
             if outcome == UPSTREAM_FAILED:
-                fields.update(
-                    reason=outcome, message=_blame(ledger, jobs, slot, progress.ended.get(COMPLETED, Slots()))
-                )
+                fields.update(reason=outcome, message=_blame(ledger, jobs, slot, progress.ended))
             elif outcome != COMPLETED:
                 fields.update(reason=outcome, message=_message(outcome, attempt, left))
                 if {outcome, left.return_code} & set(ledger.rules.continue_on) and slot not in ledger.current.withdrawn:
@@ -185,9 +183,17 @@ def _message(outcome: str, attempt: Attempt | None, left: JobFiles) -> str:
     return attempt.submission.note_on(attempt.job.slot, outcome) or REASONS.get(outcome, outcome)
 
 
-def _blame(ledger: Ledger, jobs: Mapping[int, FrozenJob], slot: int, completed: Slots) -> str:
-    parents = ledger.graph.parents.get(slot, set()) - completed
-    return f"comes after {jobs[min(parents)].name!r}, which did not complete" if parents else REASONS[UPSTREAM_FAILED]
+def _blame(ledger: Ledger, jobs: Mapping[int, FrozenJob], slot: int, ended: Mapping[str, Slots]) -> str:
+    """A parent that has failed itself comes before one that was only cancelled. One that still runs is not to blame."""
+    parents = ledger.graph.parents.get(slot, set())
+    culprits = [
+        (status_of(outcome) != "failed", min(own))
+        for outcome, slots in ended.items()
+        if outcome != COMPLETED and (own := slots & parents)
+    ]
+    return (
+        f"comes after {jobs[min(culprits)[1]].name!r}, which did not complete" if culprits else REASONS[UPSTREAM_FAILED]
+    )
 
 
 def _earlier(ledger: Ledger, attempt: Attempt, latest: JobFiles, native_id: str | None) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Reads what a stage's ended jobs left, and lets that correct their verdicts."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from airflow_hpc_provider._core.engine import report
 from airflow_hpc_provider._core.engine.packing import returns
 from airflow_hpc_provider._core.engine.packing.allocations import for_scheduler
 from airflow_hpc_provider._core.engine.roster import Report, Roster
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.schedulers.base import Scheduler
@@ -51,15 +52,23 @@ async def collect(
                     cpu_seconds=round(record.cpu_seconds, 3),
                     cores=left.cores,
                 )
+    judge(ledger, attempts, files)
     submissions = {submission.token: submission for submission in ledger.submissions}
     for each in attempts:
-        left, submission = files.get(each.job.slot), submissions[each.submission.token]
-        if left and left.fault and each.outcome == COMPLETED:
-            submission.end({each.job.slot}, left.fault, left.message)
-        elif left and each.outcome and not left.undelivered and any(output.download_to for output in each.job.outputs):
-            submission.downloaded.add(each.job.slot)
+        left = files.get(each.job.slot)
+        is_delivered = left and each.outcome and not left.undelivered
+        if is_delivered and any(output.download_to for output in each.job.outputs):
+            submissions[each.submission.token].downloaded.add(each.job.slot)
     downloads.require_delivered(files)
     return files
+
+
+def judge(ledger: Ledger, attempts: Sequence[Attempt], files: Mapping[int, JobFiles]) -> None:
+    """Whoever first reads a completed job's files writes into the ledger that they fail it."""
+    submissions = {submission.token: submission for submission in ledger.submissions}
+    for each in attempts:
+        if (left := files.get(each.job.slot)) and left.fault and each.outcome == COMPLETED:
+            submissions[each.submission.token].end({each.job.slot}, left.fault, left.message)
 
 
 def report_of(slot: int, status: JobStatus, left: JobFiles | None) -> Report:
@@ -89,6 +98,7 @@ def within_limits(reports: Collection[Report]) -> list[Report]:
         }
         changes = {
             "objectives": excess.get("", status.objectives),
+            "message": status.message or (f"the objectives file {budget.BEYOND_THE_STAGE}" if "" in excess else None),
             "outputs": {path: excess.get(path, value) for path, value in status.outputs.items()},
             "stdout": status.stdout and (status.stdout[-limit:] if limit else None),
             "stderr": status.stderr and (status.stderr[-limit:] if limit else None),

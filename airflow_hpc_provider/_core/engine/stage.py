@@ -133,15 +133,17 @@ class Stage:
 
     async def abort(self, cause: str, *, patience: float | None = None) -> StageExecutionResult | None:
         """Cancel what can be reached, and say how far the stage came, if it ever began."""
+        began = time.monotonic()
         confirmed = await self.tracker.cancel(patience=patience)
         self.save()
         if self.ledger.current.opening:
             return None
         files: Mapping[int, JobFiles] = {}
-        if confirmed and patience is None:
+        left = _LAST_COLLECT if patience is None else patience - (time.monotonic() - began)
+        if confirmed and left > 0:
             with contextlib.suppress(HpcError, TimeoutError):
                 try:
-                    files = await asyncio.wait_for(self._collect(whole=False), _LAST_COLLECT)
+                    files = await asyncio.wait_for(self._collect(whole=False), left)
                 except Undelivered as error:
                     files = {} if self.ledger.large else error.files
         return self._result(files, cause)

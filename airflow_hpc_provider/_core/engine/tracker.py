@@ -22,6 +22,7 @@ from airflow_hpc_provider._core.model.faults import (
 )
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.observations import Observation
+from airflow_hpc_provider._core.model.outcomes import RECALLED, UPSTREAM_FAILED
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
 
@@ -154,7 +155,7 @@ class Tracker:
             return True
         marked = [(sub, sub.cancelling & sub.live) for sub in ledger.submissions if sub.cancelling]
         allocations = Slots.joined(submission.slots for submission, _ in ledger.allocations())
-        count, why = len(cancelling(ledger) - allocations), "the scheduler still lists them"
+        why = "the scheduler still lists them"
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience or max(2 * site.grace_period, 30)):
                 why = await self._confirm_cancel() or why
@@ -165,6 +166,10 @@ class Tracker:
             title = self.watcher.scheduler.title
             self.log.warning("No cancel was sent for %s: %s does not list them as ours.", ", ".join(lost), title)
         else:
+            stopped = Slots.joined(
+                slots & sub.ended_by(["cancelled", RECALLED, UPSTREAM_FAILED]) for sub, slots in marked
+            )
+            count = len(stopped - allocations)
             self.log.info("Cancelled %d job(s) on %s, confirmed.", count, self.watcher.scheduler.title)
             return True
         return False

@@ -76,6 +76,8 @@ class JobFiles:
     message: str | None = None
     #: The reason for which a completed job has failed after all.
     fault: str | None = None
+    #: That may only be a shared file system's delay.
+    may_be_late: bool = False
     #: An output is given by a location that removing the stage's files would destroy.
     pinned: bool = False
     started_at: float | None = None
@@ -95,15 +97,16 @@ class JobFiles:
     undelivered: str | None = None
     #: What may help with its failure.
     advice: list[str] = field(default_factory=list)
-    #: Its objectives hold a secret, and are given by location.
+    #: Its objectives are given by location: they hold a secret, or the stage has too many.
     withheld: bool = False
 
     def strand_objectives(self) -> None:
         """For a job whose node is gone, with all its files."""
         if self.withheld:
+            why = next((each for each in self.remarks if "objectives" in each), "its objectives stay where they are")
             self.objectives, self.remarks, self.pinned = None, [], False
             self.fault = "bad_output"
-            self.message = "its objectives hold a secret, and its node, where they could stay, is gone. Leave it out"
+            self.message = f"{why}, but its node is gone. Leave secrets out of objectives, and put bulk in outputs"
 
     def hide(self, mask: Mask) -> None:
         self.stdout, self.stderr, self.message = (e and mask.text(e) for e in (self.stdout, self.stderr, self.message))

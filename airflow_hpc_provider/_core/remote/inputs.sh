@@ -234,17 +234,20 @@ hpc_stage() {
 
 # Waits for a lock, which is a link to its holder's name. One whose holder fails the test $3 is broken.
 hpc_lock() {
-    local hpc_holder hpc_last='' hpc_turns=0
+    local hpc_holder hpc_last='' hpc_turns=0 hpc_pause=0
     until ln -sn "$2" "$1" 2>/dev/null; do
         hpc_holder=$(readlink "$1") || [ -w "${1%/*}" ] || return
         [ "$hpc_holder" != "$2" ] || return 0
         [ "$hpc_holder" = "$hpc_last" ] || hpc_last=$hpc_holder hpc_turns=0
         if ((++hpc_turns % 50 == 0)) && ! "$3" "$hpc_holder" && [ "$(readlink "$1")" = "$hpc_holder" ]; then rm -f "$1"; fi
-        sleep "0.$((RANDOM % 2))$((RANDOM % 9 + 1))"
+        # The longer the wait, the more there are that wait.
+        hpc_pause=$((hpc_pause < 400 ? hpc_pause + 10 : hpc_pause))
+        printf -v hpc_holder '0.%03d' $((RANDOM % hpc_pause + 1))
+        sleep "$hpc_holder"
     done
 }
 
-hpc_may_still_work() { ((hpc_turns < 36000)); }
+hpc_may_still_work() { ((hpc_turns < 18000)); }
 
 hpc_here=$PWD hpc_own=$HOSTNAME-$$ hpc_first=1 hpc_giver='' hpc_top='' hpc_followed='' hpc_prefix=${0%.payload}
 [ -z "$hpc_dir" ] || . "$hpc_revision/working_dir.sh"

@@ -14,6 +14,7 @@ TAIL_EACH, TAILS_IN_ALL = 8192, MIB
 #: Of files that have a format, and are read only to see that they keep to it. YAML is slow, and counts for more.
 CHECKED_EACH, CHECKED_IN_ALL, YAML_WEIGHT = 16 * MIB, 256 * MIB, 16
 _SHORTEST_TAIL = 256
+BEYOND_THE_STAGE = "is given by its location, since the stage's objectives are too large for XCom in all"
 
 _Item = TypeVar("_Item")
 

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import posixpath
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,9 +19,8 @@ from airflow_hpc_provider._core.staging.storage import NO_STORAGE, Storage
 from airflow_hpc_provider._core.staging.text import Unusable, as_log, as_tail
 from airflow_hpc_provider._core.staging.wanted import Reader, Wanted, groups, read_limit, shown
 
-_OBJECTIVES_LIMITS = (
-    f"the limits are {show_size(budget.OBJECTIVES_EACH)} a job and {show_size(budget.OBJECTIVES_IN_ALL)} a stage. "
-    "Write the bulk to a file, and list that in outputs"
+_OBJECTIVES_LIMIT = (
+    f"the limit is {show_size(budget.OBJECTIVES_EACH)}. Write the bulk to a file, and list that in outputs"
 )
 # Bytes of outputs that a preview reads, since it may run in a triggerer. YAML is slow, and counts tenfold.
 _PREVIEWED = 2 * budget.MIB
@@ -83,7 +83,7 @@ class _Collector:
                     # Those that were empty have been removed.
                     left.stdout, left.stderr = left.stdout or "", left.stderr or ""
             elif each.outcome == COMPLETED:
-                left.fault, left.message = "lost", "its exit record has been deleted"
+                left.fault, left.message, left.may_be_late = "lost", "its exit record has been deleted", True
         wanted = await downloads.not_yet_downloaded(self._storage, wanted)
         files = [each for each in wanted if not each.is_folder]
         exposed = [e for e in files if e.path.startswith("/") or layout.changed_mark(e.attempt.job.slot) in found]
@@ -146,16 +146,18 @@ class _Collector:
             wanted = [each for each in wanted if not each.spec or each in cheap]
         objectives = (each for each in wanted if not each.spec)
         inline = (each for each in wanted if each.spec and not each.destination)
-        small = fitting(objectives, budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
+        # All objectives are read, though not all may be kept, so that no verdict depends on the other jobs.
+        room = budget.OBJECTIVES_IN_ALL if self._storage is NO_STORAGE else sys.maxsize
+        small = fitting(objectives, budget.OBJECTIVES_EACH, room)
         small |= fitting(inline, budget.INLINE_EACH, budget.INLINE_IN_ALL)
         for group in groups([each for each in wanted if each in small]):
             await self._fetch_small(group)
         rest = [each for each in wanted if each not in small]
         for each in rest:
-            if not each.spec:
-                each.fail("bad_output", f"is too large for XCom at {show_size(each.size)}: {_OBJECTIVES_LIMITS}")
+            if not each.spec and each.size > budget.OBJECTIVES_EACH:
+                each.fail("bad_output", f"is too large for XCom at {show_size(each.size)}: {_OBJECTIVES_LIMIT}")
             elif not each.destination:
-                self._leave(each)
+                self._give_way(each)
         await self._check([each for each in rest if each.spec and each.spec.format])
         # Every verdict on the files' content is in before one of them is downloaded.
         folders = [each for each in folders if each.destination and self._storage is not NO_STORAGE]
@@ -223,7 +225,10 @@ class _Collector:
             self._withhold(each)
             return
         except budget.TooLarge:
-            self._give_way(each)
+            if spec:
+                self._leave(each)
+            else:
+                each.fail("bad_output", f"is too large for XCom once it is parsed: {_OBJECTIVES_LIMIT}")
             return
         except Unusable as problem:
             if spec:
@@ -244,22 +249,20 @@ class _Collector:
         unknown = isinstance(self._mask, Blindfold)
         why = "may hold a secret that cannot be looked up" if unknown else "holds a secret"
         each.remark(f"{why}, and is given by its location")
-        if each.spec:
-            self._leave(each)
-        else:
-            _set_objectives(each, self._origin(each))
-            each.left.pinned = each.left.withheld = True
+        self._leave(each)
 
     def _give_way(self, each: Wanted) -> None:
         each.left.origins.pop(each.key if each.spec else None, None)
-        if each.spec:
-            self._leave(each)
-        else:
-            each.left.objectives = None
-            each.fail("bad_output", f"is too large for XCom once it is parsed: {_OBJECTIVES_LIMITS}")
+        if not each.spec:
+            each.remark(budget.BEYOND_THE_STAGE)
+        self._leave(each)
 
     def _leave(self, each: Wanted) -> None:
-        each.left.outputs[str(each.key)] = self._origin(each)
+        if each.spec:
+            each.left.outputs[str(each.key)] = self._origin(each)
+        else:
+            _set_objectives(each, self._origin(each))
+            each.left.withheld = True
         each.left.pinned |= each.is_inside or not (each.place or each.path).startswith("/")
 
     def _origin(self, each: Wanted) -> dict[str, Any]:

@@ -54,6 +54,7 @@ class Wanted:
             self.left.fault, self.left.message = reason, f"{self.title} {problem}"
 
     def fail_as_changed(self, *, gone: bool) -> None:
+        self.left.may_be_late |= self.left.fault is None
         if not gone:
             self.fail("bad_output", "changed after the job had ended; do other jobs write the same file?")
         elif not self.spec or self.spec.required:

@@ -88,7 +88,7 @@ function figures(stage, jobs, now) {
     [typical ? `Median wait${soFar}` : "Queued", span(median(waits(stage, jobs, now)))],
     [typical ? "Median run" : "Running", span(median(ran.map((job) => job.ran)))],
     ["Retried", retried && count(retried)],
-    ["Core-hours", costed.length && hours(sum(costed, "core_hours"))],
+    ["Core-hours", costed.length && hours(costed.reduce((total, job) => total + (job.total_core_hours ?? job.core_hours), 0))],
     ["CPU efficiency", timed.length && percent(busy / sum(timed, "core_hours"))],
     ["Peak memory", fullest && memoryOf(fullest)],
   ];

@@ -49,7 +49,7 @@ function facts(stage, job) {
     ["Expected", moment(job.expected)],
     ["Queued", span(job.queued)],
     ["Ran", span(job.ran)],
-    ["Core-hours", hours(job.core_hours)],
+    ["Core-hours", hours(job.total_core_hours ?? job.core_hours)],
     ["Asks for", job.request],
     ["Folder", job.work_dir],
     ["Outputs", job.outputs?.join(", ")],
