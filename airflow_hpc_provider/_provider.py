@@ -12,6 +12,13 @@ from airflow_hpc_provider._core.registry import SCHEDULERS
 _PACKAGE = "airflow_hpc_provider"
 _EVERY_TYPE: tuple[type[Settings]] = (Site,)
 _KINDS = {bool: "boolean", int: "integer", float: "number", dict: "object"}
+_SWEEP_INTERVAL = {
+    "description": "Seconds between searches for jobs whose task has ended. 0 turns that off.",
+    "version_added": None,
+    "type": "float",
+    "example": None,
+    "default": "15",
+}
 
 
 def get_provider_info() -> dict[str, Any]:
@@ -36,6 +43,7 @@ def get_provider_info() -> dict[str, Any]:
         ],
         "executors": [f"{_PACKAGE}.executors.local.LocalExecutor"],
         "cli": [f"{_PACKAGE}._airflow.cli.definition.commands"],
+        "config": {"hpc": {"description": "Jobs on HPC schedulers.", "options": {"sweep_interval": _SWEEP_INTERVAL}}},
         "task-decorators": [
             {"name": name, "class-name": f"{_PACKAGE}.decorators.{name}.{name}_task"} for name in SCHEDULERS
         ],

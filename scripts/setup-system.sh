@@ -56,8 +56,7 @@ fi
 
 new_units=
 for unit in ssh.service ssh.socket munge.service slurmctld.service slurmd.service slurmdbd.service \
-    slurmrestd.service mariadb.service mariadb.socket; do
-    mariadb.service mariadb.socket postgresql.service; do
+    slurmrestd.service mariadb.service mariadb.socket postgresql.service; do
     [ -e "/lib/systemd/system/$unit" ] || new_units="$new_units $unit"
 done
 

@@ -14,7 +14,8 @@ from airflow.sdk import Variable
 from airflow_hpc_provider._airflow.compat.supervisor import coordinates
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from airflow_hpc_provider._airflow.state import TaskStore
-from airflow_hpc_provider._core.engine.store import LEDGER, load_ledger, manifest_key
+from airflow_hpc_provider._core.engine.state.logs import StageLogs
+from airflow_hpc_provider._core.engine.store import LEDGER, load_ledger
 from airflow_hpc_provider._core.model.ledger import Ledger
 
 PREFIX = "hpc_ledger_"
@@ -58,18 +59,18 @@ class BackedUpStore(TaskStore):
                 )
 
     def earlier_ledger(self, task: dict[str, Any], try_number: int) -> Ledger | None:
-        """What earlier tries left. If its manifest has gone, the new try cancels its jobs and reuses none."""
+        """What earlier tries left. If its job log has gone, the new try cancels its jobs and reuses none."""
         ledger = load_ledger(self)
         if try_number == 1:
             return ledger
         if ledger is None and (text := read(_name(task))):
             ledger = parsed(text)
             self._backed_up = _live(ledger)
-            # A clear has asked for a fresh start, which a large stage's manifest in its folder would prevent.
-            ledger.large = False
-        # The manifest of a large stage is in the stage folder.
-        if ledger and ledger.revision and not ledger.large and self.read(manifest_key(ledger.revision)) is None:
-            ledger.revision = ledger.growth = None
+            # A clear has asked for a fresh start, which a job log in the stage folder would prevent.
+            if StageLogs(self, ledger).is_in_folder:
+                ledger.forget_jobs()
+        if ledger and StageLogs(self, ledger).is_lost:
+            ledger.forget_jobs()
         return ledger
 
 

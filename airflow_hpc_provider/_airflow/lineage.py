@@ -62,7 +62,7 @@ class Lineage:
         """The completed jobs' files that last: their keys in ``artifacts``, their locations, and if on the cluster."""
         ledger, root = self.ledger, root_of(self.ledger)
         kept = ledger.rules.cleanup == "never" or ledger.pinned or not self.result.success
-        for job in self.result.job_statuses:
+        for job in self.result.job_statuses or ():
             for path, value in job.outputs.items() if job.status == COMPLETED else ():
                 if isinstance(value, dict) and value.keys() == {"location", "size"}:
                     location = str(value["location"])

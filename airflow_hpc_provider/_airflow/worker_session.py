@@ -21,6 +21,7 @@ from airflow_hpc_provider._airflow.task_state import TaskState, state_of, take_w
 from airflow_hpc_provider._core.engine import handover, lending, usage
 from airflow_hpc_provider._core.engine.progress import live_ids, live_slots
 from airflow_hpc_provider._core.engine.stage import Stage
+from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.store import load_ledger, save_ledger
 from airflow_hpc_provider._core.engine.tracker import Log, Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration, begin_try
@@ -126,7 +127,7 @@ class WorkerSession:
         self._hold(fresh, hook)
         if ledger is not None:
             self.stage.save()
-            self.stage.roster.discard(ledger.revision, ledger.growth)
+            StageLogs(self._store, ledger).delete()
 
     def resume(self, hook: BaseHpcHook) -> bool:
         """False if it was an earlier try that deferred, so that this one has yet to begin."""
@@ -274,7 +275,7 @@ class WorkerSession:
         """What is for later runs and for ``airflow hpc usage`` is not worth failing the task for."""
         for step in (usage.record, lending.lend):
             try:
-                await step(self.stage.roster, self.stage.tracker.watcher.scheduler, result)
+                await step(self.stage.logs, self.stage.tracker.watcher.scheduler, result)
             except Exception as error:
                 self._log.warning("The stage's usage, or its list of reusable jobs, was not stored: %s", error)
 

@@ -13,8 +13,8 @@ STAGE_STATUS = "stage_status"
 
 def side_values(ledger: Ledger, result: StageExecutionResult) -> dict[str, Any]:
     """All but the result itself."""
-    values = results_by_name(result.job_statuses)
-    if ledger.large:
+    values = results_by_name(result.job_statuses or [])
+    if result.job_statuses is None:
         # So that nobody takes a part for the whole.
         values = dict.fromkeys(values)
     elif ledger.single:

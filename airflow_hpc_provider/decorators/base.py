@@ -94,6 +94,7 @@ class FunctionTask(DecoratedOperator, BaseHpcOperator):
         return [job], True
 
     def _return_value(self, result: StageExecutionResult) -> Any:
+        assert result.job_statuses
         return result.job_statuses[0].objectives
 
 

@@ -14,16 +14,16 @@ from airflow.sdk import BaseHook
 
 from airflow_hpc_provider._airflow import job_contexts, portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
+from airflow_hpc_provider._core.engine import export
 from airflow_hpc_provider._core.engine.arrivals import Arrivals
 from airflow_hpc_provider._core.engine.dry_run import dry_run
-from airflow_hpc_provider._core.engine.large import large_results
 from airflow_hpc_provider._core.engine.progress import stage_status
 from airflow_hpc_provider._core.engine.shared_stage import SharedStage, SharedStages
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.engine.watcher import Watcher
-from airflow_hpc_provider._core.model.defaults import MAX_JOBS
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.sizes import MOST_LISTED
 from airflow_hpc_provider._core.registry import SCHEDULERS
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage, StageTimeout
@@ -133,7 +133,8 @@ class BaseHpcHook(BaseHook):
         """Submit more jobs in a stage, also one that has ended. They may come after those that it has."""
 
         async def add(stage: SharedStage) -> None:
-            with job_contexts.taken_from(stage_id, jobs, len(stage.jobs), lambda: stage.roster.named) as plain:
+            await stage.load_jobs()
+            with job_contexts.taken_from(stage_id, jobs, len(stage.jobs), lambda: stage.logs.named) as plain:
                 await stage.add(plain)
 
         self._with_stage(stage_id, add)
@@ -152,7 +153,7 @@ class BaseHpcHook(BaseHook):
 
     def list_stages(self) -> list[StageStatus]:
         """This connection's stages in ``state_dir``, oldest first, as they were last seen. Asks the cluster nothing."""
-        return self._stages.on_disk(storage_at(Path.cwd()))
+        return portal.run(self._stages.on_disk(storage_at(Path.cwd())))
 
     def check_stage_status(self, stage_id: str) -> StageStatus:
         """How a stage stands. Also submits what has become due. An unknown id is a ``KeyError``."""
@@ -160,12 +161,11 @@ class BaseHpcHook(BaseHook):
         async def check(stage: SharedStage) -> StageStatus:
             result = await self._check(stage)
             status = stage_status(stage.ledger)
-            status.job_statuses = result.job_statuses if result else stage.statuses(whole=True)
-            if stage.ledger.large:
-                status.job_statuses = None
+            if stage.ledger.is_listed:
+                status.job_statuses = result.job_statuses if result else await stage.statuses(whole=True)
             if result is None and status.status not in ("queued", "running"):
                 status.status = "running"
-            elif result and not result.success and not result.job_statuses:
+            elif result and not result.success and result.job_statuses == []:
                 status.status = "failed"
             return status
 
@@ -183,9 +183,9 @@ class BaseHpcHook(BaseHook):
         folder = self._watcher.scheduler.shared_folder
         if folder is None or not isinstance(location, str) or not location:
             raise InvalidStage(
-                f"Only a packed stage of over {MAX_JOBS:,} jobs has a results_location. Use job_statuses."
+                f"Only a packed stage of over {MOST_LISTED:,} jobs has a results_location. Use job_statuses."
             )
-        pieces = large_results.stored(folder, location)
+        pieces = export.stored(folder, location)
 
         async def following() -> list[bytes] | None:
             return await anext(pieces, None)
@@ -202,9 +202,7 @@ class BaseHpcHook(BaseHook):
 
         async def check(stage: SharedStage) -> list[JobStatus]:
             result = await self._check(stage)
-            if stage.ledger.large:
-                return await stage.read_job(job_id)
-            return result.job_statuses if result else stage.statuses(whole=True)
+            return (result and result.job_statuses) or await stage.statuses(await stage.slots_named(job_id), whole=True)
 
         known = (each for each in self._with_stage(stage_id, check) if job_id in (each.job_id, each.name))
         return next(known, JobStatus(job_id=job_id, status="unknown"))
@@ -213,7 +211,7 @@ class BaseHpcHook(BaseHook):
         """Cancel one job. False if it had already ended, or the cancel could not be confirmed."""
 
         async def cancel(stage: SharedStage) -> bool:
-            return await stage.cancel(set(await stage.slots_named(job_id)))
+            return await stage.cancel(await stage.slots_named(job_id))
 
         return self._with_stage(stage_id, cancel)
 
@@ -268,8 +266,6 @@ class BaseHpcHook(BaseHook):
         defaults = {"working_dir": working_dir} if working_dir else None
         folder = str(working_dir) if working_dir else None
         with job_contexts.taken_from(stage_id, jobs) as plain:
-            if isinstance(plain, list | tuple) and len(plain) > MAX_JOBS:
-                jobs_from = plain.__iter__
             declaration = Declaration(plain, defaults, policy, propose=propose, jobs_from=jobs_from)
             await self._stages.submit(stage_id, name, declaration, storage_at(Path.cwd()), folder)
 

@@ -47,8 +47,9 @@ class StageExecutionResult(BaseModel):
     success: bool
     error_message: str | None = None
     artifacts: dict[str, Any] = Field(default_factory=dict)
-    job_statuses: list[JobStatus] = Field(default_factory=list)
-    #: Only for a stage of over 50,000 jobs, whose ``job_statuses`` are just its first failures.
+    #: Null for a stage of over 50,000 jobs, which alone has the fields below.
+    job_statuses: list[JobStatus] | None = Field(default_factory=list)
+    failures: list[JobStatus] | None = Field(default=None, exclude_if=lambda value: value is None)
     counts: dict[str, int] | None = Field(default=None, exclude_if=lambda value: value is None)
     results_location: str | None = Field(default=None, exclude_if=lambda value: value is None)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from airflow.sdk.bases.xcom import BaseXCom
 
+from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.connections import storage_at
 from airflow_hpc_provider._airflow.observer import TaskObserver
 from airflow_hpc_provider._core.engine.handover import take_event
@@ -146,6 +147,7 @@ def _publish_as_workers(ledgers, manifest_of):
         stage = Stage(
             Tracker(hook._watcher, ledger, hook.log), FolderStore(_LEDGERS / manifest_of), storage_at(_LEDGERS)
         )
+        portal.run(stage.logs.load())
         TaskObserver(ledger, hook.log).waiting(stage)
     if len(values) < len(ledgers):
         raise RuntimeError("The stages were not published")

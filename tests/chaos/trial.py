@@ -186,7 +186,7 @@ class Trial:
         scene, others = self._scene, range(_HELD, JOBS - _HELD * bool(self._parents))
         ledger, runs = scene.ledger(), self._runs()
         if self._kind == "propose":
-            return ledger.get("growth", {}).get("answered") == len(others)
+            return ledger.get("search", {}).get("answered") == len(others)
         codes = (
             [run.code for run in runs.get(f"j{n}", ()) if ledger["stage_id"][:12] in run.stage]
             for n in others

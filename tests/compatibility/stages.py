@@ -14,7 +14,7 @@ import tarfile
 import zlib
 from pathlib import Path
 
-from airflow_hpc_provider._core.engine.large import large_manifest
+from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider.hooks.local import LocalHook
 from airflow_hpc_provider.operators.local import LocalOperator
 from airflow_hpc_provider.operators.slurm import SlurmOperator
@@ -37,7 +37,7 @@ def enter(site, monkeypatch, slurm=None):
     monkeypatch.setenv("AIRFLOW_CONN_STORED", json.dumps(connection))
     monkeypatch.setenv("HOME", str(site))
     monkeypatch.chdir(site)
-    monkeypatch.setattr(large_manifest, "MAX_JOBS", 20)
+    monkeypatch.setattr(sizes, "MOST_LISTED", 20)
 
 
 def runs(site):

@@ -19,7 +19,7 @@ class StateStore(dict):
         self.pop(key, None)
 
     def manifest(self):
-        packed = self[f"hpc.manifest-{self['hpc.ledger']['revision']}"]["packed"]
+        packed = self[f"hpc.jobs-{self['hpc.ledger']['logs']['jobs']['id']}-0"]["packed"]
         return json.loads(zlib.decompress(base64.b64decode(packed)))
 
 

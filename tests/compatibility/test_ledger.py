@@ -8,6 +8,7 @@ from airflow_hpc_provider.hooks.local import LocalHook
 
 LATER = 4_000_000_000
 REASONS = ["exit_code", "out_of_memory", "timeout", "preempted", "node_failure", "missing_output", "bad_output"]
+FORMER_NAMES = {"submit_limit": "room", "backoff_count": "setbacks", "awaiting_evidence": "doubted"}
 # Each field's default, and another value.
 RULES = {
     "max_concurrent": (None, 3),
@@ -86,7 +87,9 @@ def test_ledger_is_stored_again_with_all_but_its_defaults(at_defaults, monkeypat
     file.with_name(f"manifest-{written.get('revision')}.json").write_text(json.dumps(jobs))
     LocalHook("down", state_dir=tmp_path).check_stage_status(written["stage_id"])
 
-    stored = json.loads(file.read_text()) | {"version": 1}
+    stored = json.loads(file.read_text(), object_hook=lambda own: {FORMER_NAMES.get(k, k): v for k, v in own.items()})
+    stored["version"] = 1
+    assert stored.pop("logs", {"jobs": {"entries": 0}})["jobs"]["entries"] == (0 if at_defaults else 4)
     if at_defaults:
         del stored["current"]["stalled_since"]
     assert {"rules": {}} | stored == (ledger(lambda table: {}) if at_defaults else written)

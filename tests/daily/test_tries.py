@@ -11,13 +11,14 @@ from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli.usage import csv_lines
 from airflow_hpc_provider._airflow.connections import storage_at
 from airflow_hpc_provider._core.engine import lending, usage
-from airflow_hpc_provider._core.engine.large import large_manifest
+from airflow_hpc_provider._core.engine.report import shown_jobs
 from airflow_hpc_provider._core.engine.rerun import Rerun
-from airflow_hpc_provider._core.engine.roster import Roster
 from airflow_hpc_provider._core.engine.stage import Stage
+from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
 from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration, begin_try
+from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider._core.model.ledger import Ledger, Try
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.local import LocalHook
@@ -38,8 +39,12 @@ class Task:
         (self.folder / run).mkdir(exist_ok=True)
         return FolderStore(self.folder / run)
 
-    def roster(self, run):
-        return Roster(self.store(run), load_ledger(self.store(run)))
+    def logs(self, run):
+        """As the command line has them, with no login."""
+        logs = StageLogs(self.store(run), load_ledger(self.store(run)), read_only=True)
+        if logs.can_load:
+            portal.run(logs.load_jobs())
+        return logs
 
     def run(self, run, jobs, policy, task_id="t", **arguments):
         """A run's first try, or one after a clear. Gives the jobs that ran, and all by name."""
@@ -50,8 +55,8 @@ class Task:
         stage = Stage(Tracker(self.hook._watcher, ledger, logging.getLogger()), store, storage_at(self.folder))
         result = portal.run(stage.run(lambda: Declaration(jobs, policy=FAST | policy, **arguments)))
         for step in (usage.record, lending.lend):
-            portal.run(step(stage.roster, self.hook._watcher.scheduler, result))
-        return sorted(self.trace.lines("runs")[before:]), {job.name: job for job in result.job_statuses}
+            portal.run(step(stage.logs, self.hook._watcher.scheduler, result))
+        return sorted(self.trace.lines("runs")[before:]), {job.name: job for job in shown_jobs(result)}
 
 
 @pytest.fixture
@@ -72,9 +77,9 @@ def test_a_rerun_keeps_the_other_verdicts_and_usage_counts_each_run_once(task, p
     task.run("1", jobs, policy)
     for names, said in ((["aa"], "no job 'aa'. Did you mean 'a'"), (["d"], "come after 'bad'")):
         with pytest.raises(InvalidStage, match=said):
-            Rerun.of(task.roster("1"), names)
+            Rerun.of(task.logs("1"), names)
 
-    Rerun.of(task.roster("1"), ["a"]).ask(task.store("1"))
+    Rerun.of(task.logs("1"), ["a"]).ask(task.store("1"))
     ran, statuses = task.run("1", jobs, policy)
 
     assert ran == ["a", "b"]
@@ -105,7 +110,7 @@ def test_another_runs_result_is_taken_only_while_its_outputs_are_as_they_were(ta
     assert ran == ["b", "bad", "c"]
     assert second["b"].stdout == second["a"].outputs["x"] == first["a"].outputs["x"]
 
-    Rerun.of(task.roster("2"), ["b"]).ask(task.store("2"))
+    Rerun.of(task.logs("2"), ["b"]).ask(task.store("2"))
     assert run("2", version=2)[0] == ["b"]
     # Without its parent, the second run's "b" is of no use either.
     shutil.rmtree(Path(first["a"].work_dir).parents[2])
@@ -114,7 +119,7 @@ def test_another_runs_result_is_taken_only_while_its_outputs_are_as_they_were(ta
 
 
 def test_a_large_stage_has_secrets_and_reruns_its_failures(task, monkeypatch):
-    monkeypatch.setattr(large_manifest, "MAX_JOBS", 2)
+    monkeypatch.setattr(sizes, "MOST_LISTED", 2)
     monkeypatch.setenv("AIRFLOW_VAR_WORD", "first-word")
     jobs = [
         task.job(name, '[ "$W" = second-word ] || { echo $W; exit 1; }', secrets={"W": "var:word"}) for name in "ab"
@@ -122,19 +127,40 @@ def test_a_large_stage_has_secrets_and_reruns_its_failures(task, monkeypatch):
     jobs.append(task.job("c"))
     arguments = {"jobs": [], "policy": {"pack": {"cpus": 2}}, "jobs_from": lambda: jobs}
     assert [job.stdout for job in task.run("1", **arguments)[1].values()] == ["***\n"] * 2
-    with pytest.raises(InvalidStage, match="Use --failed"):
-        Rerun.of(task.roster("1"), ["a"])
 
     monkeypatch.setenv("AIRFLOW_VAR_WORD", "second-word")
-    Rerun.of(task.roster("1"), None).ask(task.store("1"))
+    Rerun.of(task.logs("1"), None).ask(task.store("1"))
 
     assert task.run("1", **arguments) == (["a", "b"], {})
     assert sum(each.attempts for each in usage.usage_in(task.store("1")).entries) == 2
 
+    Rerun.of(task.logs("1"), ["cc"]).ask(task.store("1"))
+    with pytest.raises(InvalidStage, match="no job 'cc'"):
+        task.run("1", **arguments)
+    Rerun.of(task.logs("1"), ["c"]).ask(task.store("1"))
+    assert task.run("1", **arguments) == (["c"], {})
 
-def test_any_run_is_refused_with_propose(task):
-    with pytest.raises(InvalidStage, match="cannot be used with propose"):
-        task.run("1", [], {}, reuse_completed="any_run", propose=lambda _: [])
+
+@pytest.mark.parametrize("listed", [50_000, 2], ids=["listed", "counted"])
+def test_a_search_takes_what_other_runs_have_computed(task, monkeypatch, listed):
+    monkeypatch.setattr(sizes, "MOST_LISTED", listed)
+    told = {}
+
+    def run(name, last):
+        def propose(progress):
+            told.update((job.name, job.objectives) for job in progress.fresh)
+            if progress.live or (step := len(progress.ended) - 2) > last:
+                return []
+            return [task.job(f"s{step}", double, inputs={"job": f"s{step - 1}", "source": "n"})]
+
+        double = "echo $((2 * $(cat n))) | tee next > $HPC_OBJECTIVES; mv next n"
+        first = [task.job("s0", "echo 1 > n"), task.job("x"), task.job("y")]
+        return task.run(name, first, {"pack": {"cpus": 2}}, reuse_completed="any_run", propose=propose)[0]
+
+    assert run("1", last=2) == ["s0", "s1", "s2", "x", "y"]
+    told.clear()
+    assert run("2", last=3) == ["s3"]
+    assert told == {"s0": None, "x": None, "y": None, "s1": 2, "s2": 4, "s3": 8}
 
 
 def test_a_name_stays_text_in_a_spreadsheet():

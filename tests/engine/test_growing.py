@@ -6,7 +6,7 @@ import json
 import pytest
 
 from airflow_hpc_provider import StopStage
-from airflow_hpc_provider._core.engine import journal
+from airflow_hpc_provider._core.engine.state import pages
 from airflow_hpc_provider.exceptions import InvalidStage
 from tests.engine.memory import Crash, MemoryScheduler, job
 
@@ -33,7 +33,7 @@ def test_each_ending_is_told_once_and_answered_without_gathering(in_skipping_tim
 
 @pytest.mark.parametrize("after_writing", [False, True])
 def test_a_crash_at_any_write_loses_and_doubles_nothing(in_skipping_time, monkeypatch, after_writing):
-    monkeypatch.setattr(journal, "_PAGE", 2)
+    monkeypatch.setattr(pages, "_OPEN_BELOW", 2)
 
     async def run(fatal):
         cluster, told, writes = MemoryScheduler(), [], iter(range(10**6))

@@ -446,11 +446,11 @@ def test_ledger_of_a_newer_release_is_refused_and_nothing_is_cancelled(scene):
 def test_error_that_is_not_the_clusters_cancels_the_live_jobs(scene):
     running(scene, jobs=[scene.job("a"), scene.job("b", "false")], policy={"retry_max": 1})
     for key in scene.airflow.state_store(scene.run, TASK):
-        if "manifest" in key:
+        if key.startswith("hpc.jobs-"):
             scene.airflow.api("DELETE", f"{scene.run.path}/taskInstances/{TASK}/state-store/{key}")
     scene.release("b")
     scene.ends("failed", a=1, b=1)
-    assert "manifest has been deleted" in scene.log()
+    assert "has been deleted from the stage's store" in scene.log()
 
 
 @side_by_side

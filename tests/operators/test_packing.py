@@ -63,6 +63,6 @@ def test_a_large_stage_puts_no_part_of_its_results_in_xcom(scene):
     result = xcoms["return_value"]
     assert (xcoms["objectives"], xcoms["results_details"]) == (None, None)
     assert result["counts"] == xcoms["stage_status"]["counts"] == {"failed": 1, "cancelled": 50_001}
-    assert (len(result["job_statuses"]), result["job_statuses"][0]["stderr"]) == (100, "why\n")
+    assert (result["job_statuses"], len(result["failures"]), result["failures"][0]["stderr"]) == (None, 100, "why\n")
     assert result["results_location"].startswith(str(scene.work_dir))
     scene.wait_until_no_jobs()

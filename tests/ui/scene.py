@@ -97,7 +97,7 @@ class Scene:
         )
         self.cluster = Cluster(job_url)
         self.tracker = SimpleNamespace(watcher=self.cluster)
-        self.roster = SimpleNamespace(reports=[])
+        self.logs = SimpleNamespace(results=SimpleNamespace(known=[]))
         self.log = Lines()
 
     def submit(self, slots=None, attempt=1, ago=60):

@@ -5,7 +5,6 @@ import time
 import pytest
 
 from airflow_hpc_provider._core.engine.handover import event_of, take_event
-from airflow_hpc_provider._core.model.ledger import Growth
 from airflow_hpc_provider._core.model.observations import JobFiles, Observation
 from tests.ui.scene import Scene
 from tests.ui.test_observer import DONE, FAILED, RUNNING, in_a_loop, stage_of
@@ -61,7 +60,7 @@ async def test_a_result_that_shows_late_waits_out_the_grace_period(xcom, monkeyp
 @in_a_loop
 async def test_a_searchs_last_batch_is_in_xcom_before_a_worker_comes(xcom):
     scene = Scene(["a", "b"])
-    scene.ledger.growth = Growth(proposing=True)
+    scene.ledger.gives_early = scene.ledger.search.proposing = True
     scene.submit().worker()
 
     await scene.look({0: DONE, 1: DONE}, flush=False)

@@ -66,7 +66,7 @@ class _Trial:
 
     async def run(self, until: Callable[[], bool] = lambda: False) -> JobStatus | None:
         result = await self.stage.run(lambda: self._declaration, until=until)
-        return result.job_statuses[0] if result else None
+        return result.job_statuses[0] if result and result.job_statuses else None
 
 
 def conformance(hook: BaseHpcHook, job_defaults: object, timeout: float, log: Log) -> Iterator[Finding]:
@@ -154,9 +154,9 @@ async def _look_up_and_cancel(trial: _Trial) -> Finding:
             except ClusterUnreachable as error:
                 tracker.endure(error)
     if job or not live_slots(stage.ledger):
-        fact = _told(job or stage.statuses()[0])
+        fact = _told(job or (await stage.statuses())[0])
         return _broken(_CANCEL, "a job that sleeps is seen to run until it is cancelled", fact)
-    confirmed, (job,) = await tracker.cancel(), stage.statuses()
+    confirmed, (job,) = await tracker.cancel(), await stage.statuses()
     if confirmed and job.status == "cancelled":
         return Finding(_CANCEL, "ok", f"job {job.native_id} was cancelled while it ran, and the scheduler confirmed it")
     return _broken(_CANCEL, "you may cancel your running job, and that it is then seen to have ended", _told(job))

@@ -1,5 +1,6 @@
 """``airflow hpc rerun``: leaves word for a task's next try, and clears the task."""
 
+import asyncio
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -10,7 +11,7 @@ from airflow_hpc_provider._airflow.compat import database
 from airflow_hpc_provider._airflow.compat.database import TaskKey
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._core.engine.rerun import Rerun
-from airflow_hpc_provider._core.engine.roster import Roster
+from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.store import load_ledger
 from airflow_hpc_provider.exceptions import InvalidStage
 
@@ -31,19 +32,21 @@ def rerun(args: Namespace) -> Report:
         raise WrongArgument(f"{title} has run in a loop. Clear the pass that you mean, with reuse_completed=True.")
     if not stores or (ledger := load_ledger(stores[0])) is None:
         raise WrongArgument(f"{title} has no record of any jobs. Clear it instead.")
-    roster = Roster(stores[0], ledger)
+    logs = StageLogs(stores[0], ledger, read_only=True)
+    if logs.can_load:
+        asyncio.run(logs.load_jobs())
     try:
         # A name may itself hold a comma.
-        names = [name for text in args.jobs or () for name in ([text] if text in roster.named else text.split(","))]
-        wish = Rerun.of(roster, None if args.failed else names)
+        names = [name for text in args.jobs or () for name in ([text] if text in logs.named else text.split(","))]
+        wish = Rerun.of(logs, None if args.failed else names)
     except InvalidStage as error:
         raise WrongArgument(f"{title} cannot be run again so. {error}") from None
     wish.ask(stores[0])
     return {
         "ok": True,
-        "count": len(wish.slots),
-        "kept": len(ledger.slots) - len(wish.slots),
-        "jobs": None if ledger.large else [job.name for slot, job in roster.jobs.items() if slot in wish.slots],
+        "count": len(wish.names or wish.slots),
+        "kept": len(ledger.slots) - len(wish.names or wish.slots),
+        "jobs": wish.names or [job.name for slot, job in logs.jobs.items() if slot in wish.slots] or None,
         "cleared": database.clear(task),
     }
 

@@ -46,7 +46,7 @@ def run(hook: BaseHpcHook, args: Namespace) -> Report:
     if not args.detach:
         return _see_through(hook, stage, args)
     progress = progress_of(stage.ledger)
-    return _report(stage, stage.statuses(), args.ignore_errors or not progress.hopeless) | {
+    return _report(stage, portal.run(stage.statuses()), args.ignore_errors or not progress.hopeless) | {
         "unsent": len(progress.due | progress.waiting)
     }
 
@@ -64,9 +64,11 @@ def _see_through(hook: BaseHpcHook, stage: SharedStage, args: Namespace) -> Repo
         result = portal.run(_follow(stage, args.timeout, show))
     if result is None:
         errors = [f"The jobs had not ended after {args.timeout} s. {_cancel(hook, stage)}"]
-        return _report(stage, stage.statuses(), args.ignore_errors and not live_ids(stage.ledger)) | {"errors": errors}
+        return _report(stage, portal.run(stage.statuses()), args.ignore_errors and not live_ids(stage.ledger)) | {
+            "errors": errors
+        }
     ok = args.ignore_errors or not progress_of(stage.ledger).hopeless
-    return _report(stage, result.job_statuses, ok) | {"failures": result.error_message}
+    return _report(stage, result.job_statuses or [], ok) | {"failures": result.error_message}
 
 
 def _report(stage: SharedStage, jobs: list[JobStatus], ok: bool) -> Report:

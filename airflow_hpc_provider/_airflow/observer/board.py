@@ -131,6 +131,8 @@ class Board:
 
     def set_roster(self, revision: str | None, roster: dict[str, Any]) -> None:
         self.revision, self.roster, self._positions = revision, roster, {}
+        if not roster.get("slots"):
+            self.rows, self.results = {}, {}
 
     def output_of(self, token: str, slot: int) -> Output | None:
         return next((each for each in self.outputs if each.slot == slot and each.token == token), None)
@@ -141,7 +143,7 @@ class Board:
         """Catch up with the ledger, a submission at a time. ``now`` stands in for times that a look does not give."""
         latest: dict[int, str] = {}
         for submission in ledger.submissions:
-            if (submission.native_id is None and submission.is_live) or submission.allocation or ledger.large:
+            if (submission.native_id is None and submission.is_live) or submission.allocation or not ledger.is_listed:
                 continue
             row = self.rows.get(submission.token)
             if row is None:

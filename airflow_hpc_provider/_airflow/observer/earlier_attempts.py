@@ -25,7 +25,7 @@ async def read(board: Board, ledger: Ledger, scheduler: Scheduler, mask: Mask | 
     with contextlib.suppress(HpcError, TimeoutError):
         for _ in range(_READS):
             chosen: dict[int, Attempt] = {}
-            for submission, slot in _replaced(ledger) if board.roster and not ledger.large else ():
+            for submission, slot in _replaced(ledger) if board.roster and ledger.is_listed else ():
                 if len(board.earlier) + len(chosen) >= _MOST:
                     break
                 if slot not in chosen and f"{submission.token} {slot}" not in board.earlier:

@@ -10,7 +10,7 @@ from typing import Any
 from airflow_hpc_provider._airflow import xcom
 from airflow_hpc_provider._airflow.observer import summary
 from airflow_hpc_provider._airflow.observer.board import Board
-from airflow_hpc_provider._core.engine import report, results
+from airflow_hpc_provider._core.engine import report, settling
 from airflow_hpc_provider._core.engine.packing import returns
 from airflow_hpc_provider._core.engine.progress import progress_of
 from airflow_hpc_provider._core.model.ledger import Ledger
@@ -32,14 +32,14 @@ async def read(board: Board, ledger: Ledger, scheduler: Scheduler, mask: Mask | 
     """True if the board has changed. A worker that is about to come reads for itself, but none follows the ``last``."""
     progress = progress_of(ledger)
     # A search may be stopped between a batch's end and the worker's coming.
-    if (progress.over and not last and not ledger.growth) or ledger.large or not board.roster:
+    if (progress.over and not last and not ledger.gives_early) or not ledger.is_listed or not board.roster:
         return False
     ended = set().union(*progress.ended.values())
     stale = [key for key in board.results if int(key) not in ended]
     for key in stale:
         del board.results[key]
     outcomes = {slot: outcome for outcome, slots in progress.ended.items() for slot in slots}
-    unread = sorted(ended - set(map(int, board.results)) - set(ledger.settled if ledger.growth else ()))
+    unread = sorted(ended - set(map(int, board.results)) - set(ledger.settled))
     failed = [slot for slot in unread if status_of(outcomes[slot]) == "failed"][: _room(board, failed=True)]
     others = [slot for slot in unread if status_of(outcomes[slot]) != "failed"]
     fresh = (failed + others[: max(_room(board, failed=False) - len(failed), 0)])[:_IN_ONE_LOOK]
@@ -53,7 +53,7 @@ async def read(board: Board, ledger: Ledger, scheduler: Scheduler, mask: Mask | 
         files = await asyncio.wait_for(returns.preview(scheduler, ledger, sent, mask), _PATIENCE) if sent else {}
         late = {slot for slot, left in files.items() if left.may_be_late and _is_awaited(board, slot, scheduler)}
         # A worker may know the secrets that a trigger only suspects.
-        results.judge(
+        settling.judge(
             ledger, sent, {slot: left for slot, left in files.items() if slot not in late and not left.withheld}
         )
         take(board, report.job_statuses(ledger, jobs, [slot for slot in fresh if slot not in late], files, scheduler))

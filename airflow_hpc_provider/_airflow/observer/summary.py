@@ -9,6 +9,7 @@ from typing import Any
 
 from airflow_hpc_provider._airflow.observer.narration import job_title
 from airflow_hpc_provider._airflow.observer.wording import counted, inert, log_fold, span
+from airflow_hpc_provider._core.engine.report import shown_jobs
 from airflow_hpc_provider._core.engine.tracker import Log
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import Observation
@@ -25,7 +26,7 @@ _OUTPUTS_NAMED, _NUMBERS = 20, 12
 
 def log_summary(log: Log, result: StageExecutionResult, ledger: Ledger) -> None:
     """With a single job's tails, because Airflow may overwrite what a trigger streamed."""
-    jobs = result.job_statuses
+    jobs = shown_jobs(result)
     if ledger.single and jobs:
         for earlier in _earlier_slices(jobs[0], ledger):
             log.info("%s", inert(earlier))

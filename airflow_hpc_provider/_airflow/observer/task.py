@@ -32,7 +32,7 @@ from airflow_hpc_provider._core.engine.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Observation
-from airflow_hpc_provider._core.model.outcomes import COMPLETED, UPSTREAM_FAILED, status_of
+from airflow_hpc_provider._core.model.outcomes import UPSTREAM_FAILED, status_of
 from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
 from airflow_hpc_provider._core.model.slots import Slots, format_ranges
 from airflow_hpc_provider._core.model.specs import OutputSpec
@@ -91,7 +91,7 @@ class TaskObserver(Observer):
 
     async def hand_over(self) -> None:
         """In a trigger, before its event. The worker of a stage that is over will find the rest in its result."""
-        if progress_of(self._ledger).over and not self._recalled and not self._ledger.growth:
+        if progress_of(self._ledger).over and not self._recalled and not self._ledger.gives_early:
             self._pacer.behind = False
         await self.flush()
 
@@ -133,7 +133,7 @@ class TaskObserver(Observer):
             self._board.outage_since = ledger.current.stalled_since
             if not ledger.current.opening:
                 changes = self._note(ledger, {}, scheduler)
-                reports = {each.slot: each.status for each in stage.roster.reports if each.slot in ledger.slots}
+                reports = {each.slot: each.status for each in stage.logs.results.known if each.slot in _listed(stage)}
                 self._new_results |= early_results.take(self._board, reports, final=True)
                 self._retell_failures()
                 self._tell(ledger, changes)
@@ -148,7 +148,7 @@ class TaskObserver(Observer):
             summary.log_summary(self._log, result, stage.ledger)
         with self._harmless():
             ledger = self._take_up(stage)
-            jobs = [] if ledger.large else result.job_statuses
+            jobs = result.job_statuses or []
             observations = dict(zip(_listed(stage), map(summary.observation_of, jobs), strict=True))
             self._board.outage_since = None
             self._note(ledger, observations, stage.tracker.watcher.scheduler)
@@ -161,9 +161,9 @@ class TaskObserver(Observer):
             self._board.results = {}
             edition = self._edition()
             edition.view["details"] = details
-            if ledger.large:
-                names = (job.model_dump(include={"name", "reason", "native_id"}) for job in result.job_statuses)
-                details = summary.details_of(result.job_statuses)
+            if result.failures is not None:
+                names = (job.model_dump(include={"name", "reason", "native_id"}) for job in result.failures)
+                details = summary.details_of(result.failures)
                 edition.view["failures"] = [name | each for name, each in zip(names, details, strict=True)]
             if edition.status["status"] in ("queued", "running"):
                 edition.status["status"] = "failed"
@@ -197,7 +197,7 @@ class TaskObserver(Observer):
             self._recalled = printed = True
         shown, self._allocations = self._allocations, allocations.rows(ledger)
         printed |= shown != self._allocations
-        printed |= ledger.large and stage_status(ledger).model_dump() != self._published_status
+        printed |= not ledger.is_listed and stage_status(ledger).model_dump() != self._published_status
         if changes or printed or self._new_results or board.outage_since or self._write_failed:
             board.outage_since, self._write_failed = None, False
             self._pacer.touch()
@@ -231,7 +231,7 @@ class TaskObserver(Observer):
                     board.untold.append((change.row.token, change.slot))
             elif board.failures == summary.FAILURES_IN_LOG + 1:
                 self._log.info("More jobs have failed. They are only counted here; the HPC tab lists them all.")
-        if (changes or ledger.large) and not ledger.single:
+        if (changes or not ledger.is_listed) and not ledger.single:
             line = narration.progress_line(board, stage_status(ledger))
             if line != board.progress:
                 board.progress = line
@@ -256,7 +256,7 @@ class TaskObserver(Observer):
             self._adopt(self._in_lane(self._read_view).result())
         if not ledger.current.opening and (self._board.revision, len(self._board.roster.get("slots", ()))) != (
             ledger.revision,
-            0 if ledger.large else len(ledger.slots),
+            len(ledger.slots) if ledger.is_listed else 0,
         ):
             self._board.set_roster(ledger.revision, _roster(list(_listed(stage).values())))
         return ledger
@@ -306,23 +306,19 @@ class TaskObserver(Observer):
             "status": status,
             "at": time.time(),
             "opening": ledger.current.opening,
-            "due": "" if ledger.large else format_ranges(progress.due | progress.waiting | unsent),
+            "due": format_ranges(progress.due | progress.waiting | unsent) if ledger.is_listed else "",
             "allocations": allocations.rows(ledger),
             # A large stage's board has no jobs.
-            "outcomes": {outcome: len(slots) for outcome, slots in progress.ended.items()} if ledger.large else None,
-            "waiting": format_ranges(progress.waiting),
-            "settled": {outcome: format_ranges(slots) for outcome, slots in ledger.growth.settled.items()}
-            if ledger.growth
-            else {COMPLETED: format_ranges(ledger.borrowed)}
-            if ledger.borrowed
-            else {},
+            "outcomes": None if ledger.is_listed else {each: len(slots) for each, slots in progress.ended.items()},
+            "waiting": format_ranges(progress.waiting) if ledger.is_listed else "",
+            "settled": {each: format_ranges(slots) for each, slots in ledger.logs.verdicts.items() if ledger.is_listed},
             "max_concurrent": ledger.rules.max_concurrent,
             "try": ledger.current.number,
-            "grows": ledger.growth is not None,
-            "after": {distance: format_ranges(slots) for distance, slots in ledger.after.items()},
-            "doomed": format_ranges(progress.ended.get(UPSTREAM_FAILED, ())),
+            "grows": ledger.gives_early,
+            "after": {distance: format_ranges(slots) for distance, slots in ledger.after.items() if ledger.is_listed},
+            "doomed": format_ranges(progress.ended.get(UPSTREAM_FAILED, ())) if ledger.is_listed else "",
             "max_slices": ledger.rules.max_slices if ledger.rules.continue_on else None,
-            "continuing": "" if ledger.large else format_ranges(progress.continuing),
+            "continuing": format_ranges(progress.continuing) if ledger.is_listed else "",
             "board": self._board.dump(),
         }
         return publishing.Edition(
@@ -379,7 +375,7 @@ def _failures(changes: Sequence[Change]) -> list[Change]:
 
 
 def _listed(stage: Stage) -> Mapping[int, FrozenJob]:
-    return {} if stage.ledger.large else stage.jobs
+    return stage.jobs if stage.ledger.is_listed else {}
 
 
 def _roster(jobs: Sequence[FrozenJob]) -> dict[str, Any]:

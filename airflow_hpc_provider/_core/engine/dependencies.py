@@ -27,7 +27,7 @@ def withdraw_descendants(ledger: Ledger, now: float) -> None:
     if not ledger.after:
         return
     latest = list(_latest(ledger))
-    sound = Slots(ledger.growth.settled.get(COMPLETED, ())) if ledger.growth else ledger.settled
+    sound = Slots(ledger.logs.verdicts.get(COMPLETED, ()))
     sound.update(*(own & (sub.live | sub.ended_by([COMPLETED])) for sub, own in latest))
     below = ledger.graph.descendants(ledger.slots - sound) - ledger.settled
     may_have_run = ledger.graph.descendants(Slots.joined(own & sub.ended_by(["bad_output"]) for sub, own in latest))

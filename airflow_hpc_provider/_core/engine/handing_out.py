@@ -1,5 +1,6 @@
 """Sends queues and allocations, in the terms in which a scheduler answers."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 
 from airflow_hpc_provider._core.engine.dealing import deal, dealt_job
@@ -21,7 +22,7 @@ async def define(scheduler: Scheduler, workspace: Workspace, revision: str, jobs
     """As ``Scheduler.prepare``. Jobs that are dealt out are defined with each allocation instead."""
     if folder := scheduler.shared_folder:
         with Definitions(revision) as definitions:
-            definitions.add(jobs)
+            await asyncio.to_thread(definitions.add, jobs)
             await folder.fill(workspace, revision, list(definitions.entries()))
 
 

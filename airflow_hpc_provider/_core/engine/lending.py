@@ -7,14 +7,15 @@ import contextlib
 import json
 import posixpath
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from airflow_hpc_provider._core.engine import intact, report, results
+from airflow_hpc_provider._core.engine import intact, report, settling
 from airflow_hpc_provider._core.engine.progress import progress_of
-from airflow_hpc_provider._core.engine.roster import Report, Roster
-from airflow_hpc_provider._core.engine.store import Store, ledger_text
+from airflow_hpc_provider._core.engine.state.entries import Result
+from airflow_hpc_provider._core.engine.state.logs import StageLogs
+from airflow_hpc_provider._core.engine.store import ledger_text
 from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.model import globs
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat
@@ -26,11 +27,11 @@ from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.layout import job_dir, root_of
+from airflow_hpc_provider._core.staging.packs.files import EndIndex
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
-from airflow_hpc_provider._core.staging.upload import require_written
 from airflow_hpc_provider._core.transports.shell import join, quote
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.models.results import StageExecutionResult
+from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 
 ANY_RUN = "any_run"
 _NEWEST_LISTS = 1000
@@ -52,104 +53,131 @@ _SEARCH = """
 
 class _Offer(NamedTuple):
     lender: Ledger
+    root: str
     slot: int
     #: The size and time of each output, by absolute path.
     stamps: dict[str, str]
 
 
-def require_possible(scheduler: Scheduler, *, grows: bool) -> None:
+def require_possible(scheduler: Scheduler) -> None:
     if scheduler.shared_folder is None:
-        why = f"finds earlier results in the stage folders, and the jobs of {scheduler.title} share none with us"
-    elif grows:
-        why = "cannot be used with propose, or with more than 50,000 jobs"
-    else:
-        return
-    raise InvalidStage(f'reuse_completed="{ANY_RUN}" {why}. Use reuse_completed=True.')
+        raise InvalidStage(
+            f'reuse_completed="{ANY_RUN}" finds earlier results in the stage folders, and the jobs of '
+            f"{scheduler.title} share none with us. Use reuse_completed=True."
+        )
 
 
-async def lend(roster: Roster, scheduler: Scheduler, result: StageExecutionResult) -> None:
+async def lend(logs: StageLogs, scheduler: Scheduler, result: StageExecutionResult) -> None:
     """At the end of a try."""
-    ledger, folder = roster.ledger, scheduler.shared_folder
+    ledger, folder = logs.ledger, scheduler.shared_folder
     if not ledger.lends or ledger.archived or folder is None:
         return
-    own = [each for each in result.job_statuses if each.status == COMPLETED and each.stage_id == ledger.stage_id]
-    paths = {str(each.name): [f"{each.work_dir}/{path}" for path in each.outputs] for each in own if each.work_dir}
-    if not paths:
-        return
-    stamps, lines = await _stamps(folder, [path for some in paths.values() for path in some]), [ledger_text(ledger)]
-    for name, some in paths.items():
-        job = roster.named[name]
-        lines.append(f"{job.digest}\t{job.slot}\t{json.dumps({path: stamps.get(path, '') for path in some})}")
-    path = quote(f"{root_of(ledger)}/{_list_name(ledger)}")
-    reply = await folder.transport.run(f"cat >{path}.$$ && mv -f {path}.$$ {path}", _piped(lines))
-    require_written(reply, f"{folder.transport.where}:{root_of(ledger)}")
+    await logs.load_jobs()
+    lines: dict[int, str] = {}
+
+    async def note(statuses: Iterable[tuple[FrozenJob, JobStatus]]) -> None:
+        own = ((job, each) for job, each in statuses if (each.status, each.stage_id) == (COMPLETED, ledger.stage_id))
+        paths = [(job, [f"{each.work_dir}/{path}" for path in each.outputs]) for job, each in own if each.work_dir]
+        stamps = await _stamps(folder, [path for _, some in paths for path in some])
+        for job, some in paths:
+            lines[job.slot] = f"{job.digest}\t{job.slot}\t{json.dumps({path: stamps.get(path, '') for path in some})}"
+
+    # The result of a stage that was stopped has jobs that are not in its log.
+    if result.job_statuses is not None:
+        await note(zip(logs.jobs.values(), result.job_statuses, strict=True))
+    else:
+        async for some in logs.results.batches():
+            await note((logs.jobs[each.slot], each.status) for each in some if each.slot in logs.jobs)
+    if lines:
+        await folder.put(ledger, _list_name(ledger), "\n".join([ledger_text(ledger), *lines.values(), ""]).encode())
 
 
 async def borrow(
-    tracker: Tracker, store: Store, workspace: Workspace, jobs: Sequence[FrozenJob], unfinished: Sequence[FrozenJob]
-) -> list[Report]:
-    """Reports on those of ``jobs`` that another stage has completed. Their files are read, or downloaded, afresh.
+    tracker: Tracker,
+    workspace: Workspace,
+    jobs: Sequence[FrozenJob],
+    unfinished: Sequence[FrozenJob],
+    known: Mapping[str, FrozenJob],
+    *,
+    link_all: bool = True,
+) -> AsyncIterator[list[Result]]:
+    """The results of those of ``jobs`` that another stage has completed. Their files are read, or downloaded, afresh.
 
-    ``unfinished`` are those jobs, and the others that this stage has not completed.
+    ``unfinished`` are those jobs, and the others that have yet to run; ``known`` are the stage's earlier ones. With
+    ``link_all``, a job's files can be found by children that are added later.
     """
     ledger, scheduler, graph = tracker.ledger, tracker.watcher.scheduler, Graph({})
+    if not ledger.lends or not jobs or (folder := scheduler.shared_folder) is None:
+        return
     slots = {job.name: job.slot for job in unfinished}
     for job in unfinished:
         for parent in job.after:
-            graph.add(slots.get(parent, _NO_SLOT), job.slot)
-    folder = scheduler.shared_folder
-    assert folder
-    offers = await _offers(folder, ledger, [job.digest for job in jobs]) if jobs else {}
+            if parent not in known or known[parent].slot not in ledger.logs.reused:
+                graph.add(slots.get(parent, _NO_SLOT), job.slot)
+    offers = await _offers(folder, ledger, [job.digest for job in jobs])
     now = await _stamps(folder, [path for offer in offers.values() for path in offer.stamps])
-    unchanged = {
-        job.slot: job for job in jobs if job.digest in offers and offers[job.digest].stamps.items() <= now.items()
-    }
-    groups: dict[str, list[FrozenJob]] = defaultdict(list)
-    for slot in _with_their_parents(unchanged, graph):
-        groups[offers[unchanged[slot].digest].lender.stage_id].append(unchanged[slot])
-
-    reports: dict[int, Report] = {}
-    for group in groups.values():
-        lender = offers[group[0].digest].lender
-        theirs = {(slot := offers[job.digest].slot): replace(job, slot=slot) for job in group}
-        with contextlib.suppress(StageGone):
-            attempts, there = report.latest_attempts(lender, theirs), replace(workspace, stage=lender)
-            attempts = [replace(each, downloaded=False) for each in attempts]
-            files = await results.collect(Roster(store, lender), scheduler, there, attempts, final=False)
-            good = [slot for slot in progress_of(lender).ended.get(COMPLETED, ()) if slot in files]
-            statuses = report.job_statuses(lender, theirs, good, files, scheduler)
-            for job in group:
-                if (status := statuses.get(slot := offers[job.digest].slot)) and status.work_dir:
-                    status.job_id = report.job_id(ledger, job)
-                    reports[job.slot] = results.report_of(job.slot, status, files[slot])
-
-    whole = _with_their_parents(reports, graph)
+    unchanged = (job.slot for job in jobs if job.digest in offers and offers[job.digest].stamps.items() <= now.items())
+    whole = _with_their_parents(Slots(unchanged), graph)
     kept = {job.name: job for job in jobs if job.slot in whole}
-    homes = {
-        name: f"{root_of(offers[job.digest].lender)}/{job_dir(offers[job.digest].slot)}" for name, job in kept.items()
-    }
+
+    def home(job: FrozenJob) -> str:
+        return f"{offers[job.digest].root}/{job_dir(offers[job.digest].slot)}"
 
     def is_listed(link: Link) -> bool:
         return any(globs.covers(output.path, link.source) for output in kept[str(link.job)].outputs)
 
-    unfit = await intact.unfit(folder, unfinished, homes, is_listed)
-    taken = [reports[job.slot] for name, job in kept.items() if name not in unfit]
-    # Where a job looks for its parents' files. An earlier try may have taken a job that must run now.
-    links = [
-        f"rm -f {job_dir(job.slot)}/reused"
-        for job in jobs
-        if job.slot in ledger.borrowed and job.slot in graph.children
-    ]
-    links += (
-        f"mkdir -p {job_dir(job.slot)} && ln -sfn {quote(homes[name])} {job_dir(job.slot)}/reused || exit"
-        for name, job in kept.items()
-        if name not in unfit and job.slot in graph.children
-    )
-    if links:
-        await folder.write_in(ledger, "\n".join(links))
-    if taken:
-        tracker.log.info("Taking the results of %d job(s) from other runs.", len(taken))
-    return taken
+    unfit = await intact.unfit(folder, unfinished, {name: home(job) for name, job in kept.items()}, is_listed)
+    chosen = {job.slot: job for name, job in kept.items() if name not in unfit}
+    # An earlier try may have taken a job that must run now.
+    if stale := ledger.logs.reused & graph.children & (job.slot for job in jobs):
+        await folder.write_in(ledger, "\n".join(f"rm -f {job_dir(slot)}/reused" for slot in stale))
+    count, unread, indexes = 0, Slots(), dict[str, EndIndex | None]()
+    for some in settling.batches(graph, list(chosen)):
+        results = await _read(tracker, workspace, [chosen[slot] for slot in some], offers, indexes, len(chosen))
+        if missing := Slots(some) - (each.slot for each in results):
+            unread |= graph.descendants(missing)
+        results = [each for each in results if each.slot not in unread]
+        # Where a job looks for its parents' files.
+        if parents := [each.slot for each in results if link_all or each.slot in graph.children]:
+            links = (
+                f"mkdir -p {job_dir(s)} && ln -sfn {quote(home(chosen[s]))} {job_dir(s)}/reused || exit"
+                for s in parents
+            )
+            await folder.write_in(ledger, "\n".join(links))
+        count += len(results)
+        yield results
+    if count:
+        tracker.log.info("Taking the results of %d job(s) from other runs.", count)
+
+
+async def _read(
+    tracker: Tracker,
+    workspace: Workspace,
+    jobs: Sequence[FrozenJob],
+    offers: Mapping[str, _Offer],
+    indexes: dict[str, EndIndex | None],
+    in_all: int,
+) -> list[Result]:
+    """Of those that can still be read, and are completed by the present rules."""
+    scheduler, results = tracker.watcher.scheduler, list[Result]()
+    groups: dict[str, dict[int, FrozenJob]] = defaultdict(dict)
+    for job in jobs:
+        groups[offers[job.digest].root][offers[job.digest].slot] = job
+    for root, group in groups.items():
+        lender = offers[next(iter(group.values())).digest].lender
+        theirs = {slot: replace(job, slot=slot) for slot, job in group.items()}
+        with contextlib.suppress(StageGone):
+            if root not in indexes:
+                indexes[root] = await settling.index_for(scheduler, lender, in_all)
+            attempts = [replace(each, downloaded=False) for each in report.latest_attempts(lender, theirs)]
+            there = replace(workspace, stage=lender)
+            files = await settling.read(lender, scheduler, there, attempts, indexes[root], with_usage=False)
+            good = list(progress_of(lender).ended.get(COMPLETED, Slots()) & files)
+            for each in settling.results_of(lender, theirs, good, files, scheduler):
+                job = group[each.slot]
+                each.slot, each.status.job_id = job.slot, report.job_id(tracker.ledger, job)
+                results += [each] if each.status.work_dir else []
+    return results
 
 
 def _with_their_parents(slots: Collection[int], graph: Graph) -> Slots:
@@ -165,7 +193,7 @@ async def _offers(folder: SharedFolder, ledger: Ledger, digests: Sequence[str]) 
     parent, own = posixpath.split(root_of(ledger))
     lists = f"printf '%s\\0' */{_list_name(ledger)} | xargs -0 ls -t -- 2>/dev/null | grep -vF -e {quote(f'{own}/')}"
     script = f"cd {quote(parent)} && {{ cat; {lists} | head -n {_NEWEST_LISTS}; }} | awk {quote(_SEARCH)}"
-    offers, lender = {}, None
+    offers, lender, root = {}, None, ""
     for line in (await folder.transport.run(script, _piped(digests))).text.splitlines():
         head, _, rest = line.partition("\t")
         # A list from a newer release, or one that is damaged, offers nothing.
@@ -174,20 +202,22 @@ async def _offers(folder: SharedFolder, ledger: Ledger, digests: Sequence[str]) 
                 lender = None
                 found = Ledger.load(json.loads(rest))
                 # Not a folder that has been copied or moved.
-                lender = found if root_of(found) == f"{parent}/{posixpath.dirname(head)}" else None
+                lender = found if (root := root_of(found)) == f"{parent}/{posixpath.dirname(head)}" else None
+                # Its jobs are judged again.
+                found.logs.verdicts = {}
             elif lender:
                 slot, _, stamps = rest.partition("\t")
-                offers[head] = _Offer(lender, int(slot), dict(json.loads(stamps)))
+                offers[head] = _Offer(lender, root, int(slot), dict(json.loads(stamps)))
     return await _without_unknown_images(folder, offers)
 
 
 async def _without_unknown_images(folder: SharedFolder, offers: Mapping[str, _Offer]) -> Mapping[str, _Offer]:
     """Under the first rules, a job that had an image has the digest of one that has none."""
-    roots = {root_of(offer.lender) for offer in offers.values() if offer.lender.digest_rules == 1}
+    roots = {offer.root for offer in offers.values() if offer.lender.digest_rules == 1}
     search = "grep -rqs ' hpc_image=' \"$root\"/revisions/*/{specs,packed}"
     script = f'for root in {join(roots)}; do ! {search} || echo "$root"; done'
     doubtful = set((await folder.transport.run(script)).text.splitlines()) if roots else set()
-    return {digest: offer for digest, offer in offers.items() if root_of(offer.lender) not in doubtful}
+    return {digest: offer for digest, offer in offers.items() if offer.root not in doubtful}
 
 
 async def _stamps(folder: SharedFolder, paths: Sequence[str]) -> dict[str, str]:

@@ -2,21 +2,20 @@
 
 import contextlib
 import time
-from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
 
-from airflow_hpc_provider._core.engine import dealing, growing, handing_out, intact, lending, secret_files, try_setup
-from airflow_hpc_provider._core.engine.large import large_manifest
-from airflow_hpc_provider._core.engine.packing.allocations import workspace_for_scheduler
+from airflow_hpc_provider._core.engine import dealing, growing, intact, lending, secret_files, try_setup
 from airflow_hpc_provider._core.engine.progress import live_slots, mark_cancelling, progress_of
 from airflow_hpc_provider._core.engine.rerun import Rerun
-from airflow_hpc_provider._core.engine.roster import Roster
-from airflow_hpc_provider._core.engine.store import Store, manifest_key
+from airflow_hpc_provider._core.engine.state.entries import Reusable
+from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.tracker import Log, Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.model.faults import StageGone
-from airflow_hpc_provider._core.model.ledger import Growth, Ledger, new_revision
-from airflow_hpc_provider._core.model.manifest import FrozenJob, dump_manifest
+from airflow_hpc_provider._core.model.ledger import Ledger, Search, new_revision
+from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Scheduler
@@ -28,131 +27,113 @@ from airflow_hpc_provider._core.staging.storage import Storage
 
 
 async def open_try(
-    tracker: Tracker, store: Store, storage: Storage, save: Callable[..., None], declaration: Declaration
-) -> Roster | None:
-    """None while earlier jobs have yet to end. Can be repeated: until its last lines, the old manifest stays."""
+    tracker: Tracker, old: StageLogs, storage: Storage, save: Callable[..., None], declaration: Declaration
+) -> StageLogs | None:
+    """None while earlier jobs have yet to end. Can be repeated: until its last lines, the old job log stays."""
     ledger, scheduler = tracker.ledger, tracker.watcher.scheduler
-    old, cleared = Roster(store, ledger), ledger.current.cleared
-    outdated, grown = ledger.revision, ledger.growth
     _take_rules(ledger, declaration, scheduler, tracker.log)
-    if not isinstance(listed := await large_manifest.jobs_of(declaration, ledger.rules), Declaration):
-        return await _open_large(tracker, old, storage, save, declaration, listed)
-    jobs = await listed.frozen(scheduler, storage, ledger.rules, {})
-
-    rerun = Rerun.asked_of(store, ledger)
-    reusing = bool(not cleared or declaration.reuse_completed or rerun)
-    earlier = await _slots_by_digest(old, scheduler) if reusing else {}
-    _adopt_first_digests(earlier, old, jobs)
-    redone = {digest for digest, slot in earlier.items() if rerun and slot in rerun.afresh}
-    earlier = {digest: slot for digest, slot in earlier.items() if digest not in redone}
-    # A retry keeps the jobs that were added, and a clear forgets them.
-    added = [] if cleared or not grown else [job for job in old.jobs.values() if job.revision]
-    if ledger.archived and earlier and [earlier.get(job.digest) for job in jobs + added] == list(old.jobs):
+    jobs = await declaration.frozen(scheduler, storage, ledger.rules, {})
+    past = await _past_of(tracker, old, Workspace(ledger, storage, save), declaration, jobs)
+    if past is None:
         ledger.current.opening = ledger.current.cleared = False
         return old
-    if ledger.archived or not await try_setup.take_stock(tracker):
-        earlier, added, reusing = {}, [], False
-    if earlier:
-        # What failed before this try must not count against it.
-        await dealing.release_ended(scheduler, Workspace(ledger, storage, save), ledger)
-    secrets = secret_files.references(jobs, ledger.secrets if added else ())
-    require_distinct(added, {job.name: job for job in jobs})
-    spares = growing.spares_of(old) if grown and cleared and reusing else {}
-    if grown and cleared:
-        earlier = {digest: spare.slot for digest, spare in spares.items()}
-    if unfit := await _unfit(tracker, jobs, earlier):
-        earlier = {digest: slot for digest, slot in earlier.items() if digest not in unfit}
-        spares = {digest: spare for digest, spare in spares.items() if digest not in unfit}
-    keep = Slots(earlier[job.digest] for job in jobs + added if job.digest in earlier)
-    if not await _make_way(tracker, keep, reuses=bool(earlier)):
+    secrets = secret_files.references(jobs, ledger.secrets if past.added else ())
+    if past.added:
+        require_distinct(past.added, {job.name: job for job in jobs})
+    keep = Slots(past.slots[job.digest] for job in chain(jobs, past.added) if job.digest in past.slots)
+    if not await _make_way(tracker, keep, reuses=bool(past.slots)):
         return None
     ledger = tracker.ledger
-    for job, slot in zip(jobs, try_setup.slots_for(ledger, (job.digest for job in jobs), earlier), strict=True):
+    for job, slot in zip(jobs, try_setup.slots_for(ledger, (job.digest for job in jobs), past.slots), strict=True):
         job.slot = slot
     dependencies.bind(jobs, {})
 
-    slots, revision = Slots(job.slot for job in jobs + added), new_revision()
+    slots, revision = Slots(job.slot for job in chain(jobs, past.added)), new_revision()
     completed, workspace = _completed(tracker, slots), Workspace(ledger, storage, save)
     if jobs:
         save()
-        if ledger.rules.pack:
-            await handing_out.define(scheduler, workspace, revision, jobs)
-        else:
-            ledger.batch_limit = await scheduler.prepare(workspace_for_scheduler(workspace, ledger), revision, jobs)
-    payloads = try_setup.keeps_payloads_in_manifest(scheduler, ledger.rules, jobs)
-    store.write(manifest_key(revision), dump_manifest(jobs, payloads=payloads))
-
-    borrowed = []
-    if ledger.lends and jobs and not grown:
-        sent = Slots.joined(submission.slots for submission in ledger.submissions)
-        wanted = [job for job in jobs if job.slot not in sent and job.digest not in redone]
-        unfinished = [job for job in jobs if job.slot not in completed or job.slot not in sent]
-        borrowed = await lending.borrow(tracker, store, workspace, wanted, unfinished)
-        old.write_borrowed(revision, borrowed)
-
-    growth = None if cleared else ledger.growth
-    if growth is None and (declaration.propose or spares):
-        growth = Growth()
-        old.write_spares(growth, spares)
-    _begin(ledger, revision, slots, growth, rerun, large=False)
-    ledger.secrets, ledger.borrowed = secrets, Slots(each.slot for each in borrowed)
-    _link(ledger, jobs, added, completed)
-    roster = Roster(store, ledger)
-    roster.listed = {job.slot: job for job in jobs + added}
-    if growth:
-        growth.proposing = declaration.propose is not None
-        growing.reuse(roster, jobs)
-    save()
-    old.discard(outdated, None if grown is growth else grown)
-    return roster
-
-
-async def _open_large(
-    tracker: Tracker,
-    old: Roster,
-    storage: Storage,
-    save: Callable[..., None],
-    declaration: Declaration,
-    jobs: Iterable[object],
-) -> Roster | None:
-    ledger, scheduler = tracker.ledger, tracker.watcher.scheduler
-    outdated, grown = ledger.revision, ledger.growth
+        await try_setup.define(scheduler, workspace, ledger, revision, jobs, is_first=True)
+    # Somebody has built on the results that were given early, so only a clear takes them back.
+    goes_on = ledger.gives_early and not ledger.current.cleared
+    gives_early = goes_on or bool(declaration.propose or past.reusable)
+    logs = StageLogs.begun(old, ledger, len(slots), with_results=goes_on)
+    await logs.add_reusable(past.reusable.values())
+    reusable, settled = await logs.reusable(), Slots.joined(logs.heads.verdicts.values())
+    await logs.add_results(list(growing.results_from_before(ledger, jobs, reusable, settled)))
     if ledger.lends:
-        lending.require_possible(scheduler, grows=True)
-    with large_manifest.Draft(new_revision()) as draft:
-        draft.renamed = [] if ledger.revision and ledger.digest_rules == 1 else None
-        await draft.freeze(jobs, declaration, scheduler, storage, ledger.rules)
-        rerun = Rerun.asked_of(old.store, ledger)
-        reusing = (not ledger.current.cleared or declaration.reuse_completed or rerun) and not (
-            ledger.archived or grown
-        )
-        earlier = await _slots_by_digest(old, scheduler) if await try_setup.take_stock(tracker) and reusing else {}
-        _adopt_first_digests(earlier, old, draft.renamed or ())
-        old.large = {}
-        keep = Slots(earlier[digest] for digest in draft.digests() if digest in earlier)
-        if not await _make_way(tracker, keep, reuses=bool(earlier)):
-            return None
-        ledger, folder = tracker.ledger, scheduler.shared_folder
-        assert folder
-        order = array("I", try_setup.slots_for(ledger, draft.digests(), earlier))
-        earlier.clear()
-        manifest, slots = draft.finish(order), Slots(order)
-        _completed(tracker, slots)
-        save()
-        await folder.fill(Workspace(ledger, storage, save), draft.revision, list(draft.entries()))
-    _begin(ledger, draft.revision, slots, None, rerun, large=True)
-    ledger.secrets, ledger.borrowed = list(draft.secrets), Slots()
-    ledger.unlink_all()
+        known = Slots.joined([*logs.heads.verdicts.values(), *(submission.slots for submission in ledger.submissions)])
+        wanted = [job for job in jobs if job.slot not in known and job.digest not in past.redone]
+        unfinished = [job for job in jobs if job.slot not in completed or job.slot not in known]
+        async for some in lending.borrow(tracker, workspace, wanted, unfinished, {}, link_all=gives_early):
+            await logs.add_results(some)
+            logs.heads.reused.update(each.slot for each in some)
+    try_setup.drop_payloads(scheduler, ledger.rules, jobs)
+    await logs.add_jobs(jobs + past.added)
+
+    if not goes_on:
+        ledger.search, ledger.has_grown = Search(), False
+    ledger.logs, ledger.secrets, ledger.gives_early = logs.heads, secrets, gives_early
+    ledger.search.proposing = declaration.propose is not None
+    _begin(ledger, revision, slots, past.rerun)
+    _link(ledger, jobs, past.added, completed)
     save()
-    old.discard(outdated, grown)
-    roster = Roster(old.store, ledger)
-    roster.large = manifest
-    return roster
+    old.delete(unless_in=logs.heads)
+    return logs
+
+
+@dataclass
+class _Past:
+    """What a try keeps of those before it."""
+
+    rerun: Rerun | None = None
+    #: By digest: the slots of the jobs that stay the same, and those that are to run again by the user's wish.
+    slots: dict[str, int] = field(default_factory=dict)
+    redone: set[str] = field(default_factory=set)
+    #: A retry keeps the jobs that were added. A clear forgets them, but may keep their results for ``propose``.
+    added: list[FrozenJob] = field(default_factory=list)
+    reusable: dict[str, Reusable] = field(default_factory=dict)
+
+
+async def _past_of(
+    tracker: Tracker, old: StageLogs, workspace: Workspace, declaration: Declaration, jobs: Sequence[FrozenJob]
+) -> _Past | None:
+    """None if the stage has ended and been cleaned up, and its jobs are still the same."""
+    ledger, cleared = tracker.ledger, tracker.ledger.current.cleared
+    wish = Rerun.asked_of(old.store, ledger)
+    reusing = bool(not cleared or declaration.reuse_completed or wish)
+    with contextlib.suppress(StageGone):
+        if reusing:
+            await old.load_jobs()
+    past = _Past(wish and wish.resolved(old), {job.digest: slot for slot, job in old.jobs.items() if reusing})
+    _adopt_first_digests(past.slots, old, jobs)
+    past.redone = {digest for digest, slot in past.slots.items() if past.rerun and slot in past.rerun.afresh}
+    past.added = [job for job in old.jobs.values() if job.revision and not cleared]
+    for digest in past.redone:
+        del past.slots[digest]
+    if ledger.archived and past.slots and [past.slots.get(job.digest) for job in (*jobs, *past.added)] == [*old.jobs]:
+        return None
+    if not ledger.gives_early and not ledger.archived and ledger.settled:
+        # A failed job runs again, and a completed one may now be read in another way.
+        forgotten = old.forget_results()
+        workspace.save()
+        old.delete_results(forgotten)
+    if ledger.archived or not await try_setup.take_stock(tracker):
+        return _Past(past.rerun, redone=past.redone)
+    if past.slots:
+        # What failed before this try must not count against it.
+        await dealing.release_ended(tracker.watcher.scheduler, workspace, ledger)
+    if ledger.gives_early and cleared:
+        past.reusable = await growing.reusable_of(old) if past.slots else {}
+        past.slots = {digest: each.slot for digest, each in past.reusable.items()}
+    for digest in await _unfit(tracker, jobs, past.slots):
+        past.slots.pop(digest, None)
+        past.reusable.pop(digest, None)
+    return past
 
 
 def _take_rules(ledger: Ledger, declaration: Declaration, scheduler: Scheduler, log: Log) -> None:
     rules = declaration.rules(scheduler)
-    if ledger.growth and ledger.growth.added and not ledger.current.cleared and rules.pack != ledger.rules.pack:
+    if ledger.has_grown and not ledger.current.cleared and rules.pack != ledger.rules.pack:
         # The jobs that were added are kept, and were checked and defined for the old way only.
         log.warning("The change to policy.pack waits for a clear, because jobs have been added to the stage.")
         rules = rules.model_copy(update={"pack": ledger.rules.pack, "max_allocations": ledger.rules.max_allocations})
@@ -163,17 +144,11 @@ def _take_rules(ledger: Ledger, declaration: Declaration, scheduler: Scheduler, 
     ledger.rules, ledger.single = rules, declaration.single
     ledger.lends = declaration.reuse_completed == lending.ANY_RUN
     if ledger.lends:
-        lending.require_possible(scheduler, grows=declaration.propose is not None)
+        lending.require_possible(scheduler)
     ledger.deals = ledger.packs and scheduler.shared_folder is None
 
 
-async def _slots_by_digest(old: Roster, scheduler: Scheduler) -> dict[str, int]:
-    with contextlib.suppress(StageGone):
-        await large_manifest.load(old, scheduler)
-    return {job.digest: slot for slot, job in old.jobs.items()}
-
-
-def _adopt_first_digests(earlier: dict[str, int], old: Roster, jobs: Iterable[FrozenJob]) -> None:
+def _adopt_first_digests(earlier: dict[str, int], old: StageLogs, jobs: Iterable[FrozenJob]) -> None:
     """Jobs that were stored under the first rules for digests stay the same jobs, unless the image is another."""
     known = {job.name: job for job in jobs if job.first_digest in earlier} if old.ledger.digest_rules == 1 else {}
     stored = {name: old.jobs[earlier[str(job.first_digest)]] for name, job in known.items()}
@@ -188,7 +163,7 @@ async def _unfit(tracker: Tracker, jobs: Sequence[FrozenJob], earlier: Mapping[s
     if folder is None or not earlier or not any(job.after for job in jobs):
         return set()
     progress, slots = progress_of(ledger), {job.name: earlier.get(job.digest) for job in jobs}
-    completed = progress.ended.get(COMPLETED, Slots()) - ledger.borrowed
+    completed = progress.ended.get(COMPLETED, Slots()) - ledger.logs.reused
     folders = {
         name: f"{root_of(ledger)}/{job_dir(slot)}"
         for name, slot in slots.items()
@@ -229,12 +204,10 @@ def _completed(tracker: Tracker, slots: Slots) -> Slots:
     return completed
 
 
-def _begin(
-    ledger: Ledger, revision: str, slots: Slots, growth: Growth | None, rerun: Rerun | None, *, large: bool
-) -> None:
+def _begin(ledger: Ledger, revision: str, slots: Slots, rerun: Rerun | None) -> None:
     if rerun and ledger.revision == rerun.revision:
         ledger.current.withdrawn |= rerun.left & slots
-    ledger.revision, ledger.slots, ledger.growth, ledger.large = revision, slots, growth, large
+    ledger.revision, ledger.slots = revision, slots
     ledger.digest_rules = 2
     ledger.next_slot = max(ledger.next_slot, max(slots, default=-1) + 1)
     ledger.current.adopted = live_slots(ledger)
@@ -251,5 +224,5 @@ def _link(ledger: Ledger, jobs: Sequence[FrozenJob], added: Sequence[FrozenJob],
         for parent in parents.get(job.slot, ()):
             if parent in ledger.slots:
                 ledger.link(parent, job.slot)
-            elif parent not in completed and ledger.growth:
-                ledger.growth.dropped.add(job.slot)
+            elif parent not in completed:
+                ledger.search.dropped.add(job.slot)

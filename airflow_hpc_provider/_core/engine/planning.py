@@ -7,13 +7,13 @@ from itertools import chain, islice
 
 from airflow_hpc_provider._core.engine.dependencies import After, Lookahead
 from airflow_hpc_provider._core.engine.packing import demand, fitting
-from airflow_hpc_provider._core.engine.progress import SlotProgress, awaits_proposal, cancelling, stranded, unreported
-from airflow_hpc_provider._core.model.defaults import MAX_PACKED_JOBS
+from airflow_hpc_provider._core.engine.progress import SlotProgress, awaited, awaits_proposal, cancelling, stranded
 from airflow_hpc_provider._core.model.ledger import Ledger, Queue, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.packing import QueuePlan
 from airflow_hpc_provider._core.model.references import SubmissionRef, revision_of
 from airflow_hpc_provider._core.model.site import Site
+from airflow_hpc_provider._core.model.sizes import MOST_PACKED
 from airflow_hpc_provider._core.model.slots import Slots, format_ranges
 from airflow_hpc_provider._core.schedulers.base import Batch
 
@@ -74,7 +74,7 @@ def _submissions(
             made.queue = Queue(width=fitting.width(rules, request_in(ledger, made, job)))
         return made
 
-    size = MAX_PACKED_JOBS if rules.pack else ledger.batch_limit
+    size = MOST_PACKED if rules.pack else ledger.batch_limit
     groups = (group for alike in kinds.values() for group in split(alike))
     # Elements that wait for their namesakes cannot be renumbered.
     whole = ((slots, after) for slots, after in groups if len(slots) <= size or all(after.values()))
@@ -171,7 +171,7 @@ def needs_worker(
         return bool(ledger.unconfirmed()) or not cancelling(ledger)
     if progress.over or ledger.unconfirmed() or stranded(ledger):
         return True
-    if unreported(ledger, progress) or awaits_proposal(ledger, progress):
+    if awaited(ledger, progress) or awaits_proposal(ledger, progress):
         return True
     if demand.allocations_due(ledger) or demand.unreleased(ledger):
         return True

@@ -54,8 +54,7 @@ class SlotProgress:
 
 
 def progress_of(ledger: Ledger) -> SlotProgress:
-    growth, settled = ledger.growth, ledger.settled
-    dropped = growth.dropped if growth else Slots()
+    settled, dropped = ledger.settled, ledger.search.dropped
     unseen, withdrawn = ledger.slots - settled, ledger.current.withdrawn | dropped
     ended: dict[str, Slots] = defaultdict(Slots)
     progress = SlotProgress(Slots(), Slots(), Slots(), ended, len(ledger.slots))
@@ -77,9 +76,8 @@ def progress_of(ledger: Ledger) -> SlotProgress:
     _take_out(ended, again | between)
     progress.due = (unseen - withdrawn) | again
     ended["cancelled"] |= (unseen & withdrawn) | between
-    for outcome, slots in growth.settled.items() if growth else ():
+    for outcome, slots in ledger.logs.verdicts.items():
         ended[outcome] |= slots & ledger.slots
-    ended[COMPLETED] |= ledger.borrowed
     if ledger.after:
         _heed_parents(progress, ledger.graph, withdrawn, settled)
 
@@ -135,15 +133,20 @@ def _take_out(ended: Mapping[str, Slots], slots: Slots) -> None:
 
 
 def awaits_proposal(ledger: Ledger, progress: SlotProgress) -> bool:
-    growth = ledger.growth
-    if growth is None or not growth.proposing or growth.stopped or ledger.current.closed:
+    search = ledger.search
+    if not search.proposing or search.stopped or ledger.current.closed:
         return False
-    return growth.answered != growth.reported or bool(unreported(ledger, progress))
+    return search.answered != ledger.logs.results.entries or bool(unsettled(ledger, progress))
 
 
-def unreported(ledger: Ledger, progress: SlotProgress) -> Slots:
-    """The jobs of a growing stage whose verdict has yet to be made final."""
-    return Slots.joined(progress.ended.values()) - ledger.settled if ledger.growth else Slots()
+def unsettled(ledger: Ledger, progress: SlotProgress) -> Slots:
+    """The jobs that will not run again, and have no result yet."""
+    return Slots.joined(progress.ended.values()) - ledger.settled
+
+
+def awaited(ledger: Ledger, progress: SlotProgress) -> Slots:
+    """Those of them whose results cannot wait for the stage's end."""
+    return unsettled(ledger, progress) if ledger.gives_early else Slots()
 
 
 def stage_status(ledger: Ledger) -> StageStatus:

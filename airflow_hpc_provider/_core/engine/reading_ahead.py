@@ -19,7 +19,14 @@ _MOST_JOBS, _MOST_CHARACTERS, _PATIENCE = 20, 512 * 1024, 10
 
 def is_simple(ledger: Ledger) -> bool:
     """It has ended, and nothing but its jobs' outputs could call for a worker's own reading."""
-    if len(ledger.slots) > _MOST_JOBS or ledger.growth or ledger.hidden or ledger.packs or ledger.current.opening:
+    if (
+        len(ledger.slots) > _MOST_JOBS
+        or ledger.settled
+        or ledger.gives_early
+        or ledger.hidden
+        or ledger.packs
+        or ledger.current.opening
+    ):
         return False
     return all(each.attempt == 1 and each.native_id for each in ledger.submissions) and progress_of(ledger).over
 

@@ -135,26 +135,34 @@ def stage_result(
     )
 
 
-def large_result(
+def counted_result(
     ledger: Ledger, failed: list[JobStatus], location: str | None, cause: str | None
 ) -> StageExecutionResult:
     """``failed`` are the first of those that did not complete."""
     progress = progress_of(ledger)
-    reasons = Counter({outcome: len(slots) for outcome, slots in progress.ended.items() if outcome != COMPLETED})
+    dropped = ledger.search.dropped
+    reasons = +Counter(
+        {outcome: len(slots - dropped) for outcome, slots in progress.ended.items() if outcome != COMPLETED}
+    )
     account = _account(ledger, failed, reasons, progress.total) if reasons else ()
     return StageExecutionResult(
         stage_name=ledger.stage_name,
-        success=progress.completed == progress.total and cause is None,
+        success=not reasons and not progress.unfinished and cause is None,
         error_message=defused("\n".join(filter(None, [cause, *account]))) or None,
-        job_statuses=failed,
+        job_statuses=None,
+        failures=failed,
         counts=stage_status(ledger).counts,
         results_location=location,
     )
 
 
+def shown_jobs(result: StageExecutionResult) -> list[JobStatus]:
+    return result.job_statuses or result.failures or []
+
+
 def reasons_of(result: StageExecutionResult) -> set[str | None]:
     """Why jobs failed. Those that were only cancelled say nothing about that, unless they are all."""
-    reasons = {each.reason for each in result.job_statuses if each.status != COMPLETED} - {UPSTREAM_FAILED}
+    reasons = {each.reason for each in shown_jobs(result) if each.status != COMPLETED} - {UPSTREAM_FAILED}
     return reasons - {"cancelled", None} or reasons
 
 

@@ -10,18 +10,16 @@ from collections.abc import AsyncIterator, Iterable, Set
 from pathlib import Path
 
 from airflow_hpc_provider._core.engine import growing, report
-from airflow_hpc_provider._core.engine.large import large_results
 from airflow_hpc_provider._core.engine.progress import awaits_proposal, progress_of, stage_status
-from airflow_hpc_provider._core.engine.roster import Report
 from airflow_hpc_provider._core.engine.stage import Declare, Stage
+from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.store import LEDGER, RESULT, FolderStore, ledger_text, load_ledger
 from airflow_hpc_provider._core.engine.timetable import FIRST_LOOK
 from airflow_hpc_provider._core.engine.tracker import Log, Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.engine.watcher import Watcher
-from airflow_hpc_provider._core.model.defaults import MAX_JOBS
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat
-from airflow_hpc_provider._core.model.ledger import Growth, Ledger
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.staging.storage import Storage
@@ -64,6 +62,7 @@ class SharedStage(Stage):
             await sender.run(
                 lambda: declaration, until=lambda: not (self.ledger.current.opening or self.ledger.unconfirmed())
             )
+            self._logs = sender.logs
 
     async def add(self, jobs: object) -> None:
         async with self._holding():
@@ -73,14 +72,14 @@ class SharedStage(Stage):
                 self._require_files()
             if jobs == []:
                 return
-            self._start_reporting()
+            self._give_early()
             self.stop_watching()
             # Each submission puts the next look off, so a stream of them would see no job end.
             is_overdue = time.time() > ledger.looked_at + min(ledger.rules.poll_interval, FIRST_LOOK)
             if is_overdue and any(ledger.watched()) and self.tracker.watcher.is_rested(ledger):
                 with contextlib.suppress(ClusterUnreachable):
                     await self.tracker.look(by=time.time())
-            await growing.add(self.roster, self._scheduler, self._workspace(), declaration)
+            await growing.add(self.tracker, self.logs, self._workspace(), declaration)
             self._store.delete(RESULT)
             ledger.archived = False
             self.save()
@@ -90,54 +89,42 @@ class SharedStage(Stage):
     async def ended_since(self, count: int) -> list[JobStatus] | None:
         """Waits for final verdicts beyond the first ``count``. None when the stage has ended with no more."""
         async with self._holding():
-            self._start_reporting()
-        if len(self.roster.reports) <= count:
-            await self.run(until=lambda: len(self.roster.reports) > count)
-        return [each.status for each in self.roster.reports[count:]] or None
+            self._give_early()
+            await self.logs.load_jobs()
+        if self.ledger.logs.results.entries <= count:
+            await self.run(until=lambda: self.ledger.logs.results.entries > count)
+        async with self._holding():
+            return [each.status for each in await self.logs.results.since(count)] or None
 
     async def read_ended(self) -> None:
         """So that ``statuses`` knows what the ended jobs left. An outage only puts that off."""
         async with self._holding():
-            if not (self.ledger.current.opening or self.ledger.large) and self.ledger.current.stalled_since is None:
+            if not self.ledger.current.opening and self.ledger.current.stalled_since is None:
                 with contextlib.suppress(ClusterUnreachable):
-                    await self._read_ended()
+                    await self.settle()
                 if self._watching and self.tracker.needs_worker():
                     self.stop_watching()
 
-    async def slots_named(self, job_id: str) -> list[int]:
-        await self.load_jobs()
-        return [slot for slot, job in self.jobs.items() if job_id in (report.job_id(self.ledger, job), job.name)]
-
-    async def read_job(self, job_id: str) -> list[JobStatus]:
-        """Of a large stage, which keeps no job's status at hand."""
+    async def load_jobs(self) -> None:
         async with self._holding():
-            return await large_results.read(
-                self.roster, self._scheduler, self._workspace(), await self.slots_named(job_id)
-            )
+            await self.logs.load_jobs()
 
-    def _start_reporting(self) -> None:
-        if self.ledger.large:
-            raise InvalidStage(
-                f"A stage of over {MAX_JOBS:,} jobs takes no more, and gives its verdicts only at its end. Use "
-                "get_stage_results and iter_results."
-            )
-        if self.ledger.growth is None:
+    async def slots_named(self, job_id: str) -> Slots:
+        await self.load_jobs()
+        return Slots(slot for slot, job in self.jobs.items() if job_id in (report.job_id(self.ledger, job), job.name))
+
+    async def statuses(self, slots: Slots | None = None, *, whole: bool = False) -> list[JobStatus]:
+        async with self._holding():
+            return await super().statuses(slots, whole=whole)
+
+    def _give_early(self) -> None:
+        if not self.ledger.gives_early:
             self.stop_watching()
-            self.ledger.growth, self._files = Growth(), {}
-            if archived := self.archived_result():
-                # These verdicts have been given, and the files may be gone.
-                statuses = zip(self.jobs, archived.job_statuses, strict=False)
-                known = {"stage_id": self.ledger.stage_id}
-                pinned = self.ledger.pinned
-                self.roster.report(
-                    [Report(slot=s, status=e.model_copy(update=known), pinned=pinned) for s, e in statuses]
-                )
+            self.ledger.gives_early = True
 
     def _require_files(self) -> None:
         ledger = self.ledger
-        whole = progress_of(ledger).completed == len(
-            ledger.slots - (ledger.growth.dropped if ledger.growth else Slots())
-        )
+        whole = progress_of(ledger).completed == len(ledger.slots - ledger.search.dropped)
         if ledger.revision is None or (ledger.rules.cleanup == "on_success" and whole and not ledger.pinned):
             raise InvalidStage(f"Stage {ledger.stage_id} has been cleaned up and takes no more jobs. Submit a new one.")
 
@@ -168,7 +155,7 @@ class SharedStage(Stage):
             self.stop_watching()
             progress = progress_of(self.ledger)
             unfinished = progress.unfinished
-            self.ledger.current.closed |= slots is None and self.ledger.growth is not None
+            self.ledger.current.closed |= slots is None and self.ledger.gives_early
             if not (unfinished if slots is None else slots & unfinished) or not await self.tracker.cancel(slots):
                 return False
             return slots is None or bool(
@@ -293,7 +280,7 @@ class SharedStages:
             )
         return self._hold(ledger, storage)
 
-    def on_disk(self, storage: Storage) -> list[StageStatus]:
+    async def on_disk(self, storage: Storage) -> list[StageStatus]:
         """Oldest first, as they were last stored. Asks the cluster nothing."""
         found = []
         for file in self._state_dir.glob(f"*/{LEDGER}.json"):
@@ -301,9 +288,13 @@ class SharedStages:
             with contextlib.suppress(UnknownFormat):
                 ledger = load_ledger(store)
                 if ledger and (ledger.scheduler, ledger.conn_id) == (self._scheduler, self._conn_id):
-                    stage = Stage(Tracker(self.watcher, ledger, self._log), store, storage)
-                    status, archived = stage_status(ledger), stage.archived_result()
-                    status.job_statuses = archived.job_statuses if archived else stage.statuses()
+                    stage, status = (
+                        Stage(Tracker(self.watcher, ledger, self._log), store, storage),
+                        stage_status(ledger),
+                    )
+                    stage._logs = StageLogs(store, ledger, read_only=True)
+                    if ledger.is_listed and stage.logs.can_load:
+                        status.job_statuses = await stage.statuses()
                     found.append((min((each.submitted_at for each in ledger.submissions), default=0), status))
         return [status for _, status in sorted(found, key=lambda pair: pair[0])]
 

@@ -6,27 +6,28 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from airflow_hpc_provider._core.engine import dealing, growing, reading_ahead, report, results, secret_files
-from airflow_hpc_provider._core.engine.large import large_manifest, large_results
+from airflow_hpc_provider._core.engine import dealing, export, growing, report, secret_files, settling, stage_result
 from airflow_hpc_provider._core.engine.manifest_setup import open_try
 from airflow_hpc_provider._core.engine.packing import demand, returns
 from airflow_hpc_provider._core.engine.packing.allocations import for_scheduler
 from airflow_hpc_provider._core.engine.progress import (
+    awaited,
     awaits_proposal,
     mark_cancelling,
     progress_of,
     stranded,
-    unreported,
+    unsettled,
 )
-from airflow_hpc_provider._core.engine.roster import Roster
 from airflow_hpc_provider._core.engine.sending import Sender, postpone
+from airflow_hpc_provider._core.engine.state import older_logs
+from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.store import RESULT, Store, save_ledger
 from airflow_hpc_provider._core.engine.tracker import Tracker
 from airflow_hpc_provider._core.engine.try_setup import Declaration
 from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
-from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
+from airflow_hpc_provider._core.model.observations import JobFiles
 from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.staging.base import Workspace
@@ -48,12 +49,7 @@ class Stage:
         self._scheduler = tracker.watcher.scheduler
         self._store = store
         self._storage = storage
-        self._roster: Roster | None = None
-        #: What has been read of ended attempts before the stage's end, by token and slot.
-        self._files: dict[tuple[str, int], JobFiles] = {}
-        #: Of a large stage that has been collected: its first failures, and where all its results are.
-        self._failures: list[JobStatus] = []
-        self._location: str | None = None
+        self._logs: StageLogs | None = None
         #: What the trigger has read, from ``reading_ahead``.
         self.read_ahead: str | None = None
 
@@ -62,14 +58,14 @@ class Stage:
         return self.tracker.ledger
 
     @property
-    def roster(self) -> Roster:
-        if self._roster is None or self._roster.ledger is not self.ledger:
-            self._roster = Roster(self._store, self.ledger)
-        return self._roster
+    def logs(self) -> StageLogs:
+        if self._logs is None or self._logs.ledger is not self.ledger:
+            self._logs = StageLogs(self._store, self.ledger, self._scheduler.shared_folder)
+        return self._logs
 
     @property
     def jobs(self) -> Mapping[int, FrozenJob]:
-        return self.roster.jobs
+        return self.logs.jobs
 
     def save(self, *sending: SubmissionRef) -> None:
         tokens, now = {each.token for each in sending}, time.time()
@@ -89,33 +85,29 @@ class Stage:
             await self._watch()
         return result
 
-    async def load_jobs(self) -> None:
-        """Until then, a large stage seems to have none."""
-        await large_manifest.load(self.roster, self._scheduler)
-
-    def statuses(self, *, whole: bool = False) -> list[JobStatus]:
-        """With all that has been read so far. For ``whole`` ones, a job counts as running until it has been read."""
-        if self.ledger.large:
-            return []
-        known = {each.slot: each.status for each in self.roster.reports}
-        rest = {slot: job for slot, job in self.jobs.items() if slot not in known}
-        known |= report.job_statuses(self.ledger, self.jobs, rest, self._read(rest), self._scheduler)
-        for each in self._unread() if whole else ():
-            known[each.job.slot] = known[each.job.slot].model_copy(
-                update={"status": "running", "reason": None, "message": None}
-            )
-        return [known[slot] for slot in self.jobs]
+    async def statuses(self, slots: Slots | None = None, *, whole: bool = False) -> list[JobStatus]:
+        """In the order of definition. For ``whole`` ones, a job counts as running until it has its result."""
+        logs, ledger = self.logs, self.ledger
+        slots = ledger.slots if slots is None else slots
+        await logs.load_jobs()
+        results = await logs.results.whole() if ledger.is_listed else await export.pick(logs, slots & ledger.settled)
+        known = {each.slot: each.status for each in results}
+        rest = report.job_statuses(
+            ledger, logs.jobs, [slot for slot in slots if slot not in known], {}, self._scheduler
+        )
+        for slot in unsettled(ledger, progress_of(ledger)) & rest if whole else ():
+            rest[slot] = rest[slot].model_copy(update={"status": "running", "reason": None, "message": None})
+        return [known.get(slot) or rest[slot] for slot in logs.jobs if slot in slots]
 
     def archive(self, result: StageExecutionResult) -> None:
-        """The reports, where every job has one, are the result."""
-        if self.ledger.growth is None or not self.ledger.slots <= self.ledger.settled:
+        """It is stored only if the result log cannot give it again without the cluster."""
+        if not self.ledger.is_listed or self.logs.is_in_folder or not self.ledger.slots:
             self._store.write(RESULT, result.model_dump_json())
         self.ledger.archived = True
         self.save()
 
     def archived_result(self) -> StageExecutionResult | None:
-        stored = self._store.read(RESULT) if self.ledger.archived else None
-        return StageExecutionResult.model_validate_json(stored) if stored else None
+        return older_logs.archived(self._store) if self.ledger.archived else None
 
     async def clean_up(self, result: StageExecutionResult) -> None:
         """Remove the stage's files if its policy says so. The result is stored first, for a try that follows."""
@@ -127,7 +119,10 @@ class Stage:
         self.archive(result)
         try:
             returns.remove(self._scheduler, self.ledger)
-            await self._scheduler.staging.remove(for_scheduler(self.ledger))
+            if (folder := self._scheduler.shared_folder) and (result.results_location or self.logs.is_in_folder):
+                await folder.empty(self.ledger)
+            else:
+                await self._scheduler.staging.remove(for_scheduler(self.ledger))
         except HpcError as error:
             self.tracker.log.warning("The stage's files were not removed: %s", error)
 
@@ -138,31 +133,43 @@ class Stage:
         self.save()
         if self.ledger.current.opening:
             return None
-        files: Mapping[int, JobFiles] = {}
         left = _LAST_COLLECT if patience is None else patience - (time.monotonic() - began)
-        if confirmed and left > 0:
-            with contextlib.suppress(HpcError, TimeoutError):
+        ledger, logs, files = self.ledger, self.logs, dict[int, JobFiles]()
+        if ledger.is_listed:
+            await logs.load()
+        slots = stage_result.shown_slots(ledger) - ledger.settled
+        with contextlib.suppress(HpcError, TimeoutError):
+            async with asyncio.timeout(max(left, 0)):
+                await logs.load_jobs()
+                attempts = report.latest_attempts(ledger, {slot: logs.jobs[slot] for slot in slots if confirmed})
                 try:
-                    files = await asyncio.wait_for(self._collect(whole=False), left)
+                    files |= await settling.read(ledger, self._scheduler, self._workspace(), attempts)
                 except Undelivered as error:
-                    files = {} if self.ledger.large else error.files
-        return self._result(files, cause)
+                    files |= error.files
+                self.tracker.draw_conclusions()
+        rest = settling.results_of(ledger, logs.jobs, list(slots & logs.jobs), files, self._scheduler)
+        if not ledger.is_listed and (left <= 0 or not logs.jobs):
+            return report.counted_result(ledger, [each.status for each in rest], None, cause)
+        return await stage_result.result_of(logs, self._scheduler.shared_folder, self._workspace(), rest, cause)
 
     async def _watch(self) -> None:
         await self.tracker.until_worker_is_needed()
 
     async def _work(self, declare: Declare | None) -> StageExecutionResult | None:
         """All that can be done without waiting. An outage only postpones it, up to the site's limit."""
-        # The observer has been shown the last turn's endings by now.
         if not self.ledger.current.opening:
-            growing.compact(self.roster, shares_files=self._scheduler.staging.shares_files)
+            if self.ledger.is_listed and not self.logs.is_in_folder:
+                await self.logs.load()
+            # The observer has been shown the last turn's endings by now.
+            growing.compact(self.logs, shares_files=self._scheduler.staging.shares_files)
         while await self._advance(declare):
             if archived := self.archived_result():
                 return archived
             with self._working():
-                files = await self._collect()
+                await self.logs.load_jobs()
+                await self.settle()
                 if progress_of(self.ledger).over:
-                    return self._result(files)
+                    return await stage_result.result_of(self.logs, self._scheduler.shared_folder, self._workspace())
             if self.ledger.current.stalled_since is not None:
                 break
         return None
@@ -172,11 +179,11 @@ class Stage:
         with self._working():
             if self.ledger.current.opening:
                 opened = declare and await open_try(
-                    self.tracker, self._store, self._workspace().storage, self.save, declare()
+                    self.tracker, self.logs, self._workspace().storage, self.save, declare()
                 )
                 if not opened:
                     return False
-                self._roster = opened
+                self._logs = opened
             ledger = self.ledger
             self.tracker.require_cancel_in_time()
             if held := stranded(ledger):
@@ -185,53 +192,47 @@ class Stage:
             while True:
                 await dealing.release_ended(self._scheduler, self._workspace(), ledger)
                 self.tracker.draw_conclusions()
-                await self._settle()
+                if ledger.gives_early:
+                    await self.settle()
                 if declare and awaits_proposal(ledger, progress_of(ledger)):
                     await self._consult(declare())
                 progress = progress_of(ledger)
                 if progress.due and ledger.after and not self._scheduler.staging.shares_files:
                     # A parent's files may not have come back, which only reading them shows.
-                    await self._read_ended()
+                    await self.settle()
                 if progress.due or ledger.unconfirmed():
-                    await self.load_jobs()
+                    await self.logs.load_jobs()
                 if progress.due or progress.waiting or ledger.unconfirmed() or demand.allocations_due(ledger):
                     await Sender(self.tracker, self._workspace(), self.jobs).send_due()
                     progress = progress_of(ledger)
                 await secret_files.remove_spent(self._scheduler, ledger)
                 unanswered = awaits_proposal(ledger, progress)
-                if not unreported(ledger, progress) and not (declare and unanswered):
+                if not awaited(ledger, progress) and not (declare and unanswered):
                     return progress.over and not unanswered
                 if unanswered and progress.ended.get("rejected", Slots()) - ledger.settled:
                     # No poll lies between a refusal and the next proposal, which may be refused too.
                     await asyncio.sleep(self._scheduler.site.min_poll_interval)
         return False
 
-    async def _settle(self) -> None:
-        """In a stage that grows, make the verdicts on the ended jobs final."""
-        ledger = self.ledger
-        if unreported(ledger, progress_of(ledger)):
-            await self._read_ended()
-            jobs = {slot: self.jobs[slot] for slot in sorted(unreported(ledger, progress_of(ledger)))}
-            files = self._read(jobs)
-            statuses = report.job_statuses(ledger, self.jobs, jobs, files, self._scheduler)
-            self.roster.report([results.report_of(slot, each, files.get(slot)) for slot, each in statuses.items()])
-            self._files = {key: left for key, left in self._files.items() if key[1] not in jobs}
+    async def settle(self) -> None:
+        """Give the jobs that will not run again their results."""
+        await settling.settle(self.tracker, self.logs, self._workspace(), self.read_ahead)
 
     async def _consult(self, declaration: Declaration) -> None:
         """What ``propose`` returned, and how far it has read, go into one write of the ledger."""
-        growth = self.ledger.growth
-        assert growth
-        growth.proposing = declaration.propose is not None
-        reported = growth.reported
+        search = self.ledger.search
+        search.proposing = declaration.propose is not None
+        given = self.ledger.logs.results.entries
         # A verdict that has been given is final, whatever happens next.
         self.save()
-        jobs = await growing.ask(self.roster, declaration.propose) if declaration.propose else []
+        jobs = await growing.ask(self.logs, declaration.propose) if declaration.propose else []
         if jobs is None:
             self.tracker.log.info("propose has stopped the stage.")
             growing.stop(self.ledger)
         elif jobs:
-            await growing.add(self.roster, self._scheduler, self._workspace(), replace(declaration, jobs=jobs))
-        growth.answered = reported
+            added = replace(declaration, jobs=jobs, jobs_from=None)
+            await growing.add(self.tracker, self.logs, self._workspace(), added)
+        search.answered = given
         self.save()
 
     @contextlib.contextmanager
@@ -259,54 +260,3 @@ class Stage:
 
     def _workspace(self) -> Workspace:
         return Workspace(self.ledger, replace(self._storage, sender=self.ledger.identity), self.save)
-
-    async def _read_ended(self) -> None:
-        """Read what the jobs that have ended since the last time left, in one batch."""
-        attempts = self._unread()
-        final = self.ledger.growth is not None
-        files = await results.collect(self.roster, self._scheduler, self._workspace(), attempts, final=final)
-        self._files |= {
-            (each.submission.token, each.job.slot): files.get(each.job.slot, JobFiles()) for each in attempts
-        }
-        self.tracker.draw_conclusions()
-
-    def _unread(self) -> list[Attempt]:
-        ended = Slots.joined(progress_of(self.ledger).ended.values()) - self.ledger.settled
-        attempts = report.latest_attempts(self.ledger, {slot: self.jobs[slot] for slot in ended})
-        return [e for e in attempts if e.submission.native_id and (e.submission.token, e.job.slot) not in self._files]
-
-    def _read(self, jobs: Mapping[int, FrozenJob]) -> dict[int, JobFiles]:
-        attempts = report.latest_attempts(self.ledger, jobs) if self._files else ()
-        return {e.job.slot: left for e in attempts if (left := self._files.get((e.submission.token, e.job.slot)))}
-
-    async def _collect(self, *, whole: bool = True) -> Mapping[int, JobFiles]:
-        """All jobs without a report together, so that they share the limits of a stage fairly."""
-        if self.ledger.large:
-            await self.load_jobs()
-            reader = self.roster, self._scheduler, self._workspace()
-            self._location = await large_results.write(*reader) if whole else None
-            self._failures = await large_results.read(*reader, large_results.first_failures(self.roster))
-            return {}
-        jobs = {slot: self.jobs[slot] for slot in self.ledger.slots - self.ledger.settled}
-        attempts = report.latest_attempts(self.ledger, jobs)
-        if known := reading_ahead.adopted(self.read_ahead, attempts):
-            return known
-        files = await results.collect(self.roster, self._scheduler, self._workspace(), attempts, final=True)
-        self.tracker.draw_conclusions()
-        return files
-
-    def _result(self, files: Mapping[int, JobFiles], cause: str | None = None) -> StageExecutionResult:
-        ledger, roster = self.ledger, self.roster
-        if ledger.large:
-            return report.large_result(ledger, self._failures, self._location, cause)
-        reports = {each.slot: each for each in roster.reports if each.slot in ledger.slots}
-        rest = {slot: job for slot, job in self.jobs.items() if slot not in reports}
-        own = report.job_statuses(ledger, self.jobs, rest, files, self._scheduler)
-        statuses, pinned = list(own.values()), any(left.pinned for left in files.values())
-        if reports:
-            reports |= {slot: results.report_of(slot, each, files.get(slot)) for slot, each in own.items()}
-            fitted = results.within_limits([reports[slot] for slot in self.jobs])
-            statuses, pinned = [each.status for each in fitted], any(each.pinned for each in fitted)
-        ledger.pinned = pinned and ledger.rules.cleanup != "never"
-        dropped = {self.jobs[slot].name for slot in ledger.growth.dropped & ledger.slots} if ledger.growth else ()
-        return report.stage_result(ledger, statuses, cause, dropped)

@@ -1,4 +1,4 @@
-"""Where a stage's ledger, manifest and archived result are kept."""
+"""Where a stage's ledger, logs and archived result are kept."""
 
 import json
 import math
@@ -22,10 +22,6 @@ class Store(Protocol):
     def read(self, key: str) -> str | None: ...
     def write(self, key: str, text: str) -> None: ...
     def delete(self, key: str) -> None: ...
-
-
-def manifest_key(revision: str) -> str:
-    return f"manifest-{revision}"
 
 
 def load_ledger(store: Store) -> Ledger | None:

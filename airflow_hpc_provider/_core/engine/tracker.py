@@ -147,7 +147,7 @@ class Tracker:
     async def cancel(self, slots: Set[int] | None = None, *, patience: float | None = None) -> bool:
         """Cancel some jobs, or all, and say whether that was confirmed in time. Never raises ``HpcError``."""
         ledger, site = self.ledger, self.watcher.scheduler.site
-        ledger.current.closed |= slots is None and ledger.growth is not None
+        ledger.current.closed |= slots is None and ledger.gives_early
         slots = ledger.slots | live_slots(ledger) if slots is None else slots
         withdraw(ledger, slots, time.time())
         if not cancelling(ledger):

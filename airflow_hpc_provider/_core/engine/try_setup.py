@@ -4,13 +4,17 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from airflow_hpc_provider._core.engine import handing_out
 from airflow_hpc_provider._core.engine.packing import fitting
+from airflow_hpc_provider._core.engine.packing.allocations import workspace_for_scheduler
 from airflow_hpc_provider._core.engine.progress import cancelling, live_slots, mark_cancelling
 from airflow_hpc_provider._core.engine.tracker import Tracker
-from airflow_hpc_provider._core.model.defaults import MAX_JOBS, job_specs, without_collecting
+from airflow_hpc_provider._core.model import sizes
+from airflow_hpc_provider._core.model.defaults import job_specs, require_stage_size, without_collecting
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.ledger import Ledger, Rules, Try
 from airflow_hpc_provider._core.model.manifest import FrozenJob
@@ -19,14 +23,16 @@ from airflow_hpc_provider._core.model.specs import JobSpec, PolicySpec
 from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.sources import dependencies, linking, working_dirs
-from airflow_hpc_provider._core.sources.freeze import Cluster, Part, freeze, image_path
+from airflow_hpc_provider._core.sources.freeze import Cluster, Part, freeze, image_path, require_distinct
 from airflow_hpc_provider._core.sources.inputs import Inputs
+from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.models.results import Progress
 
 # Old jobs usually go within seconds. For those that do not, the task defers.
 _WAIT_FOR_OLD_JOBS = 15
+_AT_ONCE = 10_000
 
 
 @dataclass(frozen=True)
@@ -54,15 +60,12 @@ class Declaration:
         return rules if policy.pack is None else fitting.with_pack(rules, policy.pack, scheduler, self.job_defaults)
 
     async def frozen(
-        self,
-        scheduler: Scheduler,
-        storage: Storage,
-        rules: Rules,
-        known: Mapping[str, FrozenJob],
-        part: Part | None = None,
+        self, scheduler: Scheduler, storage: Storage, rules: Rules, known: Mapping[str, FrozenJob]
     ) -> list[FrozenJob]:
         """``known`` are the jobs that the stage already has."""
-        staging, part = scheduler.staging, part or Part(len(known), MAX_JOBS, Inputs(storage))
+        staging, jobs = scheduler.staging, list[FrozenJob]()
+        limit = sizes.MOST_PACKED if rules.pack and scheduler.shared_folder else sizes.MOST_JOBS
+        part = Part(len(known), limit, Inputs(storage), Counter())
 
         def admit(job: FrozenJob) -> None:
             if rules.pack:
@@ -71,8 +74,8 @@ class Declaration:
                 scheduler.admit(job)
             _require_sliceable(job, rules, staging.shares_files)
 
-        def make() -> list[FrozenJob]:
-            jobs = freeze(specs, storage, cluster, admit, single=self.single, known=known, part=part)
+        def relate() -> None:
+            require_distinct(jobs, known)
             dependencies.check_and_digest(jobs, known)
             dependencies.note_taken(jobs)
             linking.choose(jobs)
@@ -84,20 +87,39 @@ class Declaration:
                 job.params = job.definition.params
             if rules.pack:
                 fitting.require_few(jobs)
-            return jobs
 
         with without_collecting():
-            declared = job_specs(
-                self.jobs, scheduler.site.job_defaults, self.job_defaults, first=part.first, limit=part.limit
-            )
-            specs = list(map(staging.complete, declared))
-            if not staging.shares_files and any(any(spec.secrets.values()) for spec in specs):
-                raise InvalidStage(
-                    f"The jobs of {scheduler.title} share no folder with us, so secrets would stay in the scheduler's "
-                    "records. Remove secrets, and let the job read them from a store of the site's."
+            async for some in self._pieces(part):
+                part = part._replace(first=len(known) + len(jobs))
+                declared = job_specs(
+                    some, scheduler.site.job_defaults, self.job_defaults, first=part.first, limit=limit
                 )
-            cluster = await _look_up(specs, scheduler, rules)
-            return await asyncio.to_thread(make)
+                specs = list(map(staging.complete, declared))
+                if not staging.shares_files and any(any(spec.secrets.values()) for spec in specs):
+                    raise InvalidStage(
+                        f"The jobs of {scheduler.title} share no folder with us, so secrets would stay in the "
+                        "scheduler's records. Remove secrets, and let the job read them from a store of the site's."
+                    )
+                cluster = await _look_up(specs, scheduler, rules)
+                jobs += await asyncio.to_thread(freeze, specs, storage, cluster, admit, single=self.single, part=part)
+            await asyncio.to_thread(relate)
+        return jobs
+
+    async def _pieces(self, part: Part) -> AsyncIterator[object]:
+        """Some jobs at a time, since a job takes far more memory as it is declared than once it is frozen."""
+        given = self.jobs
+        if self.jobs_from is not None:
+            given = await asyncio.to_thread(self.jobs_from) if callable(self.jobs_from) else None
+            if not isinstance(given, Iterable) or isinstance(given, str | bytes | Mapping):
+                raise InvalidStage("jobs_from must be a function that takes no arguments, and yields jobs.")
+        elif isinstance(given, list | tuple) and len(given) > _AT_ONCE:
+            require_stage_size(part.first + len(given), part.limit)
+        else:
+            yield given
+            return
+        jobs = iter(given)
+        while some := await asyncio.to_thread(list, itertools.islice(jobs, _AT_ONCE)):
+            yield some
 
 
 async def _look_up(specs: Sequence[JobSpec], scheduler: Scheduler, rules: Rules) -> Cluster:
@@ -132,12 +154,32 @@ def _require_sliceable(job: FrozenJob, rules: Rules, shares_files: bool) -> None
         )
 
 
-def keeps_payloads_in_manifest(scheduler: Scheduler, rules: Rules, jobs: Sequence[FrozenJob]) -> bool:
-    """They are needed for each submission, or else to pack a job again with the files that are carried to it."""
+async def define(
+    scheduler: Scheduler,
+    workspace: Workspace,
+    ledger: Ledger,
+    revision: str,
+    jobs: Sequence[FrozenJob],
+    *,
+    is_first: bool,
+) -> None:
+    """Put the jobs where they can be started from."""
+    if ledger.rules.pack:
+        await handing_out.define(scheduler, workspace, revision, jobs)
+    else:
+        send = scheduler.prepare if is_first else scheduler.extend
+        ledger.batch_limit = await send(workspace_for_scheduler(workspace, ledger), revision, jobs)
+
+
+def drop_payloads(scheduler: Scheduler, rules: Rules, jobs: Sequence[FrozenJob]) -> None:
+    """Unless they are needed for each submission, or to pack a job again with the files that are carried to it."""
     carried = not scheduler.staging.shares_files and (
         rules.continue_on or rules.pack or any(job.definition.links for job in jobs)
     )
-    return bool(carried) or not scheduler.staging.keeps_payloads
+    for job in jobs:
+        job.first_digest = None
+        if scheduler.staging.keeps_payloads and not carried:
+            job.payload = None
 
 
 def begin_try(ledger: Ledger, current: Try) -> None:

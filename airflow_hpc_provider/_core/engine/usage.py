@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from airflow_hpc_provider._core.engine.planning import request_in
 from airflow_hpc_provider._core.engine.report import attempts_of
-from airflow_hpc_provider._core.engine.roster import Roster
+from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.store import Store
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import Request
@@ -54,13 +54,13 @@ def usage_in(store: Store) -> Usage:
     return Usage.model_validate_json(store.read(USAGE) or "{}")
 
 
-async def record(roster: Roster, scheduler: Scheduler, result: StageExecutionResult) -> None:
+async def record(logs: StageLogs, scheduler: Scheduler, result: StageExecutionResult) -> None:
     """At the end of a try. A site charges for a whole allocation, so packed jobs count through theirs."""
-    ledger, usage, folder = roster.ledger, usage_in(roster.store), scheduler.shared_folder
+    ledger, usage, folder = logs.ledger, usage_in(logs.store), scheduler.shared_folder
     if ledger.rules.pack and folder:
         runs = await _allocations(ledger, ledger.rules.pack, folder, usage)
     else:
-        runs = [each for each in _attempts(roster, result) if each.ended_at > usage.until]
+        runs = [each for each in _attempts(logs, result) if each.ended_at > usage.until]
     entries: dict[tuple[str, float], Entry] = {}
     for request, cores, seconds, ended_at in runs:
         account, nodes = request.account or "", request.nodes or 1
@@ -78,14 +78,14 @@ async def record(roster: Roster, scheduler: Scheduler, result: StageExecutionRes
         entry.ended_at, usage.until = max(entry.ended_at, ended_at), max(usage.until, ended_at)
     if entries:
         usage.entries += entries.values()
-        roster.store.write(USAGE, usage.model_dump_json(exclude_defaults=True))
+        logs.store.write(USAGE, usage.model_dump_json(exclude_defaults=True))
 
 
-def _attempts(roster: Roster, result: StageExecutionResult) -> Iterator[_Run]:
-    ledger, attempts = roster.ledger, attempts_of(roster.ledger, roster.jobs)
+def _attempts(logs: StageLogs, result: StageExecutionResult) -> Iterator[_Run]:
+    ledger, attempts = logs.ledger, attempts_of(logs.ledger, logs.jobs)
     # One that another run has lent was paid for there.
-    for status in (each for each in result.job_statuses if each.stage_id == ledger.stage_id):
-        job, runs = roster.named[str(status.name)], [*(each["metrics"] for each in status.history), status.metrics]
+    for status in (each for each in result.job_statuses or () if each.stage_id == ledger.stage_id):
+        job, runs = logs.named[str(status.name)], [*(each["metrics"] for each in status.history), status.metrics]
         requests = [job.request] * len(runs)
         # A stage that grows forgets its submissions, and with them that a retry asked for more.
         if len(known := attempts.get(job.slot, [])) == len(runs):

@@ -6,17 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from airflow_hpc_provider._core.model import text_limits
+from airflow_hpc_provider._core.model.sizes import MOST_JOBS, MOST_PACKED
 from airflow_hpc_provider._core.model.specs import PAYLOAD_FIELDS, JobSpec, ResourcesSpec, as_list
 from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider.exceptions import InvalidStage
 
-MAX_JOBS = 50_000
-MAX_PACKED_JOBS = 1_000_000
-
 _LIST_FIELDS = ("setup", "inputs", "outputs", "after")
 
 
-def job_specs(jobs: object, *defaults: object, first: int = 0, limit: int = MAX_JOBS) -> list[JobSpec]:
+def job_specs(jobs: object, *defaults: object, first: int = 0, limit: int = MOST_JOBS) -> list[JobSpec]:
     """Validate ``jobs`` on top of ``defaults``, of which the later outrank the earlier. ``first`` is an index."""
     if isinstance(jobs, str | bytes) or not isinstance(jobs, Sequence):
         raise InvalidStage(
@@ -49,9 +47,9 @@ def merged_defaults(*defaults: object) -> dict[str, Any]:
     return base
 
 
-def require_stage_size(count: int, limit: int = MAX_JOBS) -> None:
+def require_stage_size(count: int, limit: int = MOST_JOBS) -> None:
     if count > limit:
-        packing = "" if limit > MAX_JOBS else f" With policy.pack and jobs_from, it can hold {MAX_PACKED_JOBS:,}."
+        packing = "" if limit > MOST_JOBS else f" With policy.pack and a shared folder, it can hold {MOST_PACKED:,}."
         raise InvalidStage(
             f"A stage holds at most {limit:,} jobs, and this one has {count:,} or more. Split it with .expand(), "
             f"or give each job more work.{packing}"

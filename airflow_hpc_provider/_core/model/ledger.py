@@ -3,7 +3,7 @@
 It is stored before each submission and handed to the trigger, so it holds no secret and no script, and
 it grows with submissions, not with jobs. Times are seconds since the epoch.
 
-A field at its default is not stored, so changing a default changes the format. Formats 2 and 3 only add fields.
+A field at its default is not stored, so changing a default changes the format. ``older_ledgers`` reads earlier ones.
 """
 
 import functools
@@ -14,13 +14,15 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
+from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider._core.model.faults import UnknownFormat, require_format
 from airflow_hpc_provider._core.model.graph import Graph
 from airflow_hpc_provider._core.model.manifest import Request
+from airflow_hpc_provider._core.model.older_ledgers import upgraded
 from airflow_hpc_provider._core.model.outcomes import RECALLED, RETRIED_BY_DEFAULT
 from airflow_hpc_provider._core.model.slots import Slots
 
-FORMAT = 3
+FORMAT = 4
 _MOST_NOTES = 200
 
 
@@ -222,18 +224,52 @@ class Try(BaseModel):
     gave_up: tuple[str, str] | None = None
 
 
-class Growth(BaseModel):
-    """For a stage that takes more jobs, or gives verdicts out before its end. Its lists are journals in the store."""
+class LogHead(BaseModel):
+    """How much of a paged log counts."""
 
-    #: Names the journals.
-    id: str = Field(default_factory=lambda: secrets.token_hex(4))
-    #: How many entries of each count: jobs, and reports.
-    added: int = 0
-    reported: int = 0
-    #: The jobs that have a report, by outcome. That verdict is final, and their submissions may be forgotten.
-    settled: dict[str, Slots] = Field(default_factory=dict)
+    id: str = ""
+    entries: int = 0
+    pages: int = 0
+    #: How many of the entries are in the last page.
+    last: int = 0
+    in_folder: bool = False
+
+    @classmethod
+    def new(cls, *, in_folder: bool) -> Self:
+        return cls(id=secrets.token_hex(4), in_folder=in_folder)
+
+
+class OlderLogs(BaseModel):
+    """Where formats 1 to 3 kept a stage's jobs and results."""
+
+    revision: str
+    journals: dict[str, Any] | None = None
+    in_folder: bool = False
+
+
+class LogHeads(BaseModel):
+    """The stage's logs, so that one write of the ledger commits what has been added to them."""
+
+    jobs: LogHead = Field(default_factory=LogHead)
+    results: LogHead = Field(default_factory=LogHead)
+    #: What completed before a clear, and may be proposed again.
+    reusable: LogHead = Field(default_factory=LogHead)
+    #: The jobs that have a result, by outcome; and those of them whose result is another run's.
+    verdicts: dict[str, Slots] = Field(default_factory=dict)
+    reused: Slots = Field(default_factory=Slots)
+    #: Until a worker has converted them.
+    older: OlderLogs | None = None
+
+    @classmethod
+    def new(cls, *, in_folder: bool) -> Self:
+        return cls(**{name: LogHead.new(in_folder=in_folder) for name in ("jobs", "results", "reusable")})
+
+
+class Search(BaseModel):
+    """How far ``propose`` has come."""
+
     proposing: bool = False
-    #: How many reports ``propose`` has answered; None before its first answer.
+    #: How many results it has answered; None before its first answer.
     answered: int | None = None
     stopped: bool = False
     #: The jobs that had not ended when it was stopped.
@@ -261,7 +297,11 @@ class Ledger(_Noted):
     digest_rules: int = 1
     #: The jobs that come after another, by how many slots before theirs that one is. Like chains share an entry.
     after: dict[int, Slots] = Field(default_factory=dict)
-    growth: Growth | None = None
+    logs: LogHeads = Field(default_factory=LogHeads)
+    search: Search = Field(default_factory=Search)
+    #: Somebody waits for each result. So it is read as its job ends, and stays final in the task's retries.
+    gives_early: bool = False
+    has_grown: bool = False
     #: For added jobs that name none.
     working_dir: str | None = None
     #: The most jobs that the scheduler takes in one submission.
@@ -275,8 +315,6 @@ class Ledger(_Noted):
     archived: bool = False
     #: Its files were to be removed, but the result points to some of them.
     pinned: bool = False
-    #: It has too many jobs for Airflow, so its manifest and results are in the stage folder.
-    large: bool = False
     #: Its allocations share no folder with us, so each is dealt its jobs beforehand.
     deals: bool = False
     #: References to the jobs' secrets, and to those that templates have put in.
@@ -284,9 +322,8 @@ class Ledger(_Noted):
     templated: list[str] = Field(default_factory=list)
     #: The tokens that may have a file of secrets on the cluster.
     secret_files: list[str] = Field(default_factory=list)
-    #: Other runs of its task may take its results; and the jobs whose results it has taken from them.
+    #: Other runs of its task may take its results.
     lends: bool = False
-    borrowed: Slots = Field(default_factory=Slots)
 
     @property
     def hidden(self) -> list[str]:
@@ -310,7 +347,7 @@ class Ledger(_Noted):
     @property
     def is_eager(self) -> bool:
         """Something is to be done as soon as any one job has ended."""
-        return self.growth is not None or bool(self.rules.continue_on)
+        return self.gives_early or bool(self.rules.continue_on)
 
     @property
     def packs(self) -> bool:
@@ -319,7 +356,12 @@ class Ledger(_Noted):
 
     @property
     def settled(self) -> Slots:
-        return Slots.joined(self.growth.settled.values()) if self.growth else Slots(self.borrowed)
+        return Slots.joined(self.logs.verdicts.values())
+
+    @property
+    def is_listed(self) -> bool:
+        """Its jobs are few enough to be shown one by one."""
+        return len(self.slots) <= sizes.MOST_LISTED
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -328,6 +370,10 @@ class Ledger(_Noted):
     def link(self, parent: int, child: int) -> None:
         self.graph.add(parent, child)
         self.after.setdefault(child - parent, Slots()).add(child)
+
+    def forget_jobs(self) -> None:
+        """The next try then cancels those that are live, and reuses none."""
+        self.revision, self.logs, self.search, self.gives_early = None, LogHeads(), Search(), False
 
     def unlink_all(self) -> None:
         self.after, self.graph = {}, Graph({})
@@ -349,9 +395,10 @@ class Ledger(_Noted):
     @classmethod
     def load(cls, stored: object) -> Self:
         require_format("The stage's ledger", stored.get("version") if isinstance(stored, dict) else None, FORMAT)
+        assert isinstance(stored, dict)
         try:
-            return cls.model_validate(stored)
-        except ValidationError as error:
+            return cls.model_validate(stored if stored["version"] == FORMAT else upgraded(stored))
+        except (ValidationError, AttributeError, TypeError) as error:
             raise UnknownFormat(
                 "The stage's ledger is damaged. No job was cancelled. Undo the edit; or cancel the jobs on "
                 f"the cluster, delete the ledger and clear the task. {error}"

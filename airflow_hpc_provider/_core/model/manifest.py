@@ -1,6 +1,7 @@
 """A stage's jobs, frozen: everything read, expanded and digested, so that a changing DAG cannot reach them."""
 
 import hashlib
+import itertools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -159,7 +160,7 @@ class FrozenJob:
     params: str | None = None
     #: The paths and globs that other jobs take from it, each with whether they all use it where it lies.
     taken: tuple[tuple[str, bool], ...] = ()
-    #: Its digest by the first rules, which left out images and empty folders, if that differs. It is not stored.
+    #: Its digest by the first rules, which left out images and empty folders, if that differs.
     first_digest: str | None = None
 
     @property
@@ -169,13 +170,20 @@ class FrozenJob:
         return self.payload
 
 
-_MANIFEST = TypeAdapter(list[FrozenJob], config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))
+_BYTES = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+_JOBS = TypeAdapter(list[FrozenJob], config=_BYTES)
 
 
-def dump_manifest(jobs: list[FrozenJob], *, payloads: bool) -> str:
-    left_out = {"__all__": {"first_digest"}} if payloads else {"__all__": {"payload", "first_digest"}}
-    return _MANIFEST.dump_json(jobs, exclude=left_out, exclude_defaults=True).decode()
+def dump_job(job: FrozenJob) -> bytes:
+    return _JOBS.dump_json([job], exclude_defaults=True)[1:-1]
 
 
-def load_manifest(text: str) -> list[FrozenJob]:
-    return _MANIFEST.validate_json(text)
+def load_jobs(text: str | bytes) -> list[FrozenJob]:
+    """Neighbours share what they have in common, since there may be a million."""
+    jobs = _JOBS.validate_json(text)
+    for before, job in itertools.pairwise(jobs):
+        if job.request == before.request:
+            job.request = before.request
+        if job.outputs == before.outputs:
+            job.outputs = before.outputs
+    return jobs

@@ -47,6 +47,8 @@ def check_and_digest(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) 
 
 def note_taken(jobs: Sequence[FrozenJob]) -> None:
     """Tell each parent which of its files are taken."""
+    if not any(job.after for job in jobs):
+        return
     named, taken = {job.name: job for job in jobs}, defaultdict[str, dict[str, bool]](dict)
     for job in jobs:
         for link in job.definition.links if job.after else ():
@@ -108,4 +110,4 @@ def edges(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> Iterator
 
 
 def _named(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> Mapping[str, FrozenJob]:
-    return ChainMap({job.name: job for job in jobs}, known)  # type: ignore[arg-type]
+    return ChainMap({job.name: job for job in jobs} if any(job.after for job in jobs) else {}, known)  # type: ignore[arg-type]

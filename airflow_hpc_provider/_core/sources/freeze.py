@@ -7,8 +7,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from airflow_hpc_provider._core.model import text_limits
-from airflow_hpc_provider._core.model.defaults import MAX_JOBS, require_stage_size
+from airflow_hpc_provider._core.model.defaults import require_stage_size
 from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Link, Payload, Request, digest_of
+from airflow_hpc_provider._core.model.sizes import MOST_JOBS
 from airflow_hpc_provider._core.model.specs import MAX_PARAMS_IN_ALL, InputSpec, JobSpec
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.sources import functions
@@ -25,6 +26,8 @@ class Part(NamedTuple):
     first: int
     limit: int
     inputs: Inputs
+    #: Bytes of ``params`` and of ``text`` so far.
+    spent: Counter[str]
 
 
 class Cluster(NamedTuple):
@@ -53,15 +56,13 @@ def freeze(
     admit: Callable[[FrozenJob], None],
     *,
     single: bool,
-    known: Mapping[str, FrozenJob] | None = None,
     part: Part | None = None,
 ) -> list[FrozenJob]:
-    """Reads files, so it blocks. Each job's slot is its index. ``known`` are the jobs that the stage already has."""
-    known = known or {}
-    part = part or Part(len(known), MAX_JOBS, Inputs(storage))
+    """Reads files, so it blocks. Each job's slot is its index."""
+    part = part or Part(0, MOST_JOBS, Inputs(storage), Counter())
     freezer = _Freezer(storage, cluster, part.inputs)
     jobs: list[FrozenJob] = []
-    room, text = MAX_PARAMS_IN_ALL, 0
+    room, text = MAX_PARAMS_IN_ALL - part.spent["params"], part.spent["text"]
     for spec in specs:
         first = part.first + len(jobs)
         try:
@@ -81,7 +82,7 @@ def freeze(
             )
     if single and len(jobs) > 1:
         raise InvalidStage(f"The script's glob matches {len(jobs)} files, but job= is one job. Use jobs=[...].")
-    require_distinct(jobs, known)
+    part.spent["params"], part.spent["text"] = MAX_PARAMS_IN_ALL - room, text
     return jobs
 
 

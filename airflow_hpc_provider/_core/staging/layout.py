@@ -13,6 +13,7 @@
     jobs/<slot>/stamps/<key>        how the files were that other jobs take; ``changed`` says that some no longer are
     jobs/<slot>/kept/, given/<key>/ copies of its outputs, and of those files, out of a working_dir
     jobs/<slot>/reused              a link to the job of another stage that stands for it
+    pages/                          the logs of jobs and results, if they are too long for Airflow
     packs/queues/<token>/           some packed jobs: plan, cancelled, claims/
     packs/runs/<slot>/              what one allocation's runners have written
     packs/results-<name>.jsonl.gz   the results of a stage that is too large for XCom
@@ -101,7 +102,11 @@ def run_dir(slot: int | str) -> str:
     return f"packs/runs/{slot}"
 
 
-def large_results(name: str) -> str:
+def page(key: str) -> str:
+    return f"pages/{key}.json.gz"
+
+
+def all_results(name: str) -> str:
     return f"packs/results-{name}.jsonl.gz"
 
 

@@ -124,6 +124,26 @@ class SharedFolder(Staging):
         except StageGone:
             return claimant
 
+    async def put(self, stage: StageRef, path: str, data: bytes) -> None:
+        """A small file, which appears whole."""
+
+        async def chunks() -> AsyncIterator[bytes]:
+            yield data
+
+        script = (
+            f'file={quote(f"{root_of(stage)}/{path}")}; {{ [ -d "${{file%/*}}" ] || mkdir "${{file%/*}}"; }} && '
+            f'cat >"$file.$$" && [ $(wc -c <"$file.$$") = {len(data)} ] && mv -f "$file.$$" "$file"'
+        )
+        async for attempt in resuming():
+            with attempt:
+                reply = await self.transport.run(script, chunks())
+        require_written(reply, f"{self.transport.where}:{root_of(stage)}")
+
+    async def empty(self, stage: StageRef) -> None:
+        """Remove all but the stage's results."""
+        parts = "blobs jobs revisions tokens packs/queues packs/runs"
+        await self.write_in(stage, f"rm -rf {parts} 2>/dev/null || {{ chmod -R u+rwX .; rm -rf {parts}; }}")
+
     async def pieces_of(self, path: str, size: int = 16 * CHUNK) -> AsyncIterator[bytes]:
         """A whole file, however large."""
         for offset in itertools.count(1, size):

@@ -148,7 +148,11 @@ class Story:
         """The stored ledger, which is also the trigger's argument, is left with only what release 1.0 wrote."""
         if self._is_old and "upgrade" not in self._features and self.dice.random() < 0.6:
             self._features.add("upgrade")
-            self._task.stored[LEDGER] = json.dumps(_in_format_1(json.loads(self._task.stored[LEDGER])))
+            ledger = json.loads((stored := self._task.stored)[LEDGER])
+            head = ledger.get("logs", {}).get("jobs", {})
+            pages = (json.loads(stored[f"jobs-{head['id']}-{number}"]) for number in range(head.get("pages", 0)))
+            stored[f"manifest-{ledger.get('revision')}"] = json.dumps([job for page in pages for job in page])
+            stored[LEDGER] = json.dumps(_in_format_1(ledger))
 
     def _listed(self):
         return set(list(self._versions)[: 2 if self._proposes else None])
@@ -197,6 +201,7 @@ class Story:
 
 def _in_format_1(ledger):
     def only(fields, *names):
+        fields = {format_1.FORMER_NAMES.get(key, key): value for key, value in fields.items()}
         return {key: value for key, value in fields.items() if any(key in each for each in names)}
 
     always = ("token", "slots", "attempt", "try_number", "submitted_at")

@@ -153,13 +153,12 @@ def test_job_that_cannot_write_its_record_is_no_success(hook, slurm, trace):
     assert "disk" in job.message
 
 
-def test_deleted_stage_folder_is_a_clear_failure_and_its_jobs_can_be_cancelled(hook, slurm, trace):
+def test_deleted_stage_folder_is_a_clear_failure_and_its_jobs_are_cancelled(hook, slurm, trace):
     stage_id = hook.submit_stage("s", [Job(command=trace.linger)], FAST)
     wait_for(trace.runs)
     shutil.rmtree(stage_folder(slurm, stage_id))
     with pytest.raises(HpcError, match="has been deleted"):
         finish(hook, stage_id)
-    assert hook.cancel_stage(stage_id)
     assert not slurm.live_jobs()
 
 

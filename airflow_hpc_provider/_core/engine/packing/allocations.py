@@ -53,7 +53,7 @@ def job_of(ledger: Ledger, submission: Submission, scheduler: Scheduler) -> Froz
     assert own
     settings = {field: getattr(pack, field) or 0 for field in ("cpus", "memory", "gpus", "walltime")}
     settings |= {"nodes": pack.nodes or 1, "lanes": fitting.lanes(ledger.rules)}
-    settings |= {"large": ledger.large, "returned": ledger.deals and RETURNED}
+    settings |= {"returned": ledger.deals and RETURNED}
     head = (
         f"hpc_top={'.' if ledger.deals else '../../..'} hpc_slot={slot} hpc_tools={own.tools}\n"
         f"hpc_settings={quote(json.dumps(settings)[1:-1])}\n"

@@ -80,9 +80,8 @@ def admit(job: FrozenJob, pack: Request, scheduler: Scheduler) -> None:
         job.request = replace(asked, image=None)
 
 
-def require_few(jobs: Iterable[FrozenJob], seen: set[str] | None = None) -> None:
-    """``seen`` gathers the requests of several calls."""
-    seen = set() if seen is None else seen
+def require_few(jobs: Iterable[FrozenJob]) -> None:
+    seen = set[str]()
     seen.update(map(repr, {id(job.request): job.request for job in jobs}.values()))
     if len(seen) > MOST_REQUESTS:
         raise InvalidStage(

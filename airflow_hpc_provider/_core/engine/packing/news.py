@@ -58,7 +58,7 @@ def note(ledger: Ledger, look: dict[int, Observation], news: News, now: float, g
                     queue.end(stopped, "cancelled")
             release(ledger, submission)
     _settle_unclaimed(ledger, news)
-    if not ledger.large:
+    if ledger.is_listed:
         look |= _observations(ledger, news)
 
 

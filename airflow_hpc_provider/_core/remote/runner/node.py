@@ -46,7 +46,7 @@ class Node:
         self._queues: List[Queue] = []
         self._running: Dict[int, Job] = {}
         self._unjudged: List[Job] = []
-        self._completed: Set[Attempt] = set()
+        self._completed: Dict[str, Set[int]] = collections.defaultdict(set)
         self._children: Dict[Attempt, List[Tuple[Queue, int, Set[Attempt]]]] = collections.defaultdict(list)
         self._selector = selectors.DefaultSelector()
         self._told_at, self._ended, self._failures = 0.0, 0, 0
@@ -111,15 +111,14 @@ class Node:
     def _join(self, queue: Queue) -> None:
         self._queues.append(queue)
         for slot, parents in queue.plan["parents"].items():
-            awaited = {(token, parent) for token, parent in parents} - self._completed
+            awaited = {(token, parent) for token, parent in parents if parent not in self._completed[token]}
             for parent in awaited:
                 self._children[parent].append((queue, int(slot), awaited))
             if not awaited:
                 queue.ready.append(int(slot))
 
     def _note_completed(self, attempt: Attempt) -> None:
-        if not self._settings["large"]:
-            self._completed.add(attempt)
+        self._completed[attempt[0]].add(attempt[1])
         for queue, slot, awaited in self._children.pop(attempt, ()):
             awaited.discard(attempt)
             if not awaited:

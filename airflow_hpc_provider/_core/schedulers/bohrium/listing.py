@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from airflow_hpc_provider._core.model.defaults import MAX_JOBS
 from airflow_hpc_provider._core.model.references import SubmissionRef
+from airflow_hpc_provider._core.model.sizes import MOST_JOBS
 from airflow_hpc_provider._core.schedulers.bohrium.api import PAGE, Api, Json, NoRoute, Refused, job_id
 from airflow_hpc_provider._core.schedulers.bohrium.states import JobNotes
 from airflow_hpc_provider.exceptions import ClusterUnreachable
@@ -38,7 +38,7 @@ class Lister:
         try:
             return await self._api.detail(job, notes.bohr_job)
         except NoRoute as error:
-            row = row or (await self.rows(notes.group, {submission.label}, MAX_JOBS)).get(submission.label)
+            row = row or (await self.rows(notes.group, {submission.label}, MOST_JOBS)).get(submission.label)
             if row is None:
                 raise ClusterUnreachable(f"{error} Nor is the job listed in its group.") from None
         return row | {LISTED: True}

@@ -1,0 +1,27 @@
+"""What a stage's logs hold, besides its jobs."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from airflow_hpc_provider.models.results import JobStatus
+
+
+class Result(BaseModel):
+    """A job whose verdict is final. ``views/export.py`` relies on the order of the fields."""
+
+    slot: int
+    #: The job's, in its stage.
+    index: int = -1
+    pinned: bool = False
+    #: As in ``JobFiles``, with the objectives' under the empty key.
+    origins: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    status: JobStatus
+
+
+class Reusable(BaseModel):
+    """A job that completed before a clear. With no result, its submission is still in the ledger."""
+
+    digest: str
+    slot: int
+    result: Result | None = None
