@@ -11,7 +11,7 @@ def sweep_dag(dag_id: str = "hpc_sweep", **arguments: Any) -> DAG:
 
     @task
     def cancel_orphans() -> list[str]:
-        from airflow_hpc_provider._airflow import orphans
+        from airflow_hpc_provider._airflow.sweep import orphans
 
         return orphans.cancel_all()
 

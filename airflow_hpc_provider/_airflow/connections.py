@@ -13,8 +13,8 @@ from airflow.sdk import BaseHook, ObjectStoragePath
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_hpc_provider._airflow.compat import supervisor
-from airflow_hpc_provider._airflow.vault import AirflowVault
-from airflow_hpc_provider._core.engine.tracker import Log
+from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
+from airflow_hpc_provider._core.engine.watch.tracker import Log
 from airflow_hpc_provider._core.model.faults import UnknownExtra
 from airflow_hpc_provider._core.model.site import Endpoint, Site
 from airflow_hpc_provider._core.registry import unknown_extras

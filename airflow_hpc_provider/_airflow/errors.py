@@ -6,7 +6,7 @@ from typing import Any
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_hpc_provider import exceptions
-from airflow_hpc_provider._core.engine.report import reasons_of
+from airflow_hpc_provider._core.engine.views.report import reasons_of
 from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage, StageFailed
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from airflow_hpc_provider._airflow.xcom import details_of
+from airflow_hpc_provider._airflow.display.xcom import details_of
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.models.results import JobStatus
 

@@ -13,9 +13,9 @@ from airflow.sdk import Variable
 
 from airflow_hpc_provider._airflow.compat.supervisor import coordinates
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
-from airflow_hpc_provider._airflow.state import TaskStore
+from airflow_hpc_provider._airflow.state_store import TaskStore
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
-from airflow_hpc_provider._core.engine.store import LEDGER, load_ledger
+from airflow_hpc_provider._core.engine.state.store import LEDGER, load_ledger
 from airflow_hpc_provider._core.model.ledger import Ledger
 
 PREFIX = "hpc_ledger_"

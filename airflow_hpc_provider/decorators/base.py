@@ -9,7 +9,7 @@ from typing import Any, cast
 from airflow.sdk import Context
 
 from airflow_hpc_provider._airflow.compat.decorators import DecoratedOperator, TaskDecorator, task_decorator_factory
-from airflow_hpc_provider._airflow.worker_session import WorkerSession
+from airflow_hpc_provider._airflow.task.worker_session import WorkerSession
 from airflow_hpc_provider._core.remote.call_function import MOMENT, MOMENTS
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.models.results import StageExecutionResult

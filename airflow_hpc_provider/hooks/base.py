@@ -14,13 +14,13 @@ from airflow.sdk import BaseHook
 
 from airflow_hpc_provider._airflow import job_contexts, portal
 from airflow_hpc_provider._airflow.connections import endpoint_of, storage_at
-from airflow_hpc_provider._core.engine import export
-from airflow_hpc_provider._core.engine.arrivals import Arrivals
-from airflow_hpc_provider._core.engine.dry_run import dry_run
-from airflow_hpc_provider._core.engine.progress import stage_status
+from airflow_hpc_provider._core.engine.as_completed import AsCompleted
+from airflow_hpc_provider._core.engine.decide.progress import stage_status
 from airflow_hpc_provider._core.engine.shared_stage import SharedStage, SharedStages
-from airflow_hpc_provider._core.engine.try_setup import Declaration
-from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.engine.steps.dry_run import dry_run
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
+from airflow_hpc_provider._core.engine.views import export
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.sizes import MOST_LISTED
@@ -142,7 +142,7 @@ class BaseHpcHook(BaseHook):
     def as_completed(self, *stage_ids: str, timeout: float | None = None) -> Iterator[JobStatus]:
         """Drive these stages, and yield each job once, when its verdict is final. A timeout cancels nothing."""
         stages = self._stages
-        arrivals = Arrivals(lambda stage_id: stages.get(stage_id, storage_at(Path.cwd())), stage_ids, timeout)
+        arrivals = AsCompleted(lambda stage_id: stages.get(stage_id, storage_at(Path.cwd())), stage_ids, timeout)
         try:
             while ended := portal.run(arrivals.next()):
                 for job in ended:

@@ -12,14 +12,17 @@ from typing import Any, ClassVar, Literal
 import jinja2
 from airflow.sdk import BaseOperator, Context, conf
 
-from airflow_hpc_provider._airflow import defer_race, portal, rendering, template_secrets, trigger_ledger, xcom
+from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.compat import openlineage, supervisor, task_history
+from airflow_hpc_provider._airflow.display import xcom
 from airflow_hpc_provider._airflow.errors import for_airflow
-from airflow_hpc_provider._airflow.lineage import Lineage
-from airflow_hpc_provider._airflow.worker_session import WorkerSession
-from airflow_hpc_provider._core.engine.progress import progress_of
-from airflow_hpc_provider._core.engine.report import stage_error
-from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._airflow.secrets import template_secrets
+from airflow_hpc_provider._airflow.task import defer_race, rendering, trigger_ledger
+from airflow_hpc_provider._airflow.task.lineage import Lineage
+from airflow_hpc_provider._airflow.task.worker_session import WorkerSession
+from airflow_hpc_provider._core.engine.decide.progress import progress_of
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
+from airflow_hpc_provider._core.engine.views.report import stage_error
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.specs import shallow
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage

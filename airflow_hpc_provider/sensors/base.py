@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue
 from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 
-from airflow_hpc_provider._airflow import defer_race, portal
+from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.connections import endpoint_of
 from airflow_hpc_provider._airflow.errors import for_airflow
-from airflow_hpc_provider._core.engine.sensing import FINAL, WAITS, Wait
-from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._airflow.task import defer_race
+from airflow_hpc_provider._core.engine.watch.sensing import FINAL, WAITS, Wait
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 from airflow_hpc_provider.operators.base import _DEFERRABLE, BaseHpcOperator

@@ -12,16 +12,17 @@ from typing import Any, ClassVar
 import structlog
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_hpc_provider._airflow import defer_race, ledger_backup, trigger_ledger
+from airflow_hpc_provider._airflow import ledger_backup
 from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._airflow.connections import async_endpoint_of, async_mended_endpoint_of
-from airflow_hpc_provider._airflow.hand_back import CutOff, TriggerTracker
-from airflow_hpc_provider._airflow.observer import TaskObserver
-from airflow_hpc_provider._core.engine.handover import event_of
-from airflow_hpc_provider._core.engine.progress import live_ids, live_slots
-from airflow_hpc_provider._core.engine.tracker import Tracker
-from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._airflow.display.observer import TaskObserver
+from airflow_hpc_provider._airflow.task import defer_race, trigger_ledger
+from airflow_hpc_provider._airflow.task.hand_back import CutOff, TriggerTracker
+from airflow_hpc_provider._core.engine.decide.progress import live_ids, live_slots
+from airflow_hpc_provider._core.engine.watch.tracker import Tracker
+from airflow_hpc_provider._core.engine.watch.trigger_event import event_of
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.site import Endpoint

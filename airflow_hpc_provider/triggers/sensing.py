@@ -6,10 +6,10 @@ from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_hpc_provider._airflow import defer_race
 from airflow_hpc_provider._airflow.connections import async_endpoint_of
-from airflow_hpc_provider._core.engine.sensing import FINAL, WAITS
-from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._airflow.task import defer_race
+from airflow_hpc_provider._core.engine.watch.sensing import FINAL, WAITS
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Try
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.base import BaseHpcHook

@@ -4,7 +4,7 @@ from typing import Any
 
 from airflow.sdk import BaseOperator, BaseOperatorLink
 
-from airflow_hpc_provider._airflow.observer.publishing import read_head
+from airflow_hpc_provider._airflow.display.publishing import read_head
 
 
 class JobPageLink(BaseOperatorLink):

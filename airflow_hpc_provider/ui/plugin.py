@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
-from airflow_hpc_provider._airflow import listener
+from airflow_hpc_provider._airflow.sweep import listener
 
 _MOUNT = "hpc-tab"
 _HEADERS = {

@@ -12,11 +12,11 @@ from airflow.sdk.bases.xcom import BaseXCom
 
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.connections import storage_at
-from airflow_hpc_provider._airflow.observer import TaskObserver
-from airflow_hpc_provider._core.engine.handover import take_event
+from airflow_hpc_provider._airflow.display.observer import TaskObserver
 from airflow_hpc_provider._core.engine.stage import Stage
-from airflow_hpc_provider._core.engine.store import FolderStore, save_ledger
-from airflow_hpc_provider._core.engine.tracker import Tracker
+from airflow_hpc_provider._core.engine.state.store import FolderStore, save_ledger
+from airflow_hpc_provider._core.engine.watch.tracker import Tracker
+from airflow_hpc_provider._core.engine.watch.trigger_event import take_event
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from benchmarks.event_loop import measure, stalls

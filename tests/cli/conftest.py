@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from airflow_hpc_provider._airflow.defer_race import OUR_EXECUTOR
+from airflow_hpc_provider._airflow.task.defer_race import OUR_EXECUTOR
 
 
 @pytest.fixture

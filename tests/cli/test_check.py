@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
-from airflow_hpc_provider._airflow.defer_race import OUR_EXECUTOR
+from airflow_hpc_provider._airflow.task.defer_race import OUR_EXECUTOR
 from tests.cli.conftest import not_ok
 from tests.conftest import QUICK
 from tests.rigs.waiting import wait_for

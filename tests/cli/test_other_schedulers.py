@@ -9,8 +9,8 @@ from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli import sweep
 from airflow_hpc_provider._airflow.cli.survey import OwnStage
 from airflow_hpc_provider._airflow.compat.database import TaskKey
-from airflow_hpc_provider._core.engine import inspection
-from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
+from airflow_hpc_provider._core.engine.state.store import FolderStore, load_ledger
+from airflow_hpc_provider._core.engine.watch import inspection
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.cli.conftest import not_ok
 from tests.conftest import QUICK
@@ -39,7 +39,8 @@ def site(request, tmp_path):
 def test_a_site_conforms_and_its_saved_exchanges_hold_no_secret(site, check, tmp_path):
     setup = {"login_setup": [*filter(None, [site.connection()["extra"].get("login_setup")]), "LICENCE='s3cret one'"]}
     connection = site.connection(**QUICK, job_defaults={"env": {"DB": "s3cret-two"}, "setup": "echo $DB"})
-    connection["extra"] |= setup
+    # Bohrium has no login.
+    connection["extra"] |= {} if isinstance(site, BohriumSite) else setup
 
     code, checks = check(connection, "--submit", "--save", str(tmp_path / "saved"))
 

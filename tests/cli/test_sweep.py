@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
-from airflow_hpc_provider._airflow.state import TaskStore
+from airflow_hpc_provider._airflow.state_store import TaskStore
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
 from tests.rigs.waiting import wait_for

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import airflow_hpc_provider
 from airflow_hpc_provider import exceptions, testing
-from airflow_hpc_provider._airflow import xcom
 from airflow_hpc_provider._airflow.cli.definition import commands
+from airflow_hpc_provider._airflow.display import xcom
 from airflow_hpc_provider._core.model import outcomes, specs
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.registry import SCHEDULERS

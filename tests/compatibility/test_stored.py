@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from airflow.sdk.exceptions import TaskDeferred
 
-from airflow_hpc_provider._airflow.state import TaskStore
+from airflow_hpc_provider._airflow.state_store import TaskStore
 from airflow_hpc_provider._core.model.ledger import FORMAT
 from airflow_hpc_provider.exceptions import HpcError, StageFailed
 from airflow_hpc_provider.hooks.slurm import SlurmHook

@@ -3,8 +3,8 @@
 import pytest
 
 from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider._core.engine import inspection
-from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
+from airflow_hpc_provider._core.engine.state.store import FolderStore, load_ledger
+from airflow_hpc_provider._core.engine.watch import inspection
 from tests.contract.suite import Contract, Site
 
 

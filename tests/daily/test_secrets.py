@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from airflow_hpc_provider import Job
-from airflow_hpc_provider._airflow.observer.board import Board
-from airflow_hpc_provider._airflow.observer.output import OutputReader
-from airflow_hpc_provider._airflow.template_secrets import sources
-from airflow_hpc_provider._airflow.vault import AirflowVault
+from airflow_hpc_provider._airflow.display.output import OutputReader
+from airflow_hpc_provider._airflow.display.stage_view import StageView
+from airflow_hpc_provider._airflow.secrets.template_secrets import sources
+from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
 from airflow_hpc_provider._core.model.ledger import Submission
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest
 from airflow_hpc_provider._core.model.secrets import Mask
@@ -207,7 +207,7 @@ def test_no_excerpt_shows_a_piece_of_a_secret(hook, connect):
 def test_a_live_log_hides_a_secret_however_it_is_cut_into_pieces(step):
     log = f"one {TOKEN} two\n{TOKEN}{TOKEN} Zq".encode()
     submission = Submission(token="t", slots=Slots([0]), attempt=1, try_number=1, submitted_at=0)
-    reader, mask, shown = OutputReader(Board("s"), None), Mask([TOKEN]), b""
+    reader, mask, shown = OutputReader(StageView("s"), None), Mask([TOKEN]), b""
     for at in range(0, len(log), step):
         piece = LogPiece(log[at : at + step], min(at + step, len(log)))
         shown += reader._masked(mask, LogRequest(submission, 0, "stdout", at, 100), piece).data

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 from airflow.sdk import DAG
 
-from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
 from airflow_hpc_provider._core.model.defaults import job_specs
 from airflow_hpc_provider.operators.base import BaseHpcOperator
 from tests.docs.blocks import PAGES, ROOT, blocks

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_hpc_provider._core.engine.stage import Stage
-from airflow_hpc_provider._core.engine.store import load_ledger
-from airflow_hpc_provider._core.engine.tracker import Tracker
-from airflow_hpc_provider._core.engine.try_setup import Declaration, begin_try
-from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.engine.state.store import load_ledger
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration, begin_try
+from airflow_hpc_provider._core.engine.watch.tracker import Tracker
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.answers import Accepted, Full
 from airflow_hpc_provider._core.model.ledger import Ledger, Try
 from airflow_hpc_provider._core.model.observations import JobFiles, Observation

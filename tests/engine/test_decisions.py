@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from airflow_hpc_provider._core.engine.stage import Stage
-from airflow_hpc_provider._core.engine.tracker import Tracker
-from airflow_hpc_provider._core.engine.try_setup import Declaration
-from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
+from airflow_hpc_provider._core.engine.watch.tracker import Tracker
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import UnknownFormat, UnreadableReply
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.staging.storage import Storage

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from airflow_hpc_provider._core.engine.report import stage_error
+from airflow_hpc_provider._core.engine.views.report import stage_error
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown, OutOfMemory
 from tests.engine.memory import Crash, MemoryScheduler, job, now

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from airflow_hpc_provider._core.engine.store import LEDGER
-from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._core.engine.state.store import LEDGER
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
 from airflow_hpc_provider._core.model.ledger import Ledger
 from tests.engine.simulation.clock import now
 from tests.engine.simulation.cluster import Cluster

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from airflow_hpc_provider import Job, Policy, Resources
-from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
 from airflow_hpc_provider._core.model.defaults import job_specs
 from airflow_hpc_provider.exceptions import InvalidStage
 from tests.engine.memory import MemoryScheduler

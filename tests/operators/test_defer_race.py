@@ -6,7 +6,7 @@ import time
 import pytest
 
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
-from airflow_hpc_provider._airflow.defer_race import OUR_EXECUTOR, seconds_to_hold
+from airflow_hpc_provider._airflow.task.defer_race import OUR_EXECUTOR, seconds_to_hold
 from airflow_hpc_provider._core.model.ledger import Ledger, Try
 from airflow_hpc_provider.triggers.slurm import SlurmTrigger
 from tests.conftest import QUICK
@@ -14,7 +14,7 @@ from tests.rigs.waiting import wait_for
 
 WORKER = """
 import os, time
-from airflow_hpc_provider._airflow.defer_race import make_exit_seen
+from airflow_hpc_provider._airflow.task.defer_race import make_exit_seen
 make_exit_seen()
 os.close(1)
 time.sleep(1)

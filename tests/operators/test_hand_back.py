@@ -6,7 +6,7 @@ import json
 import pytest
 from airflow.sdk.exceptions import TaskDeferred
 
-from airflow_hpc_provider._airflow import hand_back
+from airflow_hpc_provider._airflow.task import hand_back
 from airflow_hpc_provider.operators.local import LocalOperator
 from tests.compatibility.task import StateStore, context
 from tests.conftest import QUICK

@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 
 from airflow_hpc_provider import Job
-from airflow_hpc_provider._core.engine import export, settling, try_setup
 from airflow_hpc_provider._core.engine.state import pages
+from airflow_hpc_provider._core.engine.steps import settling, try_setup
+from airflow_hpc_provider._core.engine.views import export
 from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 from airflow_hpc_provider.hooks.local import LocalHook

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.transports.base import Transport
 
 

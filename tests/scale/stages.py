@@ -8,7 +8,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger
+from airflow_hpc_provider._core.engine.state.store import FolderStore, load_ledger
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider.triggers.slurm import SlurmTrigger
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider._core.engine.handover import event_of, take_event
-from airflow_hpc_provider._core.engine.progress import progress_of
-from airflow_hpc_provider._core.engine.store import FolderStore, save_ledger
+from airflow_hpc_provider._core.engine.decide.progress import progress_of
+from airflow_hpc_provider._core.engine.state.store import FolderStore, save_ledger
+from airflow_hpc_provider._core.engine.watch.trigger_event import event_of, take_event
 from airflow_hpc_provider._core.staging.files import RemoteFiles
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.slurm import SlurmHook

@@ -9,9 +9,9 @@ from itertools import pairwise
 import pytest
 
 from airflow_hpc_provider._airflow import portal
-from airflow_hpc_provider._core.engine import watcher as watcher_module
-from airflow_hpc_provider._core.engine.handover import take_event
-from airflow_hpc_provider._core.engine.progress import progress_of, withdraw
+from airflow_hpc_provider._core.engine.decide.progress import progress_of, withdraw
+from airflow_hpc_provider._core.engine.watch import watcher as watcher_module
+from airflow_hpc_provider._core.engine.watch.trigger_event import take_event
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat
 from airflow_hpc_provider._core.model.observations import LogRequest
 from airflow_hpc_provider._core.staging import layout
@@ -127,7 +127,7 @@ def test_a_stage_whose_looks_fail_does_not_quicken_the_polls(slurm, hook):
 
 def test_an_ending_brings_the_look_forward_and_costs_few_queries(slurm, make_hook, monkeypatch):
     # Left to the timetable, the first look would come long after this test's time limit.
-    monkeypatch.setattr("airflow_hpc_provider._core.engine.timetable.FIRST_LOOK", 3600)
+    monkeypatch.setattr("airflow_hpc_provider._core.engine.decide.poll_schedule.FIRST_LOOK", 3600)
     hook = make_hook(SlurmHook, slurm.connection())
 
     assert hook.run_stage("short", [{"command": "sleep 4"}] * 2, {"poll_interval": 3600}).success

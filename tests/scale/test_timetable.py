@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from airflow_hpc_provider._core.engine.progress import withdraw
-from airflow_hpc_provider._core.engine.timetable import appointment, next_poll
+from airflow_hpc_provider._core.engine.decide.poll_schedule import appointment, next_poll
+from airflow_hpc_provider._core.engine.decide.progress import withdraw
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.site import Site
 

@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from airflow_hpc_provider._airflow.defer_race import OUR_EXECUTOR
+from airflow_hpc_provider._airflow.task.defer_race import OUR_EXECUTOR
 from airflow_hpc_provider.triggers.sensing import SensorTrigger
 from tests.conftest import QUICK
 

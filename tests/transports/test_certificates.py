@@ -10,8 +10,8 @@ import time
 
 import pytest
 
-from airflow_hpc_provider._core.engine.tracker import Tracker
-from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.engine.watch.tracker import Tracker
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import AccessDenied, CredentialExpired
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.site import Endpoint

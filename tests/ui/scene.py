@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 from airflow.sdk.execution_time.comms import DeleteXCom, SetXCom, XComResult
 
-from airflow_hpc_provider._airflow.observer import TaskObserver
-from airflow_hpc_provider._core.engine import report
-from airflow_hpc_provider._core.engine.progress import note_look
+from airflow_hpc_provider._airflow.display.observer import TaskObserver
+from airflow_hpc_provider._core.engine.decide.progress import note_look
+from airflow_hpc_provider._core.engine.views import report
 from airflow_hpc_provider._core.model.ledger import Ledger, Rules, Submission, Try
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.observations import JobFiles, LogPiece

@@ -8,8 +8,8 @@ import pytest
 from airflow.sdk.execution_time.comms import SetXCom
 from airflow.sdk.observability import stats
 
-from airflow_hpc_provider._airflow.observer import TaskObserver
-from airflow_hpc_provider._airflow.observer.wording import moment
+from airflow_hpc_provider._airflow.display.observer import TaskObserver
+from airflow_hpc_provider._airflow.display.wording import moment
 from airflow_hpc_provider._core.model.ledger import Try
 from airflow_hpc_provider._core.model.observations import JobFiles, Observation
 from airflow_hpc_provider.ui.link import JobPageLink

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from airflow_hpc_provider._core.engine.handover import event_of, take_event
+from airflow_hpc_provider._core.engine.watch.trigger_event import event_of, take_event
 from airflow_hpc_provider._core.model.observations import JobFiles, Observation
 from tests.ui.scene import Scene
 from tests.ui.test_observer import DONE, FAILED, RUNNING, in_a_loop, stage_of

@@ -1,7 +1,8 @@
 """Tests a connection, and says how to mend what fails."""
 
-from airflow_hpc_provider._airflow import defer_race, portal
-from airflow_hpc_provider._core.engine import inspection
+from airflow_hpc_provider._airflow import portal
+from airflow_hpc_provider._airflow.task import defer_race
+from airflow_hpc_provider._core.engine.watch import inspection
 from airflow_hpc_provider._core.model.defaults import job_specs
 from airflow_hpc_provider._core.model.findings import Finding
 from airflow_hpc_provider.exceptions import HpcError

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.connections import storage_at
-from airflow_hpc_provider._core.engine import inspection
-from airflow_hpc_provider._core.engine.progress import live_slots, progress_of
+from airflow_hpc_provider._core.engine.decide.progress import live_slots, progress_of
 from airflow_hpc_provider._core.engine.stage import Stage
-from airflow_hpc_provider._core.engine.store import LEDGER, FolderStore
-from airflow_hpc_provider._core.engine.tracker import Log, Observer, Tracker
-from airflow_hpc_provider._core.engine.try_setup import Declaration
-from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.engine.state.store import LEDGER, FolderStore
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
+from airflow_hpc_provider._core.engine.watch import inspection
+from airflow_hpc_provider._core.engine.watch.tracker import Log, Observer, Tracker
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.findings import Finding
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import Observation
@@ -152,7 +152,7 @@ async def _look_up_and_cancel(trial: _Trial) -> Finding:
             try:
                 await tracker.look()
             except ClusterUnreachable as error:
-                tracker.endure(error)
+                tracker.record_outage(error)
     if job or not live_slots(stage.ledger):
         fact = _told(job or (await stage.statuses())[0])
         return _broken(_CANCEL, "a job that sleeps is seen to run until it is cancelled", fact)

@@ -10,9 +10,9 @@ from airflow_hpc_provider._airflow.cli.target import WrongArgument
 from airflow_hpc_provider._airflow.compat import database
 from airflow_hpc_provider._airflow.compat.database import TaskKey
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
-from airflow_hpc_provider._core.engine.rerun import Rerun
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
-from airflow_hpc_provider._core.engine.store import load_ledger
+from airflow_hpc_provider._core.engine.state.store import load_ledger
+from airflow_hpc_provider._core.engine.steps.rerun import Rerun
 from airflow_hpc_provider.exceptions import InvalidStage
 
 _NAMED = 20

@@ -18,7 +18,7 @@ from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli.display import Report, printable, table
 from airflow_hpc_provider._airflow.cli.target import WrongArgument, json_argument
 from airflow_hpc_provider._airflow.connections import storage_at
-from airflow_hpc_provider._core.engine.progress import live_ids, progress_of, stage_status
+from airflow_hpc_provider._core.engine.decide.progress import live_ids, progress_of, stage_status
 from airflow_hpc_provider._core.engine.shared_stage import SharedStage
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.base import BaseHpcHook

@@ -12,13 +12,14 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from airflow_hpc_provider._airflow import deployment, portal
+from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.compat import cli_process, database, teams
 from airflow_hpc_provider._airflow.compat.database import TaskKey, TaskRow
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._airflow.connections import endpoint_of
-from airflow_hpc_provider._core.engine import inspection
-from airflow_hpc_provider._core.engine.store import LEDGER
+from airflow_hpc_provider._airflow.sweep import deployment
+from airflow_hpc_provider._core.engine.state.store import LEDGER
+from airflow_hpc_provider._core.engine.watch import inspection
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.findings import Presence
 from airflow_hpc_provider._core.model.ledger import Ledger

@@ -14,8 +14,8 @@ from airflow_hpc_provider._airflow.cli.survey import OwnStage
 from airflow_hpc_provider._airflow.compat import database
 from airflow_hpc_provider._airflow.compat.database import TaskRow
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
-from airflow_hpc_provider._core.engine.tracker import Tracker
-from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.engine.watch.tracker import Tracker
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Submission
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.transports.shell import join

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 
 from airflow_hpc_provider._airflow.cli.display import Report, printable, table
 from airflow_hpc_provider._airflow.compat import database
-from airflow_hpc_provider._core.engine.usage import FIGURES, USAGE, usage_in
+from airflow_hpc_provider._core.engine.views.usage import FIGURES, USAGE, usage_in
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 
 # Names that no spreadsheet takes for a formula, a number, a date or a truth value.

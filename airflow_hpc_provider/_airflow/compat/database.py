@@ -23,8 +23,8 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
-from airflow_hpc_provider._airflow.state import PREFIX, TaskStore
-from airflow_hpc_provider._core.engine.store import LEDGER
+from airflow_hpc_provider._airflow.state_store import PREFIX, TaskStore
+from airflow_hpc_provider._core.engine.state.store import LEDGER
 from airflow_hpc_provider.exceptions import HpcError
 
 if SINCE_3_4:

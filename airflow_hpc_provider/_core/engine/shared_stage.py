@@ -9,15 +9,16 @@ import time
 from collections.abc import AsyncIterator, Iterable, Set
 from pathlib import Path
 
-from airflow_hpc_provider._core.engine import growing, report
-from airflow_hpc_provider._core.engine.progress import awaits_proposal, progress_of, stage_status
+from airflow_hpc_provider._core.engine.decide.poll_schedule import FIRST_LOOK
+from airflow_hpc_provider._core.engine.decide.progress import awaits_proposal, progress_of, stage_status
 from airflow_hpc_provider._core.engine.stage import Declare, Stage
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
-from airflow_hpc_provider._core.engine.store import LEDGER, RESULT, FolderStore, ledger_text, load_ledger
-from airflow_hpc_provider._core.engine.timetable import FIRST_LOOK
-from airflow_hpc_provider._core.engine.tracker import Log, Tracker
-from airflow_hpc_provider._core.engine.try_setup import Declaration
-from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.engine.state.store import LEDGER, RESULT, FolderStore, ledger_text, load_ledger
+from airflow_hpc_provider._core.engine.steps import adding
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
+from airflow_hpc_provider._core.engine.views import report
+from airflow_hpc_provider._core.engine.watch.tracker import Log, Tracker
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.references import SubmissionRef
@@ -79,7 +80,7 @@ class SharedStage(Stage):
             if is_overdue and any(ledger.watched()) and self.tracker.watcher.is_rested(ledger):
                 with contextlib.suppress(ClusterUnreachable):
                     await self.tracker.look(by=time.time())
-            await growing.add(self.tracker, self.logs, self._workspace(), declaration)
+            await adding.add(self.tracker, self.logs, self._workspace(), declaration)
             self._store.delete(RESULT)
             ledger.archived = False
             self.save()
@@ -140,7 +141,7 @@ class SharedStage(Stage):
                 except ClusterUnreachable as error:
                     # It would raise the same at the next turn, when the outage may be over.
                     self.stop_watching()
-                    self.tracker.endure(error)
+                    self.tracker.record_outage(error)
                     ledger.current.stalled_since = ledger.current.stalled_since or now
                     return None
             if any(ledger.watched()) and ledger.looked_at > (ledger.current.stalled_since or 0):

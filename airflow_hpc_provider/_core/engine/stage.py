@@ -6,11 +6,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from airflow_hpc_provider._core.engine import dealing, export, growing, report, secret_files, settling, stage_result
-from airflow_hpc_provider._core.engine.manifest_setup import open_try
-from airflow_hpc_provider._core.engine.packing import demand, returns
-from airflow_hpc_provider._core.engine.packing.allocations import for_scheduler
-from airflow_hpc_provider._core.engine.progress import (
+from airflow_hpc_provider._core.engine.backends import collecting, preassigned, secret_files
+from airflow_hpc_provider._core.engine.backends.allocations import for_scheduler
+from airflow_hpc_provider._core.engine.decide import autoscale
+from airflow_hpc_provider._core.engine.decide.progress import (
     awaited,
     awaits_proposal,
     mark_cancelling,
@@ -18,12 +17,15 @@ from airflow_hpc_provider._core.engine.progress import (
     stranded,
     unsettled,
 )
-from airflow_hpc_provider._core.engine.sending import Sender, postpone
 from airflow_hpc_provider._core.engine.state import older_logs
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
-from airflow_hpc_provider._core.engine.store import RESULT, Store, save_ledger
-from airflow_hpc_provider._core.engine.tracker import Tracker
-from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._core.engine.state.store import RESULT, Store, save_ledger
+from airflow_hpc_provider._core.engine.steps import adding, settling
+from airflow_hpc_provider._core.engine.steps.opening import open_try
+from airflow_hpc_provider._core.engine.steps.sending import Sender, postpone
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
+from airflow_hpc_provider._core.engine.views import export, report, stage_result
+from airflow_hpc_provider._core.engine.watch.tracker import Tracker
 from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
@@ -118,7 +120,7 @@ class Stage:
             return
         self.archive(result)
         try:
-            returns.remove(self._scheduler, self.ledger)
+            collecting.remove(self._scheduler, self.ledger)
             if (folder := self._scheduler.shared_folder) and (result.results_location or self.logs.is_in_folder):
                 await folder.empty(self.ledger)
             else:
@@ -161,7 +163,7 @@ class Stage:
             if self.ledger.is_listed and not self.logs.is_in_folder:
                 await self.logs.load()
             # The observer has been shown the last turn's endings by now.
-            growing.compact(self.logs, shares_files=self._scheduler.staging.shares_files)
+            adding.compact(self.logs, shares_files=self._scheduler.staging.shares_files)
         while await self._advance(declare):
             if archived := self.archived_result():
                 return archived
@@ -190,7 +192,7 @@ class Stage:
                 self.tracker.log.info("%s Jobs will be sent as others end instead.", ledger.throttle_refusal)
                 mark_cancelling(ledger, held, time.time())
             while True:
-                await dealing.release_ended(self._scheduler, self._workspace(), ledger)
+                await preassigned.release_ended(self._scheduler, self._workspace(), ledger)
                 self.tracker.draw_conclusions()
                 if ledger.gives_early:
                     await self.settle()
@@ -202,7 +204,7 @@ class Stage:
                     await self.settle()
                 if progress.due or ledger.unconfirmed():
                     await self.logs.load_jobs()
-                if progress.due or progress.waiting or ledger.unconfirmed() or demand.allocations_due(ledger):
+                if progress.due or progress.waiting or ledger.unconfirmed() or autoscale.allocations_due(ledger):
                     await Sender(self.tracker, self._workspace(), self.jobs).send_due()
                     progress = progress_of(ledger)
                 await secret_files.remove_spent(self._scheduler, ledger)
@@ -225,13 +227,13 @@ class Stage:
         given = self.ledger.logs.results.entries
         # A verdict that has been given is final, whatever happens next.
         self.save()
-        jobs = await growing.ask(self.logs, declaration.propose) if declaration.propose else []
+        jobs = await adding.ask(self.logs, declaration.propose) if declaration.propose else []
         if jobs is None:
             self.tracker.log.info("propose has stopped the stage.")
-            growing.stop(self.ledger)
+            adding.stop(self.ledger)
         elif jobs:
             added = replace(declaration, jobs=jobs, jobs_from=None)
-            await growing.add(self.tracker, self.logs, self._workspace(), added)
+            await adding.add(self.tracker, self.logs, self._workspace(), added)
         search.answered = given
         self.save()
 
@@ -246,7 +248,7 @@ class Stage:
             if isinstance(error, AccessDenied | UnknownHost) and not self.ledger.submissions:
                 raise
             current = self.ledger.current
-            self.tracker.endure(error)
+            self.tracker.record_outage(error)
             current.stalled_since = current.stalled_since or time.time()
             first = _AFTER_DENIAL if isinstance(error, AccessDenied) else self._scheduler.site.min_poll_interval
             postpone(self.ledger, first, max(first, _LONGEST_BACKOFF))

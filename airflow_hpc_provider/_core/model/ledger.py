@@ -69,7 +69,7 @@ class Queue(BaseModel):
     #: How many of them one allocation runs at once.
     width: int
     #: Jobs that an allocation's end has cut off, and that run again without spending a retry.
-    excused: Slots = Field(default_factory=Slots)
+    free_retries: Slots = Field(default_factory=Slots)
 
 
 class Allocation(BaseModel):
@@ -77,14 +77,14 @@ class Allocation(BaseModel):
 
     #: The revision that has its runner.
     tools: str
-    #: The jobs that it has claimed or was dealt, by their queue's token.
+    #: The jobs that it has claimed or was given, by their queue's token.
     held: dict[str, Slots] = Field(default_factory=dict)
     #: How far each runner's events have been read, and the runners that have said goodbye.
     read: dict[str, int] = Field(default_factory=dict)
     gone: list[str] = Field(default_factory=list)
     note: str | None = None
     #: A job has finished in it.
-    fruitful: bool = False
+    finished_a_job: bool = False
     #: It was ended early through no fault of its jobs.
     interrupted: bool = False
     #: It has ended, and none of its jobs is live any more.
@@ -125,7 +125,7 @@ class Submission(_Noted):
     #: The jobs of which it said something else than of the first with their outcome.
     own_notes: dict[str, Slots] = Field(default_factory=dict)
     #: Jobs that seem to have ended but lack evidence, by the time at which that was first seen.
-    doubted: dict[int, Slots] = Field(default_factory=dict)
+    awaiting_evidence: dict[int, Slots] = Field(default_factory=dict)
     cancelling: Slots = Field(default_factory=Slots)
     #: Jobs whose outputs have reached their ``download_to``.
     downloaded: Slots = Field(default_factory=Slots)
@@ -140,8 +140,8 @@ class Submission(_Noted):
         return self.queue is not None
 
     @property
-    def excused(self) -> Slots:
-        return self.queue.excused if self.queue else Slots()
+    def free_retries(self) -> Slots:
+        return self.queue.free_retries if self.queue else Slots()
 
     @property
     def live(self) -> Slots:
@@ -209,18 +209,18 @@ class Try(BaseModel):
     #: The whole stage was cancelled, so ``propose`` is not asked for more.
     closed: bool = False
     #: Set while the site caps our submissions: how many live jobs it has room for.
-    room: int | None = None
+    submit_limit: int | None = None
     #: When to try whether that room has grown.
     probe_at: float = 0
-    #: The worker has nothing to do before this time; ``setbacks`` in a row have pushed it back.
+    #: The worker has nothing to do before this time; ``backoff_count`` in a row have pushed it back.
     not_before: float = 0
-    setbacks: int = 0
+    backoff_count: int = 0
     stalled_since: float | None = None
     unreadable_since: float | None = None
     worked_at: float = 0
     trigger_crashes: int = 0
     #: How many allocations in a row have finished no job; and when that was too many, the jobs' outcome and note.
-    barren: int = 0
+    empty_allocations: int = 0
     gave_up: tuple[str, str] | None = None
 
 
@@ -315,15 +315,15 @@ class Ledger(_Noted):
     archived: bool = False
     #: Its files were to be removed, but the result points to some of them.
     pinned: bool = False
-    #: Its allocations share no folder with us, so each is dealt its jobs beforehand.
-    deals: bool = False
+    #: Its allocations share no folder with us, so each is given its jobs beforehand.
+    preassigns: bool = False
     #: References to the jobs' secrets, and to those that templates have put in.
     secrets: list[str] = Field(default_factory=list)
     templated: list[str] = Field(default_factory=list)
     #: The tokens that may have a file of secrets on the cluster.
     secret_files: list[str] = Field(default_factory=list)
     #: Other runs of its task may take its results.
-    lends: bool = False
+    shares_results: bool = False
 
     @property
     def hidden(self) -> list[str]:

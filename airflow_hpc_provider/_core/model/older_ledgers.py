@@ -4,9 +4,31 @@ from typing import Any
 
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 
+_NEW_NAMES = {
+    "barren": "empty_allocations",
+    "deals": "preassigns",
+    "doubted": "awaiting_evidence",
+    "excused": "free_retries",
+    "fruitful": "finished_a_job",
+    "lends": "shares_results",
+    "room": "submit_limit",
+    "setbacks": "backoff_count",
+}
+
+
+def renamed(stored: dict[str, Any]) -> dict[str, Any]:
+    """For a ledger, a trigger's event of format 1, or a part of either."""
+    found = {_NEW_NAMES.get(key, key): value for key, value in stored.items()}
+    found |= {key: renamed(found[key]) for key in ("current", "queue", "allocation") if found.get(key)}
+    if isinstance(submissions := found.get("submissions"), dict):
+        found["submissions"] = {token: renamed(each) for token, each in submissions.items()}
+    elif submissions:
+        found["submissions"] = list(map(renamed, submissions))
+    return found
+
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    ledger = dict(stored)
+    ledger = renamed(stored)
     growth, borrowed, large = ledger.pop("growth", None), ledger.pop("borrowed", ""), ledger.pop("large", False)
     logs: dict[str, Any] = {"verdicts": {COMPLETED: borrowed}, "reused": borrowed} if borrowed else {}
     if growth is not None:

@@ -1,35 +1,25 @@
-"""Takes one of the engine's guards out, to show that the stories miss it."""
+"""Switches one of the engine's guards off, to show that the stories miss it."""
 
-import contextlib
-import inspect
-import textwrap
+from unittest import mock
 
-from airflow_hpc_provider._core.engine import progress, sending, tracker, try_setup
-from airflow_hpc_provider._core.engine.packing import news
+from airflow_hpc_provider._core.engine.backends import polling
+from airflow_hpc_provider._core.engine.decide import progress, runner_events
+from airflow_hpc_provider._core.engine.steps import sending, try_setup
+from airflow_hpc_provider._core.model.slots import Slots
 
-#: The function that has each, its words there, and what takes their place.
+#: The function that is each, and what takes its place.
 GUARDS = {
-    "a token is stored before it is sent": (sending.Sender._submit, "workspace.save(*submissions)", "pass"),
-    "a lost reply is looked up": (
-        tracker.Tracker.find,
-        "await looking.find(self.watcher.scheduler, self.ledger, submission, abandon=abandon)",
-        "None",
+    "a token is stored before it is sent": (sending, "_store_tokens", lambda *_: None),
+    "a lost reply is looked up": (polling, "find", mock.AsyncMock(return_value=None)),
+    "old jobs end before new ones start": (try_setup, "_obsolete", lambda *_: Slots()),
+    "late evidence is waited for": (progress, "_may_get_evidence", lambda *_: False),
+    "a dead node's claims may have started": (
+        runner_events,
+        "_may_have_started",
+        lambda held, queue, _: held & queue.running,
     ),
-    "old jobs end before new ones start": (try_setup.retire, "live_slots(ledger) - keep", "Slots()"),
-    "late evidence is waited for": (progress.note_look, "elif seen.provisional and", "elif False and"),
-    "a dead node's claims may have started": (news.release, "held if is_blind else held &", "held &"),
 }
 
 
-@contextlib.contextmanager
 def without(guard):
-    function, words, instead = GUARDS[guard]
-    source = textwrap.dedent(inspect.getsource(function))
-    assert source.count(words) == 1, f"The guard is no longer these words of {function.__qualname__}: {words}"
-    made = {}
-    exec(source.replace(words, instead), function.__globals__, made)
-    whole, function.__code__ = function.__code__, made[function.__name__].__code__
-    try:
-        yield
-    finally:
-        function.__code__ = whole
+    return mock.patch.object(*GUARDS[guard])

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 
-from airflow_hpc_provider._core.engine.tracker import Tracker
-from airflow_hpc_provider._core.engine.watcher import Watcher
+from airflow_hpc_provider._core.engine.watch.tracker import Tracker
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 from tests.engine.simulation.clock import now
 from tests.engine.simulation.scheduler import SimulatedScheduler

@@ -6,8 +6,7 @@ import json
 import re
 from unittest import mock
 
-from airflow_hpc_provider._core.engine import dealing
-from airflow_hpc_provider._core.engine.packing import returns
+from airflow_hpc_provider._core.engine.backends import collecting, preassigned
 from airflow_hpc_provider._core.model.answers import Accepted, Full, NotSent, Unknown
 from airflow_hpc_provider._core.model.references import revision_of
 from airflow_hpc_provider._core.model.site import Endpoint
@@ -30,8 +29,8 @@ def archives_in_memory():
         return await scheduler.folder.bring_home(ledger.stage_id, min(submission.slots))
 
     with (
-        mock.patch.object(dealing, "bring_home", bring_home),
-        mock.patch.multiple(returns, bring_home=bring_home, _at_home=lambda own, ledger: (own.folder, ledger)),
+        mock.patch.object(preassigned, "bring_home", bring_home),
+        mock.patch.multiple(collecting, bring_home=bring_home, _at_home=lambda own, ledger: (own.folder, ledger)),
     ):
         yield
 

@@ -5,8 +5,8 @@ import json
 import traceback
 from collections import Counter
 
-from airflow_hpc_provider._core.engine.store import LEDGER
-from airflow_hpc_provider._core.engine.try_setup import Declaration
+from airflow_hpc_provider._core.engine.state.store import LEDGER
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
 from airflow_hpc_provider.exceptions import StopStage
 from tests.chaos.tally import Tally
 from tests.compatibility import test_ledger as format_1

@@ -5,10 +5,10 @@ import contextlib
 import json
 from pathlib import Path
 
-from airflow_hpc_provider._core.engine import handover
 from airflow_hpc_provider._core.engine.stage import Stage
-from airflow_hpc_provider._core.engine.store import LEDGER, ledger_text
-from airflow_hpc_provider._core.engine.try_setup import begin_try
+from airflow_hpc_provider._core.engine.state.store import LEDGER, ledger_text
+from airflow_hpc_provider._core.engine.steps.try_setup import begin_try
+from airflow_hpc_provider._core.engine.watch import trigger_event
 from airflow_hpc_provider._core.model.ledger import Ledger, Try
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import HpcError
@@ -49,7 +49,7 @@ class Task:
         async def work():
             try:
                 if event:
-                    handover.take_event(ledger, event)
+                    trigger_event.take_event(ledger, event)
                 return await stage.run(declare, until=lambda: self._defers)
             except HpcError as error:
                 self.dice.info("The try raises %r", error)
@@ -86,7 +86,7 @@ class Task:
                 with contextlib.suppress(Killed):
                     watching.result()
                     self.dice.info("The trigger wakes a worker.")
-                    return json.loads(json.dumps(handover.event_of(ledger, tokens, None)))
+                    return json.loads(json.dumps(trigger_event.event_of(ledger, tokens, None)))
 
     async def _end_by(self, action, ledger):
         """As the trigger's `on_kill`. After a clear, it may not run, or run beside the next try."""

@@ -12,9 +12,9 @@ from airflow_hpc_provider import Job, Policy
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.connections import storage_at
 from airflow_hpc_provider._core.engine.stage import Stage
-from airflow_hpc_provider._core.engine.store import FolderStore, load_ledger, save_ledger
-from airflow_hpc_provider._core.engine.tracker import Tracker
-from airflow_hpc_provider._core.engine.try_setup import Declaration, begin_try
+from airflow_hpc_provider._core.engine.state.store import FolderStore, load_ledger, save_ledger
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration, begin_try
+from airflow_hpc_provider._core.engine.watch.tracker import Tracker
 from airflow_hpc_provider._core.model.ledger import Ledger, Try
 from airflow_hpc_provider._core.schedulers.panda import cache
 from airflow_hpc_provider._core.schedulers.panda.client import Client

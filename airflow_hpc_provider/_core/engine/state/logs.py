@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from airflow_hpc_provider._core.engine.state import older_logs
 from airflow_hpc_provider._core.engine.state.entries import Result, Reusable
 from airflow_hpc_provider._core.engine.state.pages import PagedLog, Pages
-from airflow_hpc_provider._core.engine.store import Store
+from airflow_hpc_provider._core.engine.state.store import Store
 from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider._core.model.ledger import Ledger, LogHead, LogHeads
 from airflow_hpc_provider._core.model.manifest import FrozenJob, dump_job, load_jobs

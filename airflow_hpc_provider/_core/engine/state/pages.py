@@ -5,7 +5,7 @@ import gzip
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Generic, TypeVar
 
-from airflow_hpc_provider._core.engine.store import Store
+from airflow_hpc_provider._core.engine.state.store import Store
 from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider._core.model.ledger import Ledger, LogHead
 from airflow_hpc_provider._core.staging import layout

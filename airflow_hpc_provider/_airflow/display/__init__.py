@@ -1,0 +1,1 @@
+"""A task's log, its XComs and the data of its tab."""

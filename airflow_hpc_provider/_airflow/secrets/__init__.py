@@ -1,0 +1,1 @@
+"""Looks secrets up, and finds those that templates have put in."""

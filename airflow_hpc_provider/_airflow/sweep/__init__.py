@@ -1,0 +1,1 @@
+"""Cancels the jobs of tasks that have ended."""

@@ -1,0 +1,1 @@
+"""A task's life on a worker and in a trigger."""

@@ -1,0 +1,1 @@
+"""Submits, polls, cancels and collects, whether jobs are packed or not."""

@@ -1,0 +1,1 @@
+"""What follows from a ledger. Nothing here reads or writes anything else."""

@@ -1,0 +1,111 @@
+"""How many allocations a stage needs, and when it has had enough. Pure."""
+
+import math
+from collections.abc import Iterator
+
+from airflow_hpc_provider._core.engine.decide import resources
+from airflow_hpc_provider._core.engine.decide.progress import awaits_proposal, mark_cancelling, progress_of, withdraw
+from airflow_hpc_provider._core.model.ledger import Allocation, Ledger, Submission
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS
+from airflow_hpc_provider._core.model.slots import Slots
+
+MOST_EMPTY_ALLOCATIONS = 3
+
+
+def held_by(ledger: Ledger, own: Allocation) -> Iterator[tuple[Submission, Slots]]:
+    """An allocation's live jobs, with their queues."""
+    for queue in ledger.submissions if own.held else ():
+        if queue.token in own.held and (held := own.held[queue.token] & queue.live):
+            yield queue, held
+
+
+def unheld(ledger: Ledger, queue: Submission) -> Slots:
+    return queue.live - Slots.joined(
+        own.held.get(queue.token, ()) for _, own in ledger.allocations() if not own.released
+    )
+
+
+def ready(ledger: Ledger) -> list[tuple[Submission, Slots]]:
+    """The jobs that an allocation could start now and that none has, with their queues."""
+    found, completed = [], None
+    for queue in (sub for sub in ledger.watched() if sub.queue):
+        slots = unheld(ledger, queue) - queue.cancelling
+        if queue.after and slots:
+            completed = completed or set(progress_of(ledger).ended.get(COMPLETED, ()))
+            slots = Slots(slot for slot in slots if ledger.graph.parents[slot] <= completed)
+        if slots:
+            found.append((queue, slots))
+    return found
+
+
+def allocations_due(ledger: Ledger) -> int:
+    """No more than the jobs can fill."""
+    current = ledger.current
+    if ledger.rules.pack is None or current.opening or current.empty_allocations >= MOST_EMPTY_ALLOCATIONS:
+        return 0
+    live = [own for sub, own in ledger.allocations() if sub.is_live]
+    if (room := resources.most_allocations(ledger.rules) - len(live)) <= 0 or not (work := ready(ledger)):
+        return 0
+    if not ledger.preassigns:
+        work += [each for own in live for each in held_by(ledger, own)]
+    needed = math.ceil(round(sum(len(slots) / sub.queue.width for sub, slots in work if sub.queue), 9))
+    return max(min(needed - (0 if ledger.preassigns else len(live)), room), 0)
+
+
+def unreleased(ledger: Ledger) -> list[Submission]:
+    """The allocations that were given their jobs beforehand, and whose results a worker has yet to fetch."""
+    return (
+        [sub for sub, own in ledger.allocations() if not sub.is_live and not own.released] if ledger.preassigns else []
+    )
+
+
+def conclude(ledger: Ledger, now: float) -> None:
+    """Mark the allocations that are not needed, and the jobs for which none can be had. Can be repeated."""
+    current, allocations = ledger.current, ledger.allocations()
+    if not allocations:
+        return
+    for submission, own in allocations if ledger.preassigns else ():
+        # Nothing reaches a job that was preassigned, but through its allocation.
+        if submission.is_live and any(held & queue.cancelling for queue, held in held_by(ledger, own)):
+            own.interrupted = True
+            mark_cancelling(ledger, submission.slots, now)
+    if current.opening:
+        return
+    progress = progress_of(ledger)
+    if not progress.unfinished and not awaits_proposal(ledger, progress):
+        # One that runs ends by itself, in a moment.
+        mark_cancelling(ledger, Slots.joined(sub.slots - sub.running for sub, own in allocations if not own.read), now)
+    elif (
+        current.empty_allocations >= MOST_EMPTY_ALLOCATIONS
+        and not current.gave_up
+        and not any(sub.is_live for sub, _ in allocations)
+    ):
+        outcome, how = cause(last := allocations[-1][0])
+        lead = (
+            "its allocation"
+            if outcome == "rejected"
+            else f"{MOST_EMPTY_ALLOCATIONS} allocations in a row finished no job; the last"
+        )
+        current.gave_up = outcome, f"was not run: {lead} {how}" + (f" (id {last.native_id})" if last.native_id else "")
+        current.closed = True
+        withdraw(ledger, ledger.slots, now)
+
+
+def cause(submission: Submission) -> tuple[str, str]:
+    """The outcome that an allocation's end gives to jobs, and words for it that follow "its allocation"."""
+    own, ((slot, ending),) = submission.allocation, submission.outcomes().items()
+    assert own
+    note = submission.note_on(slot, ending)
+    if own.interrupted:
+        return "preempted", "was requeued, or stopped for another job's sake"
+    if ending == "rejected":
+        return ending, f"was refused. {note}"
+    if ending in (COMPLETED, "exit_code"):
+        return "node_failure", own.note or f"ended early; see jobs/{slot}/1.err in the stage folder"
+    return ending, note or REASONS[ending]
+
+
+def allocation_ids(ledger: Ledger, slots: Slots) -> dict[tuple[str, int], str | None]:
+    """For the attempts of some jobs, by token and slot, the scheduler's id of the allocation that had each."""
+    held = ((sub, token, claimed) for sub, own in ledger.allocations() for token, claimed in own.held.items())
+    return {(token, slot): sub.native_id for sub, token, claimed in held for slot in claimed & slots}

@@ -1,0 +1,118 @@
+"""Which jobs can wait for their parents in the scheduler's queue, and which must leave it. Pure.
+
+A job's attempt belongs to its parents' latest ones. So it is withdrawn, or void, as soon as one of those has failed.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, mark_cancelling
+from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED, UPSTREAM_FAILED
+from airflow_hpc_provider._core.model.slots import Slots
+
+# Beyond these, jobs are kept back until they can go out together: a scheduler checks every dependency again and again.
+_MOST_SUBMISSIONS_OF_A_KIND = 20
+_MOST_NAMED = 100
+
+#: The kind of dependency that runners know: each packed job waits for its own parents, if those are packed too.
+ANY = "any"
+
+After = dict[str, Slots]
+
+
+def withdraw_descendants(ledger: Ledger, now: float) -> None:
+    """Can be repeated, and must come between any change to the ledger and the next submission."""
+    if not ledger.after:
+        return
+    latest = list(_latest(ledger))
+    sound = Slots(ledger.logs.verdicts.get(COMPLETED, ()))
+    sound.update(*(own & (sub.live | sub.ended_by([COMPLETED])) for sub, own in latest))
+    below = ledger.graph.descendants(ledger.slots - sound) - ledger.settled
+    may_have_run = ledger.graph.descendants(Slots.joined(own & sub.ended_by(["bad_output"]) for sub, own in latest))
+    mark_cancelling(ledger, below, now)
+    for submission, own in latest:
+        left_alone = submission.ended_by([RECALLED, UPSTREAM_FAILED])
+        left_alone |= submission.ended_by(["cancelled"]) & ledger.current.withdrawn
+        if void := (own & below) - submission.live - left_alone:
+            ran = void & (may_have_run | submission.ended_by([COMPLETED])) if submission.after else void
+            for outcome, slots in ((UPSTREAM_FAILED, ran), (RECALLED, void - ran)):
+                if slots:
+                    submission.end(slots, outcome)
+
+
+class Lookahead:
+    """The waiting jobs whose parents have each completed or are in the queue."""
+
+    def __init__(self, ledger: Ledger, progress: SlotProgress, kinds: Collection[str]) -> None:
+        self._kinds = kinds
+        self._places: dict[int, tuple[Submission, int]] = {}
+        self._parents: dict[int, frozenset[int]] = {}
+        turns, free = {}, Slots(progress.waiting)
+        for turn, (submission, own) in enumerate(_latest(ledger)):
+            turns.update(dict.fromkeys(own, turn))
+            free -= (own & submission.tried) - submission.ended_by([UPSTREAM_FAILED])
+            if submission.native_id and submission.is_queue == (ANY in kinds):
+                queued = (own & submission.live) - submission.cancelling
+                self._places.update((s, (submission, at)) for s, at in submission.elements().items() if s in queued)
+        completed = progress.ended.get(COMPLETED, Slots())
+        for slot in free:
+            parents = frozenset(ledger.graph.parents.get(slot, set()) - completed)
+            # One that came back from waiting for these very attempts would come back again.
+            untried = slot not in turns or any(turns.get(each, math.inf) < turns[slot] for each in parents)
+            if parents and untried and self._places.keys() >= parents:
+                self._parents[slot] = parents
+
+    @property
+    def slots(self) -> Slots:
+        return Slots(self._parents)
+
+    def split(self, alike: Sequence[int]) -> Iterator[tuple[list[int], After]]:
+        """Jobs that could share a submission, in groups that can wait together. The rest is left out."""
+        if ANY in self._kinds:
+            yield list(alike), self._elements({parent for slot in alike for parent in self._parents[slot]})
+            return
+        by_tokens = defaultdict(list)
+        for slot in sorted(alike):
+            by_tokens[frozenset(self._places[each][0].token for each in self._parents[slot])].append(slot)
+        by_parents = defaultdict(list)
+        for tokens, slots in by_tokens.items():
+            if "each" in self._kinds and self._are_aligned(slots):
+                yield slots, {token: Slots() for token in tokens}
+            else:
+                for slot in slots:
+                    by_parents[self._parents[slot]].append(slot)
+        for parents, slots in by_parents.items() if len(by_parents) <= _MOST_SUBMISSIONS_OF_A_KIND else ():
+            if after := self._naming(parents):
+                yield slots, after
+
+    def _are_aligned(self, slots: Sequence[int]) -> bool:
+        places = ((at, *self._places[each]) for at, slot in enumerate(slots, 1) for each in self._parents[slot])
+        return len(slots) > 1 and all(at == element and len(sub.slots) == len(slots) for at, sub, element in places)
+
+    def _elements(self, parents: Collection[int]) -> After:
+        after: After = {}
+        for submission, element in map(self._places.__getitem__, parents):
+            after.setdefault(submission.token, Slots()).add(element)
+        return after
+
+    def _naming(self, parents: Collection[int]) -> After | None:
+        after = self._elements(parents)
+        sizes = {submission.token: len(submission.slots) for submission, _ in map(self._places.__getitem__, parents)}
+        named = 0
+        for token, elements in after.items():
+            whole = "array" in self._kinds and len(elements) == sizes[token]
+            if not whole and ("job" if sizes[token] == 1 else "element") not in self._kinds:
+                return None
+            named += 1 if whole else len(elements)
+        return after if named <= _MOST_NAMED else None
+
+
+def _latest(ledger: Ledger) -> Iterator[tuple[Submission, Slots]]:
+    """Newest first, each with the jobs that it was the last to hold."""
+    unseen = Slots(ledger.slots)
+    for submission in reversed(ledger.submissions):
+        if own := unseen & submission.slots:
+            unseen -= own
+            yield submission, own

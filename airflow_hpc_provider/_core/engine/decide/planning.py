@@ -1,0 +1,218 @@
+"""What to submit next, how to share ``max_concurrent``, and when a worker is needed. Pure."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+
+from airflow_hpc_provider._core.engine.decide import autoscale, resources
+from airflow_hpc_provider._core.engine.decide.dependencies import After, Lookahead
+from airflow_hpc_provider._core.engine.decide.progress import (
+    SlotProgress,
+    awaited,
+    awaits_proposal,
+    cancelling,
+    stranded,
+)
+from airflow_hpc_provider._core.model.ledger import Ledger, Queue, Submission
+from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
+from airflow_hpc_provider._core.model.packing import QueuePlan
+from airflow_hpc_provider._core.model.references import SubmissionRef, revision_of
+from airflow_hpc_provider._core.model.site import Site
+from airflow_hpc_provider._core.model.sizes import MOST_PACKED
+from airflow_hpc_provider._core.model.slots import Slots, format_ranges
+from airflow_hpc_provider._core.schedulers.base import Batch
+
+# The ledger is stored before and after each round of submissions.
+_ROUND = 100
+# Under a cap on submitted jobs, a worker is woken at once when this share of the room is free.
+_REFILL = 0.25
+_SHORTAGES = ("out_of_memory", "timeout")
+
+
+def plan(
+    ledger: Ledger, progress: SlotProgress, jobs: Mapping[int, FrozenJob], most: int, now: float
+) -> list[Submission]:
+    """The next round of submissions."""
+    due = sorted(progress.due, key=lambda slot: jobs[slot].index)[:most]
+    return _submissions(ledger, due, jobs, now, lambda alike: [(alike, {})])
+
+
+def plan_ahead(
+    ledger: Ledger, progress: SlotProgress, jobs: Mapping[int, FrozenJob], kinds: Collection[str], now: float
+) -> list[Submission]:
+    """The next round of those that can wait for their parents in the queue."""
+    ahead = Lookahead(ledger, progress, kinds)
+    return _submissions(ledger, sorted(ahead.slots), jobs, now, ahead.split)
+
+
+def _submissions(
+    ledger: Ledger,
+    due: Sequence[int],
+    jobs: Mapping[int, FrozenJob],
+    now: float,
+    split: Callable[[list[int]], Iterable[tuple[list[int], After]]],
+) -> list[Submission]:
+    """Jobs go together when they ask for the same and have the same past."""
+    rules, wanted = ledger.rules, Slots(due)
+    past = [sub for sub in ledger.submissions if not wanted.isdisjoint(sub.slots)]
+    attempts = Counter(chain.from_iterable(sub.tried & wanted for sub in past))
+    slices = Counter(chain.from_iterable(sub.ended_by(rules.continue_on) for sub in past))
+    shortages = [Counter(chain.from_iterable(_short_of(reason, sub) for sub in past)) for reason in _SHORTAGES]
+    spelled: dict[int, tuple[Request, str]] = {}
+    kinds: dict[tuple[object, ...], list[int]] = defaultdict(list)
+    for slot in due:
+        job = jobs[slot]
+        if id(job.request) not in spelled:
+            spelled[id(job.request)] = job.request, repr(job.request)
+        history = tuple(count[slot] for count in (attempts, slices, *shortages)) if slot in attempts else ()
+        kinds[history, spelled[id(job.request)][1], job.revision, slot if job.header is not None else None].append(slot)
+
+    def submission(slots: list[int], after: After) -> Submission:
+        job = jobs[slots[0]]
+        made = Submission(
+            slots=Slots(slots), attempt=attempts[job.slot] + 1, try_number=ledger.current.number, submitted_at=now
+        )
+        made.revision, made.after, made.slice = job.revision, after, slices[job.slot] + 1
+        if rules.warn_before and (walltime := request_in(ledger, made, job).walltime):
+            made.warn_after = max(walltime - rules.warn_before, 1)
+        if rules.pack:
+            made.queue = Queue(width=resources.width(rules, request_in(ledger, made, job)))
+        return made
+
+    size = MOST_PACKED if rules.pack else ledger.batch_limit
+    groups = (group for alike in kinds.values() for group in split(alike))
+    # Elements that wait for their namesakes cannot be renumbered.
+    whole = ((slots, after) for slots, after in groups if len(slots) <= size or all(after.values()))
+    made = (submission(slots[at : at + size], after) for slots, after in whole for at in range(0, len(slots), size))
+    return list(islice(made, _ROUND))
+
+
+def batch_of(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJob]) -> Batch:
+    members = [jobs[slot] for slot in sorted(submission.slots)]
+    return Batch(submission, members, request_in(ledger, submission, members[0]))
+
+
+def queue_plan(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJob]) -> QueuePlan:
+    request = request_in(ledger, submission, jobs[min(submission.live)])
+    awaited = {
+        slot: sub.token
+        for sub in ledger.submissions
+        if sub.token in submission.after
+        for slot, element in sub.elements().items()
+        if element in submission.after[sub.token]
+    }
+    return QueuePlan(
+        revision=revision_of(ledger, submission),
+        at=submission.submitted_at,
+        slots=format_ranges(submission.slots),
+        attempt=submission.attempt,
+        slice=submission.slice,
+        cpus=request.cpus or 1,
+        memory=request.memory or 0,
+        gpus=request.gpus or 0,
+        walltime=request.walltime or 0,
+        timeout=ledger.timeout or 0,
+        warn_after=submission.warn_after or 0,
+        parents={
+            slot: [(awaited[each], each) for each in ledger.graph.parents[slot] if each in awaited]
+            for slot in (submission.slots if awaited else ())
+        },
+    )
+
+
+def request_in(ledger: Ledger, submission: SubmissionRef, job: FrozenJob) -> Request:
+    """What a job asks for in one of its attempts."""
+    earlier = [sub for sub in ledger.submissions if sub.attempt < submission.attempt] if submission.attempt > 1 else ()
+    memory, time = (sum(job.slot in _short_of(reason, sub) for sub in earlier) for reason in _SHORTAGES)
+    if not memory and not time:
+        return job.request
+    return replace(
+        job.request,
+        memory=_doubled(job.request.memory, memory, ledger.rules.max_memory),
+        walltime=_doubled(job.request.walltime, time, ledger.rules.max_walltime),
+    )
+
+
+def shares(ledger: Ledger) -> list[tuple[Submission, int | None]]:
+    """The submissions whose throttle should change.
+
+    The oldest take what they can use and leave the rest. A share thus shrinks only as its own jobs end, so
+    applying these late, twice or from two places never lets too many run.
+    """
+    left = ledger.rules.max_concurrent
+    changes: list[tuple[Submission, int | None]] = []
+    for submission in () if ledger.throttle_refusal else ledger.submissions:
+        live = len(submission.live)
+        if not live or submission.queue or submission.allocation:
+            continue
+        has = live if submission.throttle is None else min(submission.throttle, live)
+        share = live if left is None else min(live, left)
+        if share != has and not submission.cancelling >= submission.live:
+            changes.append((submission, None if left is None else share))
+        if left is not None:
+            left = max(left - max(share, len(submission.running)), 0)
+    return changes
+
+
+def cancel_patience(site: Site) -> float:
+    """How long a deferred task waits for a cancel to be confirmed."""
+    return max(10 * site.grace_period, 60)
+
+
+def cancel_overdue(ledger: Ledger, site: Site, now: float) -> bool:
+    since = ledger.current.cancelled_at
+    return since is not None and now >= since + cancel_patience(site) and bool(cancelling(ledger))
+
+
+def needs_worker(
+    ledger: Ledger, progress: SlotProgress, throttles: bool, site: Site, now: float, *, gather: bool = True
+) -> bool:
+    current = ledger.current
+    if cancel_overdue(ledger, site, now):
+        return True
+    if now < current.not_before:
+        return False
+    if current.opening:
+        return bool(ledger.unconfirmed()) or not cancelling(ledger)
+    if progress.over or ledger.unconfirmed() or stranded(ledger):
+        return True
+    if awaited(ledger, progress) or awaits_proposal(ledger, progress):
+        return True
+    if autoscale.allocations_due(ledger) or autoscale.unreleased(ledger):
+        return True
+    ready = sendable(ledger, progress, throttles)
+    # Each waking costs a worker some seconds, so what has become due is gathered for a poll_interval.
+    rested = not gather or bool(progress.continuing) or now >= current.worked_at + ledger.rules.poll_interval
+    if not ready or current.submit_limit is None:
+        return bool(ready) and rested
+    free = current.submit_limit - len(progress.live)
+    if free <= 0:
+        return may_probe(ledger, site, now)
+    return rested or free >= min(ready, current.submit_limit * _REFILL)
+
+
+def may_probe(ledger: Ledger, site: Site, now: float) -> bool:
+    """Our room grows when the user's other jobs end, which only offering one more shows."""
+    return ledger.current.submit_limit not in (None, site.max_submitted) and now >= ledger.current.probe_at
+
+
+def sendable(ledger: Ledger, progress: SlotProgress, throttles: bool) -> int:
+    """How many of the due jobs ``max_concurrent`` lets go out."""
+    limit = ledger.rules.max_concurrent
+    if limit is None or ledger.rules.pack or (throttles and not ledger.throttle_refusal):
+        return len(progress.due)
+    live = ((len(sub.live), sub.throttle) for sub in ledger.submissions if sub.is_live)
+    taken = sum(count if throttle is None else min(count, throttle) for count, throttle in live)
+    return min(max(limit - taken, 0), len(progress.due))
+
+
+def _short_of(reason: str, submission: Submission) -> Slots:
+    return submission.ended_by([reason]) - submission.free_retries
+
+
+def _doubled(asked: int | None, times: int, ceiling: int | None) -> int | None:
+    if not times or ceiling is None:
+        return asked
+    # The site's default is not known here, so there is nothing to double.
+    return ceiling if asked is None else max(asked, min(asked << times, ceiling))

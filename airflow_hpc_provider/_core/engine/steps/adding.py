@@ -1,0 +1,130 @@
+"""Takes more jobs into a stage: from ``propose``, or from a hook's ``add_jobs``."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from airflow_hpc_provider._core.engine.backends import secret_files
+from airflow_hpc_provider._core.engine.decide.progress import mark_cancelling, progress_of
+from airflow_hpc_provider._core.engine.state.entries import Result, Reusable
+from airflow_hpc_provider._core.engine.state.logs import StageLogs
+from airflow_hpc_provider._core.engine.steps import reuse, try_setup
+from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
+from airflow_hpc_provider._core.engine.views.report import job_id
+from airflow_hpc_provider._core.engine.watch.tracker import Tracker
+from airflow_hpc_provider._core.model.ledger import Ledger, new_revision
+from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.sources import dependencies
+from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage, StopStage
+from airflow_hpc_provider.models.results import Progress
+
+
+async def ask(logs: StageLogs, propose: Callable[[Progress], object]) -> Sequence[object] | None:
+    """The jobs that ``propose`` wants, or None to stop."""
+    await logs.load()
+    ledger, results = logs.ledger, logs.results.known
+    progress = Progress.model_construct(
+        ended=[each.status for each in results if each.slot in ledger.slots],
+        fresh=[each.status for each in results[ledger.search.answered or 0 :] if each.slot in ledger.slots],
+        live=[
+            job.name
+            for job in sorted(map(logs.jobs.__getitem__, ledger.slots - ledger.settled), key=lambda job: job.index)
+        ],
+        params=dict(logs.params),
+    )
+
+    def call() -> Sequence[object] | None:
+        try:
+            jobs = propose(progress)
+            return list(jobs) if isinstance(jobs, Iterator) else _as_jobs(jobs)
+        except StopStage:
+            return None
+
+    return await asyncio.to_thread(call)
+
+
+def _as_jobs(jobs: object) -> Sequence[object]:
+    if jobs is not None and not isinstance(jobs, list | tuple):
+        raise InvalidStage(f"propose returned a {type(jobs).__name__}. Return a list of jobs, which may be empty.")
+    return jobs or []
+
+
+def stop(ledger: Ledger) -> None:
+    ledger.search.stopped, ledger.search.dropped = True, progress_of(ledger).unfinished
+    mark_cancelling(ledger, ledger.search.dropped, time.time())
+
+
+async def add(tracker: Tracker, logs: StageLogs, workspace: Workspace, declaration: Declaration) -> None:
+    """The ledger's list of jobs changes only after the last thing that can fail."""
+    await logs.load_jobs()
+    ledger, scheduler, reusable = logs.ledger, tracker.watcher.scheduler, await logs.reusable()
+    jobs = await declaration.frozen(scheduler, workspace.storage, ledger.rules, logs.named)
+    secrets = secret_files.references(jobs, ledger.secrets)
+    secret_files.resolve(secrets, workspace.storage, busy=False)
+    revision, following = new_revision(), ledger.next_slot
+    for job in jobs:
+        if earlier := reusable.get(job.digest):
+            job.slot = earlier.slot
+        else:
+            job.slot, following = following, following + 1
+        job.revision = revision
+    dependencies.bind(jobs, logs.named)
+    await try_setup.define(scheduler, workspace, ledger, revision, jobs, is_first=not ledger.slots)
+    new = [job for job in jobs if job.digest not in reusable]
+    taken = [each async for some in reuse.take(tracker, workspace, new, new, logs.named) for each in some]
+    try_setup.drop_payloads(scheduler, ledger.rules, jobs)
+    await logs.add_jobs(jobs)
+    ledger.slots.update(job.slot for job in jobs)
+    ledger.next_slot, ledger.secrets, ledger.has_grown = following, secrets, True
+    for parent, child in dependencies.edges(jobs, logs.named):
+        ledger.link(parent, child)
+    # Without their results they are only run again.
+    with contextlib.suppress(ClusterUnreachable):
+        await logs.add_results([*taken, *results_from_before(ledger, jobs, reusable, ledger.settled)])
+        logs.heads.reused.update(each.slot for each in taken)
+
+
+async def reusable_of(logs: StageLogs) -> dict[str, Reusable]:
+    """After a clear, all that has completed in the stage's tries."""
+    completed = progress_of(logs.ledger).ended.get(COMPLETED, Slots()) - logs.heads.reused
+    results = {each.slot: each for each in await logs.results.whole()}
+    own = (Reusable(digest=logs.jobs[slot].digest, slot=slot, result=results.get(slot)) for slot in completed)
+    return await logs.reusable() | {each.digest: each for each in own}
+
+
+def results_from_before(
+    ledger: Ledger, jobs: Sequence[FrozenJob], reusable: Mapping[str, Reusable], settled: Slots
+) -> Iterator[Result]:
+    """Jobs that had a result before a clear get it again, under their present names."""
+    for job in jobs if reusable else ():
+        if (earlier := reusable.get(job.digest)) and earlier.result and job.slot not in settled:
+            status = earlier.result.status.model_copy(update={"job_id": job_id(ledger, job)})
+            yield earlier.result.model_copy(update={"status": status, "index": job.index})
+
+
+def compact(logs: StageLogs, *, shares_files: bool) -> None:
+    """Forget the submissions of which the results tell all, where those outlast the try and no other run needs them.
+
+    The last stays, as the sign that something was sent; and so do those that a job may yet need for its inputs.
+    """
+    ledger = logs.ledger
+    if not ledger.gives_early or ledger.shares_results or not (forgettable := ledger.settled):
+        return
+    if not shares_files:
+        forgettable -= {
+            slot for slot in ledger.slots & logs.heads.verdicts.get(COMPLETED, ()) if logs.jobs[slot].outputs
+        }
+    awaited = {token for submission in ledger.submissions if submission.is_live for token in submission.after}
+    needed = {sub.token for sub in ledger.submissions if sub.queue and (sub.is_live or not sub.slots <= forgettable)}
+    forgettable |= Slots.joined(
+        s.slots for s, own in ledger.allocations() if own.released and needed.isdisjoint(own.held)
+    )
+    ledger.submissions[:-1] = [
+        each
+        for each in ledger.submissions[:-1]
+        if each.is_live or each.token in awaited or not each.slots <= forgettable
+    ]

@@ -1,0 +1,267 @@
+"""Begins a try: decides which earlier work is kept, ends the rest, and freezes the manifest."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from airflow_hpc_provider._core.engine.backends import submitting
+from airflow_hpc_provider._core.engine.backends.allocations import workspace_for_scheduler
+from airflow_hpc_provider._core.engine.decide import resources
+from airflow_hpc_provider._core.engine.decide.progress import cancelling, live_slots, mark_cancelling
+from airflow_hpc_provider._core.engine.watch.tracker import Tracker
+from airflow_hpc_provider._core.model import sizes
+from airflow_hpc_provider._core.model.defaults import job_specs, require_stage_size, without_collecting
+from airflow_hpc_provider._core.model.faults import StageGone
+from airflow_hpc_provider._core.model.ledger import Ledger, Rules, Try
+from airflow_hpc_provider._core.model.manifest import FrozenJob
+from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.model.specs import JobSpec, PolicySpec
+from airflow_hpc_provider._core.model.validation import validated
+from airflow_hpc_provider._core.schedulers.base import Scheduler
+from airflow_hpc_provider._core.sources import dependencies, linking, working_dirs
+from airflow_hpc_provider._core.sources.freeze import Cluster, Part, freeze, image_path, require_distinct
+from airflow_hpc_provider._core.sources.inputs import Inputs
+from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider._core.staging.storage import Storage
+from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown
+from airflow_hpc_provider.models.results import Progress
+
+# Old jobs usually go within seconds. For those that do not, the task defers.
+_WAIT_FOR_OLD_JOBS = 15
+_AT_ONCE = 10_000
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A stage as the user wrote it, rendered but not validated."""
+
+    jobs: object
+    job_defaults: object = None
+    policy: object = None
+    single: bool = False
+    reuse_completed: bool | str = False
+    propose: Callable[[Progress], object] | None = None
+    #: Gives the jobs instead, each time that it is called.
+    jobs_from: Callable[[], object] | None = None
+
+    def rules(self, scheduler: Scheduler) -> Rules:
+        policy = validated(PolicySpec, {} if self.policy is None else self.policy, "The policy")
+        if self.propose is not None and not callable(self.propose):
+            raise InvalidStage("propose must be a function, which takes a Progress and returns a list of jobs.")
+        if self.propose and policy.fail_fast:
+            raise InvalidStage("fail_fast cannot be used with propose. Raise StopStage in propose instead.")
+        rules = Rules(**dict(policy) | {"pack": None})
+        if policy.pack is None and policy.max_allocations > 1:
+            raise InvalidStage("max_allocations is for packed jobs. Say in policy.pack what each allocation asks for.")
+        return rules if policy.pack is None else resources.with_pack(rules, policy.pack, scheduler, self.job_defaults)
+
+    async def frozen(
+        self, scheduler: Scheduler, storage: Storage, rules: Rules, known: Mapping[str, FrozenJob]
+    ) -> list[FrozenJob]:
+        """``known`` are the jobs that the stage already has."""
+        staging, jobs = scheduler.staging, list[FrozenJob]()
+        limit = sizes.MOST_PACKED if rules.pack and scheduler.shared_folder else sizes.MOST_JOBS
+        part = Part(len(known), limit, Inputs(storage), Counter())
+
+        def admit(job: FrozenJob) -> None:
+            if rules.pack:
+                resources.admit(job, rules.pack, scheduler)
+            else:
+                scheduler.admit(job)
+            _require_sliceable(job, rules, staging.shares_files)
+
+        def relate() -> None:
+            require_distinct(jobs, known)
+            dependencies.check_and_digest(jobs, known)
+            dependencies.note_taken(jobs)
+            linking.choose(jobs)
+            if staging.shares_files:
+                working_dirs.arrange(jobs, in_turn=rules.max_concurrent == 1 and not rules.continue_on)
+            else:
+                dependencies.bring_home(jobs, known, admit)
+            for job in jobs if self.propose else ():
+                job.params = job.definition.params
+            if rules.pack:
+                resources.require_few(jobs)
+
+        with without_collecting():
+            async for some in self._pieces(part):
+                part = part._replace(first=len(known) + len(jobs))
+                declared = job_specs(
+                    some, scheduler.site.job_defaults, self.job_defaults, first=part.first, limit=limit
+                )
+                specs = list(map(staging.complete, declared))
+                if not staging.shares_files and any(any(spec.secrets.values()) for spec in specs):
+                    raise InvalidStage(
+                        f"The jobs of {scheduler.title} share no folder with us, so secrets would stay in the "
+                        "scheduler's records. Remove secrets, and let the job read them from a store of the site's."
+                    )
+                cluster = await _look_up(specs, scheduler, rules)
+                jobs += await asyncio.to_thread(freeze, specs, storage, cluster, admit, single=self.single, part=part)
+            await asyncio.to_thread(relate)
+        return jobs
+
+    async def _pieces(self, part: Part) -> AsyncIterator[object]:
+        """Some jobs at a time, since a job takes far more memory as it is declared than once it is frozen."""
+        given = self.jobs
+        if self.jobs_from is not None:
+            given = await asyncio.to_thread(self.jobs_from) if callable(self.jobs_from) else None
+            if not isinstance(given, Iterable) or isinstance(given, str | bytes | Mapping):
+                raise InvalidStage("jobs_from must be a function that takes no arguments, and yields jobs.")
+        elif isinstance(given, list | tuple) and len(given) > _AT_ONCE:
+            require_stage_size(part.first + len(given), part.limit)
+        else:
+            yield given
+            return
+        jobs = iter(given)
+        while some := await asyncio.to_thread(list, itertools.islice(jobs, _AT_ONCE)):
+            yield some
+
+
+async def _look_up(specs: Sequence[JobSpec], scheduler: Scheduler, rules: Rules) -> Cluster:
+    staging = scheduler.staging
+    patterns = sorted({spec.remote_script for spec in specs if spec.remote_script})
+    scripts = await staging.read_scripts(patterns) if patterns else {}
+    paths = sorted({each.remote for spec in specs for each in spec.inputs if each.remote})
+    if paths and not staging.shares_files:
+        raise InvalidStage(
+            f"The remote input {paths[0]!r} cannot be used: this scheduler's jobs share no folder with us. "
+            "Give it as a source, on the worker or in an object store."
+        )
+    # An image that only the nodes can see has no stamp.
+    images = set(filter(None, map(image_path, specs))) if staging.shares_files and not scheduler.starts_images else ()
+    found = await staging.find_inputs([*paths, *images]) if paths or images else {}
+    if absent := [found[path].path for path in paths if not found[path].stamp]:
+        raise InvalidStage(
+            f"The remote input {absent[0]} is not there, or cannot be read, for {scheduler.title}. Check the path; "
+            "for a file that a job of this stage writes, give job and source instead."
+        )
+    default_image = (rules.pack and rules.pack.image) or scheduler.default_image
+    return Cluster(scripts, found, {path: found[path].stamp for path in images}, default_image)
+
+
+def _require_sliceable(job: FrozenJob, rules: Rules, shares_files: bool) -> None:
+    if rules.warn_before and (job.request.walltime or 0) <= rules.warn_before:
+        raise InvalidStage(f"warn_before is {rules.warn_before} s, so give it a longer time in resources.walltime.")
+    if rules.continue_on and not shares_files and not job.outputs:
+        raise InvalidStage(
+            "continue_on needs its checkpoint listed in outputs: this scheduler gives each slice a new folder, and "
+            "only outputs are taken along."
+        )
+
+
+async def define(
+    scheduler: Scheduler,
+    workspace: Workspace,
+    ledger: Ledger,
+    revision: str,
+    jobs: Sequence[FrozenJob],
+    *,
+    is_first: bool,
+) -> None:
+    """Put the jobs where they can be started from."""
+    if ledger.rules.pack:
+        await submitting.define(scheduler, workspace, revision, jobs)
+    else:
+        send = scheduler.prepare if is_first else scheduler.extend
+        ledger.batch_limit = await send(workspace_for_scheduler(workspace, ledger), revision, jobs)
+
+
+def drop_payloads(scheduler: Scheduler, rules: Rules, jobs: Sequence[FrozenJob]) -> None:
+    """Unless they are needed for each submission, or to pack a job again with the files that are carried to it."""
+    carried = not scheduler.staging.shares_files and (
+        rules.continue_on or rules.pack or any(job.definition.links for job in jobs)
+    )
+    for job in jobs:
+        job.first_digest = None
+        if scheduler.staging.keeps_payloads and not carried:
+            job.payload = None
+
+
+def begin_try(ledger: Ledger, current: Try) -> None:
+    """Make ``current`` the try of a ledger that earlier ones have left."""
+    earlier = ledger.current
+    # Clearing raises max_tries, and a retry does not. A try that never opened passes the clear on.
+    current.cleared = earlier.cleared or current.max_tries != earlier.max_tries
+    # A task that is run again by hand can keep its number, but its jobs are an earlier try's.
+    current.number = max(current.number, earlier.number + 1)
+    ledger.current = current
+
+
+def afresh(ledger: Ledger) -> Ledger:
+    """A new stage for the same task and try."""
+    current = ledger.current.model_copy(update={"cleared": False, "cancelled_at": None})
+    kept = (
+        "stage_name",
+        "scheduler",
+        "conn_id",
+        "origin",
+        "rules",
+        "single",
+        "working_dir",
+        "templated",
+        "shares_results",
+        "preassigns",
+    )
+    return Ledger(current=current, **{field: getattr(ledger, field) for field in kept})
+
+
+async def refresh_previous_jobs(tracker: Tracker) -> bool:
+    """Learn what became of the earlier tries' jobs. False if their files are gone."""
+    ledger = tracker.ledger
+    if not ledger.submissions:
+        return True
+    if doubt := await tracker.identify_or_abandon():
+        if not ledger.current.cleared:
+            raise OutcomeUnknown(doubt)
+        # Clearing the task is how a user says that they have looked, and want to go on.
+        tracker.log.warning("Going on after the clear, though an earlier job may exist: %s", doubt)
+        for submission in ledger.unconfirmed():
+            ledger.submissions.remove(submission)
+    _reconsider_lost(ledger)
+    try:
+        await tracker.look(by=time.time())
+    except StageGone:
+        return False
+    return ledger.gone_since is None
+
+
+def _reconsider_lost(ledger: Ledger) -> None:
+    """A lost job may be running after all, or have ended well. It has had its grace, so one more look decides."""
+    later: Slots = Slots()
+    for submission in reversed(ledger.submissions):
+        if lost := submission.ended.get("lost", Slots()) - later:
+            submission.revive(lost)
+            submission.awaiting_evidence = {} if submission.queue else {0: lost}
+            if submission.allocation:
+                submission.allocation.released = False
+        later |= submission.slots
+
+
+def slots_for(ledger: Ledger, digests: Iterable[str], earlier: Mapping[str, int]) -> Iterator[int]:
+    """An unchanged job keeps its slot, and with it its attempts and its folder."""
+    following = itertools.count(ledger.next_slot)
+    return (earlier[digest] if digest in earlier else next(following) for digest in digests)
+
+
+def _obsolete(ledger: Ledger, keep: Slots) -> Slots:
+    return live_slots(ledger) - keep
+
+
+async def retire(tracker: Tracker, keep: Slots) -> bool:
+    """Cancel the live jobs outside ``keep``. True once they have ended, so that new ones cannot meet them."""
+    ledger = tracker.ledger
+    mark_cancelling(ledger, _obsolete(ledger, keep), time.time())
+    if old := cancelling(ledger):
+        # Also if an earlier try began it, the wait for a cancel has its limit.
+        ledger.current.cancelled_at = ledger.current.cancelled_at or time.time()
+        tracker.log.info("Cancelling an earlier try's jobs first: %s.", tracker.describe(old))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_WAIT_FOR_OLD_JOBS):
+                while cancelling(ledger):
+                    await tracker.look()
+    return not cancelling(ledger)

@@ -1,0 +1,1 @@
+"""What users are shown of a stage's logs."""

@@ -1,0 +1,1 @@
+"""Follows stages without submitting for them."""
