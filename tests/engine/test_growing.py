@@ -95,7 +95,7 @@ def test_a_clear_forgets_proposals_and_can_reuse_those_that_come_again(in_skippi
 
     assert len(in_skipping_time(run()).job_statuses) == 5
     assert (told, len(cluster.runs)) == (["first", "t1", "t2", "t3", "t4"], runs)
-    assert sum(key.startswith("reports-") for key in cluster.stored) == 1
+    assert sum(key.startswith("results-") for key in cluster.stored) == 1
 
 
 def test_a_stop_outlasts_a_retry_and_its_cancelled_jobs_are_not_judged(in_skipping_time):

@@ -6,6 +6,7 @@ deadlocks with any other write in that server. Hence one change at a time.
 
 import contextlib
 import threading
+import warnings
 from pathlib import Path
 
 from tests.rigs.airflow import AirflowRig
@@ -23,6 +24,12 @@ class BusyAirflow(AirflowRig):
         }
         super().__init__(home=folder / "airflow", config=config, env={"HOME": str(folder), **(env or {})})
         self._changing, self._checking = threading.Lock(), threading.RLock()
+        #: How often a task has been cleared, and how many crashes of a triggerer have been put down to that.
+        self.clears = self.forgiven = 0
+
+    def clear(self, *arguments, **options):
+        self.clears += 1
+        super().clear(*arguments, **options)
 
     def check(self):
         """A triggerer that a clear has crashed is started again, as a deployment would. Any other exit is an error."""
@@ -30,8 +37,11 @@ class BusyAirflow(AirflowRig):
             try:
                 super().check()
             except RuntimeError:
-                if not (crashed := [each for each in self.triggerers if each.died_of_a_clear()]):
+                crashed = [each for each in self.triggerers if each.died_of_a_clear()]
+                if not crashed or self.forgiven + len(crashed) > self.clears:
                     raise
+                self.forgiven += len(crashed)
+                warnings.warn(f"A clear has crashed Airflow's triggerer, {self.forgiven} time(s) now", stacklevel=2)
                 for each in crashed:
                     each.kill()
                 self.start_triggerer()

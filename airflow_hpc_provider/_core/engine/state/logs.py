@@ -12,6 +12,7 @@ from airflow_hpc_provider._core.engine.state.entries import Result, Reusable
 from airflow_hpc_provider._core.engine.state.pages import PagedLog, Pages
 from airflow_hpc_provider._core.engine.state.store import Store
 from airflow_hpc_provider._core.model import sizes
+from airflow_hpc_provider._core.model.defaults import without_collecting
 from airflow_hpc_provider._core.model.ledger import Ledger, LogHead, LogHeads
 from airflow_hpc_provider._core.model.manifest import FrozenJob, dump_job, load_jobs
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
@@ -69,7 +70,8 @@ class StageLogs:
         if self.heads.older:
             await self._convert()
         if len(self.jobs) < self.heads.jobs.entries:
-            self.jobs = {job.slot: job async for some in self._job_log.batches() for job in some}
+            with without_collecting():
+                self.jobs = {job.slot: job async for some in self._job_log.batches() for job in some}
             self._forget_names()
 
     async def load(self) -> None:

@@ -46,7 +46,8 @@ async def open_try(
         return None
     ledger = tracker.ledger
     for job, slot in zip(jobs, try_setup.slots_for(ledger, (job.digest for job in jobs), past.slots), strict=True):
-        job.slot = slot
+        # Of a million jobs, each object that need not be a second one counts.
+        job.slot = job.index if slot == job.index else slot
     dependencies.bind(jobs, {})
 
     slots, revision = Slots(job.slot for job in chain(jobs, past.added)), new_revision()

@@ -37,18 +37,17 @@ async def settle(tracker: Tracker, logs: StageLogs, workspace: Workspace, read_a
         return
     await logs.load_jobs()
     index = await index_for(scheduler, ledger, len(pending))
-    for some in batches(
-        ledger.graph, [slot for slot in logs.jobs if slot in pending] if len(pending) > 100 else list(pending)
-    ):
-        jobs = {slot: logs.jobs[slot] for slot in some if slot in pending}
-        attempts = report.latest_attempts(ledger, jobs)
-        files = prefetch.adopted(read_ahead, attempts) or await read(ledger, scheduler, workspace, attempts, index)
-        if any(left.fault for left in files.values()):
-            tracker.draw_conclusions()
-            pending &= unsettled(ledger, progress_of(ledger))
-        await logs.add_results(
-            results_of(ledger, logs.jobs, [slot for slot in jobs if slot in pending], files, scheduler)
-        )
+    slots = [slot for slot in logs.jobs if slot in pending] if len(pending) > _AT_ONCE else list(pending)
+    for some in batches(ledger.graph, slots):
+        with without_collecting():
+            attempts = report.latest_attempts(ledger, {slot: logs.jobs[slot] for slot in some if slot in pending})
+            known = prefetch.adopted(read_ahead, attempts)
+            files = known or await read(ledger, scheduler, workspace, attempts, index)
+            if any(left.fault for left in files.values()):
+                tracker.draw_conclusions()
+                pending &= unsettled(ledger, progress_of(ledger))
+            final = [slot for slot in some if slot in pending]
+            await logs.add_results(results_of(ledger, logs.jobs, final, files, scheduler))
 
 
 def batches(graph: Graph, slots: list[int]) -> Iterator[list[int]]:
@@ -132,11 +131,8 @@ def results_of(
 ) -> list[Result]:
     """``jobs`` holds at least those of ``slots`` and their parents."""
     results, nothing = [], JobFiles()
-    with without_collecting():
-        for slot, status in report.job_statuses(ledger, jobs, slots, files, scheduler).items():
-            left = files.get(slot, nothing)
-            origins = {key or "": origin for key, origin in left.origins.items()}
-            results.append(
-                Result(slot=slot, index=jobs[slot].index, pinned=left.pinned, origins=origins, status=status)
-            )
+    for slot, status in report.job_statuses(ledger, jobs, slots, files, scheduler).items():
+        left = files.get(slot, nothing)
+        origins = {key or "": origin for key, origin in left.origins.items()}
+        results.append(Result(slot=slot, index=jobs[slot].index, pinned=left.pinned, origins=origins, status=status))
     return results

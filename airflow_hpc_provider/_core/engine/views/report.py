@@ -44,8 +44,10 @@ def attempts_of(ledger: Ledger, jobs: Mapping[int, FrozenJob]) -> dict[int, list
     """By slot and oldest first, for those of the jobs that have been submitted."""
     attempts, wanted = defaultdict(list), Slots(jobs)
     for submission in ledger.submissions:
-        for slot in submission.tried & wanted:
-            element, outcome = submission.slots.rank(slot), submission.outcome_of(slot)
+        own = submission.tried & wanted
+        outcomes = {slot: outcome for outcome, slots in submission.ended.items() for slot in slots & own} if own else {}
+        for slot in own:
+            element, outcome = submission.slots.rank(slot), outcomes.get(slot)
             attempts[slot].append(Attempt(jobs[slot], submission, element, outcome, slot in submission.downloaded))
     return dict(attempts)
 
