@@ -32,6 +32,16 @@ def test_a_failed_job_leaves_a_good_download_alone(run):
     assert broken.reason == "bad_output"
 
 
+def test_a_job_that_ran_on_a_result_which_turns_out_unusable_replaces_nothing(run):
+    def chain(objectives):
+        child = job("cp v r") | {"inputs": {"job": "p", "source": "v"}}
+        return run(p={"command": f"echo '{objectives}' | tee v > $HPC_OBJECTIVES"}, c=child)
+
+    chain("1")
+    assert chain("[1,")["c"].reason == "upstream_failed"
+    assert read("got/c") == {"r": "1\n"}
+
+
 def test_a_folder_is_the_second_runs_but_keeps_the_users_files(run):
     run(a=job("mkdir -p out/deep; for n in 1 2 3 deep/4; do echo old > out/$n; done", "out"))
     write("got/a/out", {"notes": "mine", "3": "edited"})

@@ -26,10 +26,13 @@ def test_an_image_runs_the_job_under_apptainer(hook, tmp_path):
         "env": {**apptainer.ENV, "WORD": "a b"},
         "inputs": {"text": "7", "path": "in"},
     }
+    (tmp_path / "in").write_text("7")
     text = 'ls /in-container; [ ! -e /usr/bin/dpkg ] && echo "$WORD" > out; cat in > "$HPC_OBJECTIVES"'
     jobs = [
         {**inside, "command": text, "outputs": "out"},
         {**inside, "command": f"#!/bin/sh\n#SBATCH -c 2\n{text}", "outputs": "out", "working_dir": tmp_path / "own"},
+        {**inside, "command": text, "outputs": "out", "inputs": {"source": tmp_path / "in", "mode": "link"}},
+        {**inside, "command": text, "outputs": "out", "inputs": {"remote": tmp_path / "in"}},
         {**inside, "command": "exit 5"},
         {**inside, "command": "true", "setup": "PATH=/absent"},
     ]

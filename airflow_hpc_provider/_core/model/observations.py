@@ -76,7 +76,9 @@ class JobFiles:
     message: str | None = None
     #: The reason for which a completed job has failed after all.
     fault: str | None = None
-    #: That may only be a shared file system's delay.
+    #: One of the jobs that it came after has.
+    is_void: bool = False
+    #: Its fault may only be a shared file system's delay.
     may_be_late: bool = False
     #: An output is given by a location that removing the stage's files would destroy.
     pinned: bool = False

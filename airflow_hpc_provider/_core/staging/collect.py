@@ -45,6 +45,7 @@ class _Collector:
         self._reader = Reader(files, grace)
         self._encoding = encoding
         self._mask = mask
+        self._read: list[tuple[Attempt, JobFiles]] = []
         self._objectives = budget.Allowance[Wanted](budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
         self._inline = budget.Allowance[Wanted](budget.INLINE_EACH, budget.INLINE_IN_ALL)
 
@@ -84,6 +85,7 @@ class _Collector:
                     left.stdout, left.stderr = left.stdout or "", left.stderr or ""
             elif each.outcome == COMPLETED:
                 left.fault, left.message, left.may_be_late = "lost", "its exit record has been deleted", True
+        self._read = [(each, result[each.job.slot]) for each in attempts]
         wanted = await downloads.not_yet_downloaded(self._storage, wanted)
         files = [each for each in wanted if not each.is_folder]
         exposed = [e for e in files if e.path.startswith("/") or layout.changed_mark(e.attempt.job.slot) in found]
@@ -162,6 +164,7 @@ class _Collector:
         # Every verdict on the files' content is in before one of them is downloaded.
         folders = [each for each in folders if each.destination and self._storage is not NO_STORAGE]
         if outgoing := [each for each in rest if each.destination] + folders:
+            provenance.void_descendants(self._read)
             for each in await downloads.download(self._reader, self._storage, outgoing):
                 self._leave(each)
 

@@ -128,7 +128,7 @@ def _loads(storage: Storage, wanted: list[Wanted]) -> Iterator[_Load]:
 
 
 def _has_failed(each: Wanted) -> bool:
-    return each.attempt.outcome != COMPLETED or each.left.fault is not None
+    return each.attempt.outcome != COMPLETED or each.left.fault is not None or each.left.is_void
 
 
 def _writing(delivery: Delivery, each: Wanted) -> contextlib.AbstractContextManager[IO[bytes]]:

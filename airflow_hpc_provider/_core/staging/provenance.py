@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from airflow_hpc_provider._core.model.graph import Graph
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.staging import layout
@@ -37,6 +38,18 @@ def explain(attempt: Attempt, record: Record, left: JobFiles) -> None:
         left.remarks += facts
     else:
         left.advice += facts
+
+
+def void_descendants(read: Sequence[tuple[Attempt, JobFiles]]) -> None:
+    """A job may have run before the reading of its parent's files failed that one."""
+    if failed := [attempt.job.slot for attempt, left in read if left.fault]:
+        graph, slots = Graph({}), {attempt.job.name: attempt.job.slot for attempt, _ in read}
+        for attempt, _ in read:
+            for parent in slots.keys() & attempt.job.after:
+                graph.add(slots[parent], attempt.job.slot)
+        void = graph.descendants(failed)
+        for attempt, left in read:
+            left.is_void = attempt.job.slot in void
 
 
 async def drop_changed(reader: Reader, exposed: Sequence[Wanted]) -> set[Wanted]:
