@@ -65,7 +65,7 @@ def main():
             if arguments.show:
                 pprint.pprint([run.jobs for run in pipeline.runs], report, width=120)
             faults, tally = trial.play(pipeline, folder / str(seed), arguments.scheduler, python)
-            how = ["packed" if pipeline.packed else "plain", "operator" if pipeline.reuses else "hook"]
+            how = ["paged" if pipeline.paged else "packed" if pipeline.packed else "plain", pipeline.way]
             print(f"Seed {seed} ({', '.join(how)}): {dict(tally)}", *faults[:_SHOWN], sep="\n  ", file=report)
             total += tally
             failed += [seed] * bool(faults)

@@ -1,6 +1,7 @@
 """Says in what a run differs from the reference. Each fault is a line that begins with its kind."""
 
 import itertools
+from collections import Counter
 from pathlib import Path
 
 from tests.pipelines import commands, trees
@@ -27,6 +28,20 @@ def of_jobs(run, expected, outcome, *, may_be_reused, is_contested):
             if not outcome.starts[name] and not may_be_reused:
                 yield f"false success: {name} has completed without running"
             yield from _of_values(name, wanted, got)
+
+
+def of_answers(outcome):
+    """All that was said of a job that had ended, and every count, is what the result says."""
+    if outcome.error:
+        return
+    fields = {"status", "reason", "exit_code", "objectives"}
+    for job in outcome.told:
+        if (early := job.model_dump(include=fields)) != (final := outcome.jobs[job.name].model_dump(include=fields)):
+            yield f"two answers: {job.name} was\n      {early}\n  and is {final}"
+    counted = Counter(job.status for job in outcome.jobs.values())
+    for where, counts in outcome.counts.items():
+        if Counter(counts) != counted:
+            yield f"two counts: {where} has {counts}, and the jobs are {dict(counted)}"
 
 
 def _of_values(name, wanted, got):

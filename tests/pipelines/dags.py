@@ -10,7 +10,7 @@ OPERATORS = {"local": LocalOperator, "slurm": SlurmOperator}
 
 def dag_of(scheduler, owner, **arguments):
     with DAG(f"{scheduler}_{owner}") as dag:
-        OPERATORS[scheduler](task_id="stage", reuse_completed="any_run", deferrable=False, **arguments)
+        OPERATORS[scheduler](task_id="stage", reuse_completed="any_run", **arguments)
     return dag
 
 

@@ -44,7 +44,9 @@ def generate(seed):
         for path in (f"{job.name}/result{job.suffix}.txt", f"{job.name}/case{job.suffix}/notes")
         if is_crowded and dice.random() < 0.5
     }
-    return Pipeline(tuple(runs), dice.random() < 0.4, reuses, _IN_FOLDER, in_target)
+    packed = dice.random() < 0.4
+    way = dice.choice(["task", "deferred task"] if reuses else ["run_stage", "as_completed", "check_stage_status"])
+    return Pipeline(tuple(runs), packed, reuses, _IN_FOLDER, in_target, way, paged=packed and dice.random() < 0.5)
 
 
 def _job(dice, name, earlier, *, shares):

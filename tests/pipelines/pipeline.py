@@ -92,3 +92,7 @@ class Pipeline:
     #: What the user has in the shared working folder and in the download target beforehand.
     in_folder: dict[str, File]
     in_target: dict[str, File]
+    #: "task", "deferred task", or the hook's method that waits. The first two go with `reuses`.
+    way: str
+    #: It counts as too large to list, so that its jobs and results are kept in the stage's folder.
+    paged: bool

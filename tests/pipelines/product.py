@@ -6,16 +6,21 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
+from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider.hooks.local import LocalHook
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 from tests.pipelines import commands, trees, user
 from tests.pipelines.dags import dag_of
 from tests.pipelines.pipeline import RETRIED, SLICED
+
+_LIVE = ("queued", "running")
 
 
 @dataclass
@@ -26,6 +31,10 @@ class Outcome:
     error: str | None
     #: How often each job has started.
     starts: Counter
+    #: What was said of jobs before the result, or beside it.
+    told: list[JobStatus]
+    #: Each count by status that was given at the end, by where.
+    counts: dict[str, dict[str, int]]
 
 
 class Site:
@@ -56,9 +65,18 @@ class Site:
         policy = {"poll_interval": 0.2, "retry_max": 1, "retry_on": [RETRIED], "continue_on": [SLICED]}
         policy |= {"cleanup": "on_success"} if run.cleanup else {}
         policy |= {"pack": {"cpus": 3, "walltime": "10m"}} if self._pipeline.packed else {}
-        result, error = (self._as_task if self._pipeline.reuses else self._by_hook)(run.owner, jobs, policy)
-        self._last = {job.name: job for job in result.job_statuses} if result else {}
-        return Outcome(self._last, error, Counter(self._trace.read_text().split()))
+        hook = (LocalHook if self._scheduler == "local" else SlurmHook)(self._conn_id, self.folder / "ledgers")
+        self._told, self._counts, self._last = [], {}, {}
+        with mock.patch.object(sizes, "MOST_LISTED", 1 if self._pipeline.paged else sizes.MOST_LISTED):
+            result, error = (self._as_task if self._pipeline.reuses else self._by_hook)(hook, run.owner, jobs, policy)
+        if result and self._pipeline.paged:
+            self._last = {job.name: job for job in hook.iter_results(result.results_location)}
+            self._told += result.failures
+            self._counts["the result"] = result.counts
+        elif result:
+            self._last = {job.name: job for job in result.job_statuses}
+        hook._close()
+        return Outcome(self._last, error, Counter(self._trace.read_text().split()), self._told, self._counts)
 
     def _is_stale(self, name, file):
         return not (path := self.sources / name).exists() or (file.content and path.read_bytes() != file.content)
@@ -93,17 +111,26 @@ class Site:
             "working_dir": str(self.shared) if job.shares else None,
         }
 
-    def _by_hook(self, owner, jobs, policy):
-        hook_class = LocalHook if self._scheduler == "local" else SlurmHook
-        hook = hook_class(self._conn_id, state_dir=self.folder / "ledgers")
+    def _by_hook(self, hook, owner, jobs, policy):
         try:
-            return hook.run_stage(owner, jobs, policy, timeout=200), None
+            if self._pipeline.way == "run_stage":
+                return hook.run_stage(owner, jobs, policy, timeout=200), None
+            stage_id, deadline = hook.submit_stage(owner, jobs, policy), time.monotonic() + 200
+            if self._pipeline.way == "as_completed":
+                self._told += hook.as_completed(stage_id, timeout=200)
+                self._counts["as_completed"] = Counter(job.status for job in self._told)
+            while time.monotonic() < deadline:
+                status = hook.check_stage_status(stage_id)
+                self._told += [job for job in status.job_statuses or () if job.status not in (*_LIVE, "unknown")]
+                if status.status not in _LIVE:
+                    break
+                time.sleep(0.2)
+            self._counts["check_stage_status"] = status.counts
+            return hook.get_stage_results(stage_id), None
         except Exception as error:
             return None, f"{type(error).__name__}: {error}"
-        finally:
-            hook._close()
 
-    def _as_task(self, owner, jobs, policy):
+    def _as_task(self, hook, owner, jobs, policy):
         _make_database()
         errors = []
 
@@ -112,8 +139,10 @@ class Site:
             errors.append(f"{type(error).__name__}: {error}")
 
         arguments = {"conn_id": self._conn_id, "jobs": jobs, "policy": policy, "on_failure_callback": note}
-        dag_run = dag_of(self._scheduler, owner, **arguments).test()
-        value = dag_run.get_task_instance("stage").xcom_pull("stage")
+        dag = dag_of(self._scheduler, owner, deferrable=self._pipeline.way == "deferred task", **arguments)
+        task = dag.test().get_task_instance("stage")
+        if value := task.xcom_pull("stage"):
+            self._counts["XCom's stage_status"] = task.xcom_pull("stage", key="stage_status")["counts"]
         error = next((each for each in errors if "Some jobs failed" not in each), None)
         return value and StageExecutionResult.model_validate(value), error
 

@@ -17,6 +17,7 @@ def play(pipeline, folder, scheduler, python):
         may_be_reused = pipeline.reuses and number > 1
         faults = [
             *comparison.of_jobs(run, expected, outcome, may_be_reused=may_be_reused, is_contested=is_contested),
+            *comparison.of_answers(outcome),
             *comparison.of_users_files(pipeline, run, site),
             *target.faults(run, expected, outcome),
         ]
