@@ -12,6 +12,7 @@ from tests.contract.campaigns import TELL, by_name
 from tests.contract.suite import finish
 from tests.packing.conftest import connection
 from tests.rigs.waiting import wait_for
+from tests.scale.stages import ledger_of
 
 
 def packed(cpus=4, **policy):
@@ -30,6 +31,19 @@ def test_chains_run_in_one_allocation_and_a_failure_stops_its_own(hook, trace, t
     assert list(by_name(result).values()) == [*["completed"] * 6, "missing_output", "upstream_failed"]
     assert (result.job_statuses[5].stdout, trace.runs()) == ("5\n", [])
     assert len({each.native_id for each in result.job_statuses[:7]}) == 1
+
+
+def test_a_chain_is_queued_at_once_and_goes_on_in_order_after_a_retry(hook, tmp_path):
+    log, mark = tmp_path / "log", tmp_path / "mark"
+    jobs = [Job(name=f"j{n}", command=f"echo {n} >> {log}", after=[f"j{n - 1}"] if n else []) for n in range(60)]
+    jobs[30] = Job(name="j30", command=f"[ -e {mark} ] || ! touch {mark} && echo 30 >> {log}", after=["j3", "j29"])
+
+    stage_id = hook.submit_stage("s", jobs[::-1], packed(retry_max=1, retry_on=["exit_code"]))
+    assert [len(each.slots) for each in ledger_of(hook, stage_id).submissions if each.queue] == [1, 59]
+
+    result = finish(hook, stage_id)
+    assert (result.success, log.read_text().split()) == (True, list(map(str, range(60))))
+    assert {job.name: job.attempts for job in result.job_statuses if job.attempts != 1} == {"j30": 2}
 
 
 @pytest.mark.parametrize("signal", ["TERM", "KILL"])

@@ -6,6 +6,7 @@ A job's attempt belongs to its parents' latest ones. So it is withdrawn, or void
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 
 from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, mark_cancelling
 from airflow_hpc_provider._core.model.ledger import Ledger, Submission
@@ -49,6 +50,9 @@ class Lookahead:
         self._kinds = kinds
         self._places: dict[int, tuple[Submission, int]] = {}
         self._parents: dict[int, frozenset[int]] = {}
+        #: Packed jobs that cannot go yet, unless in one queue with their parents.
+        self._further: dict[int, frozenset[int]] = {}
+        self._children = ledger.graph.children
         turns, free = {}, Slots(progress.waiting)
         for turn, (submission, own) in enumerate(_latest(ledger)):
             turns.update(dict.fromkeys(own, turn))
@@ -63,15 +67,18 @@ class Lookahead:
             untried = slot not in turns or any(turns.get(each, math.inf) < turns[slot] for each in parents)
             if parents and untried and self._places.keys() >= parents:
                 self._parents[slot] = parents
+            elif parents and ANY in kinds:
+                self._further[slot] = parents
 
     @property
     def slots(self) -> Slots:
-        return Slots(self._parents)
+        return Slots([*self._parents, *self._further] if self._parents else ())
 
     def split(self, alike: Sequence[int]) -> Iterator[tuple[list[int], After]]:
         """Jobs that could share a submission, in groups that can wait together. The rest is left out."""
         if ANY in self._kinds:
-            yield list(alike), self._elements({parent for slot in alike for parent in self._parents[slot]})
+            if together := self._with_descendants(alike):
+                yield list(together), self._elements(self._places.keys() & chain.from_iterable(together.values()))
             return
         by_tokens = defaultdict(list)
         for slot in sorted(alike):
@@ -86,6 +93,22 @@ class Lookahead:
         for parents, slots in by_parents.items() if len(by_parents) <= _MOST_SUBMISSIONS_OF_A_KIND else ():
             if after := self._naming(parents):
                 yield slots, after
+
+    def _with_descendants(self, alike: Sequence[int]) -> dict[int, frozenset[int]]:
+        """With their parents. So a chain of like jobs is one queue, however long."""
+        together = {slot: self._parents[slot] for slot in alike if slot in self._parents}
+        further = self._further.keys() & alike
+        lacking = {slot: {each for each in self._further[slot] if each not in self._places} for slot in further}
+        fresh = list(together)
+        for parent in fresh:
+            for child in self._children.get(parent, ()):
+                if child in lacking:
+                    lacking[child].discard(parent)
+                    if not lacking[child]:
+                        del lacking[child]
+                        together[child] = self._further[child]
+                        fresh.append(child)
+        return together
 
     def _are_aligned(self, slots: Sequence[int]) -> bool:
         places = ((at, *self._places[each]) for at, slot in enumerate(slots, 1) for each in self._parents[slot])

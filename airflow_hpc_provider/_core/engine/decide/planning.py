@@ -102,6 +102,8 @@ def queue_plan(ledger: Ledger, submission: Submission, jobs: Mapping[int, Frozen
         for slot, element in sub.elements().items()
         if element in submission.after[sub.token]
     }
+    if awaited:
+        awaited |= dict.fromkeys(submission.slots, submission.token)
     return QueuePlan(
         revision=revision_of(ledger, submission),
         at=submission.submitted_at,
