@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 
 from benchmarks import packages, rows
-from benchmarks.campaigns import adding, campaigns
+from benchmarks.campaigns import adding, campaigns, chain
 from benchmarks.mapped import mapped
 from benchmarks.overheads import instant, overheads
 from benchmarks.packing import million, packing
@@ -21,7 +21,7 @@ _ROWS = {
     row.__name__: row
     for row in (
         *(rows.submit, rows.complete, rows.notice, rows.watch, rows.growth),
-        *(campaigns, adding, packing, million, overheads, instant, mapped),
+        *(campaigns, adding, chain, packing, million, overheads, instant, mapped),
     )
 }
 

@@ -1,5 +1,6 @@
 """Stages that grow, and chains, beside the ideal schedule for the same jobs."""
 
+import functools
 import heapq
 import inspect
 import json
@@ -85,6 +86,25 @@ def adding():
             for title, digits, few, many in zip(
                 ("Seconds", "Bytes stored"), (3, 0), figures[500], figures[5000], strict=True
             )
+        ),
+    )
+
+
+def chain():
+    figures = []
+    with SlurmRig(wrapped=False) as cluster, tempfile.TemporaryDirectory() as state:
+        os.environ["AIRFLOW_CONN_BENCHMARK"] = json.dumps(cluster.connection())
+        hook = SlurmHook("benchmark", state)
+        for count in (1000, 10_000):
+            jobs = [Job(name=f"j{n}", command="true", after=[f"j{n - 1}"] if n else []) for n in range(count)]
+            used = time.process_time()
+            seconds = _timed(functools.partial(hook.run_stage, "chain", jobs, {"pack": {"cpus": 2}}))
+            figures.append((1000 * seconds / count, 1000 * (time.process_time() - used) / count))
+    return table(
+        ["For each job", "Of 1,000", "Of 10,000", "Ratio, at most 1.5"],
+        *(
+            [title, f"{few:.2f}", f"{many:.2f}", judged(many / few, most=1.5)]
+            for title, few, many in zip(("Milliseconds", "The hook's CPU in ms"), *figures, strict=True)
         ),
     )
 

@@ -79,9 +79,10 @@ class Tracker:
         if ledger.current.stalled_since and (stamp := self.watcher.scheduler.credentials_stamp()) != self._credentials:
             # The worker that could not log in need not wait any longer.
             self._credentials, ledger.current.not_before = stamp, 0
-        if self._outage_since is not None:
+        # A poll may be answered while what the worker has to do still fails.
+        if self._outage_since is not None and not ledger.current.stalled_since:
             self.log.info("%s answers again.", self.watcher.scheduler.title)
-            self._outage_since = None
+        self._outage_since = None
         self.draw_conclusions()
         await secret_files.remove_spent(self.watcher.scheduler, ledger)
         await self.observer.seen(ledger, observations, self.watcher)
