@@ -76,10 +76,10 @@ def test_stored_stage_resumes_to_its_end(stored, slurm, start):
     assert "--mem=100M" in str(slurm.faults.calls("sbatch"))
 
 
-def test_stored_stage_takes_more_jobs_as_format_2_or_later(stored, tmp_path):
+def test_stored_stage_takes_more_jobs_in_the_current_format(stored, tmp_path):
     ledger, store = stored.store["hpc.ledger"], TaskStore(stored.store)
     (folder := tmp_path / "state" / ledger["stage_id"]).mkdir(parents=True)
-    for key in ("ledger", f"manifest-{ledger['revision']}"):
+    for key in (name.removeprefix("hpc.") for name in stored.store):
         (folder / f"{key}.json").write_text(store.read(key))
     hook = SlurmHook("stored", folder.parent)
     hook.add_jobs(
