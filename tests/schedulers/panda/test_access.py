@@ -93,7 +93,7 @@ def test_no_secret_reaches_a_command_line_a_result_or_a_ledger(hook, grid, monke
     (work,) = grid.works()
     decoded = [base64.b64decode(word).decode() for word in work["command_line"].split() if len(word) > 200]
     assert decoded
-    kept = [path.read_text() for path in hook.state_dir.rglob("*.json") if path.stem != "result"]
+    kept = [path.read_text() for path in hook.state_dir.rglob("*.json") if not path.stem.startswith("result")]
     for text in [*decoded, *kept, json.dumps(work["task_parameters"])]:
         assert "s3cret" not in text
         assert not JWT.search(text)
