@@ -38,10 +38,7 @@ def in_a_process(hook, method, job):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_signal_cancels_the_stage(hook, tmp_path, number):
     trace = Trace(tmp_path / "trace")
-    # A shell starts its background jobs, and perhaps so the tests, with SIGINT ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with in_a_process(hook, "run_stage", Job(command=trace.linger)) as process:
-        signal.signal(signal.SIGINT, before)
         wait_for(trace.runs)
         process.send_signal(number)
     (folder,) = hook.state_dir.iterdir()
