@@ -191,7 +191,7 @@ def test_a_stage_is_shown_while_deferred_and_afterwards(airflow, accounted_slurm
     expect(tab.locator("#tip")).to_contain_text(MARKUP)
     wait_for(lambda: "the partition is down" in airflow.log(run, "sweep"))
     assert re.search(
-        r"::group::Job '<img.*exited with an error.*\nstderr \| <script>.*\n::endgroup::", airflow.log(run, "sweep")
+        r"::group::Job '<img.*exited with code 3.*\nstderr \| <script>.*\n::endgroup::", airflow.log(run, "sweep")
     )
     link = airflow.api("GET", f"{run.path}/taskInstances/sweep/links")["extra_links"]["Job page"]
     assert re.fullmatch(rf"{airflow.url}/portal/\d+", link)
