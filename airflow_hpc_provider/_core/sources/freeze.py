@@ -216,13 +216,15 @@ class _Freezer:
             *((link.source, link.path, link.job) for link in payload.links),
             *(self._cluster.inputs[each.remote].stamp for each in spec.inputs if each.remote),
         )
-        image = spec.resources.image or self._cluster.default_image
-        newer = [
-            *([("image", image, self._cluster.images.get(image_path(spec) or ""))] if image else []),
-            *(("folder", path) for bundle in payload.inputs for path in self._empty_folders(bundle)),
-            *(("existing", output.path) for output in spec.outputs if output.allow_existing),
-        ]
-        after = tuple(sorted({*spec.after, *(link.job for link in payload.links if link.job)}))
+        newer: list[tuple[object, ...]] = []
+        if image := spec.resources.image or self._cluster.default_image:
+            newer.append(("image", image, self._cluster.images.get(image_path(spec) or "")))
+        if payload.inputs or spec.outputs:
+            newer += (("folder", path) for bundle in payload.inputs for path in self._empty_folders(bundle))
+            newer += (("existing", output.path) for output in spec.outputs if output.allow_existing)
+        after: tuple[str, ...] = ()
+        if spec.after or payload.links:
+            after = tuple(sorted({*spec.after, *(link.job for link in payload.links if link.job)}))
         request = self._requests[id(spec.resources)]
         script_name = script_name if payload.kind == "script" or b"\n#" in b"\n" + payload.text else None
         job = FrozenJob(
