@@ -94,7 +94,7 @@ class StageLogs:
         return self._by_digest
 
     async def add_jobs(self, jobs: Sequence[FrozenJob]) -> None:
-        await self._job_log.append(jobs)
+        await self._job_log.append(jobs, keep=False)
         self.jobs.update((job.slot, job) for job in jobs)
         if "named" in vars(self):
             self.named.update((job.name, job) for job in jobs)
@@ -102,12 +102,12 @@ class StageLogs:
             self.params.update((job.name, json.loads(job.params or "{}")) for job in jobs)
 
     async def add_results(self, results: Sequence[Result]) -> None:
-        await self.results.append(results, keep=self.ledger.search.proposing)
+        await self.results.append(results, keep=self.ledger.is_listed or self.ledger.search.proposing)
         for each in results:
             self.heads.verdicts.setdefault(each.status.reason or COMPLETED, Slots()).add(each.slot)
 
     async def add_reusable(self, reusable: Iterable[Reusable]) -> None:
-        await self._reusable.append(list(reusable))
+        await self._reusable.append(list(reusable), keep=self.ledger.is_listed)
         self._by_digest = None
 
     def forget_results(self) -> LogHead:

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Generic, TypeVar
 
 from airflow_hpc_provider._core.engine.state.store import Store
-from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider._core.model.ledger import Ledger, LogHead
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
@@ -102,8 +101,8 @@ class PagedLog(Generic[_Entry]):
         self._cursor = number, before
         return self.parsed(lines[count - before :])
 
-    async def append(self, entries: Sequence[_Entry], *, keep: bool = False) -> None:
-        """If it fails, the log is as it was. A long one is not held in memory, but for ``keep``."""
+    async def append(self, entries: Sequence[_Entry], *, keep: bool) -> None:
+        """If it fails, the log is as it was. Without ``keep``, it is no longer held in memory."""
         head = self.head
         if not entries:
             return
@@ -114,7 +113,7 @@ class PagedLog(Generic[_Entry]):
             await self._pages.write(self._key(number), lines, in_folder=head.in_folder)
             number += 1
         head.entries, head.pages, head.last = head.entries + len(entries), number, len(lines)
-        if self._whole is not None and (keep or head.entries <= sizes.MOST_LISTED):
+        if self._whole is not None and keep:
             self._whole += entries
         else:
             self._whole = None
