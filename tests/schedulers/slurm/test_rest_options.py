@@ -23,7 +23,7 @@ RUNNING = [
     "--mincpus=4",
     "-N 1-2 --ntasks-per-node=2",
     "-N 2",
-    "--ntasks-per-node=2 --time=20 --time-min=10 --open-mode=append --signal=B:USR1@30",
+    "--ntasks-per-node=2 --time=20 --open-mode=append --signal=B:USR1@30",
     "--nodes=1-2 -n 1 --mem=2048K -s -L tool:2",
     "-c 3 --hint=nomultithread -x node1 -C fast",
     "-w node[1-2] --gres=gpu:1 --export=ALL,MINE=false",
@@ -36,7 +36,8 @@ RUNNING = [
     "-p down\n#SBATCH -p batch # the last one counts\n#SBATCH --ignore-pbs\n#PBS -l nodes=9",
 ]
 WAITING = [
-    "-H -d singleton --kill-on-invalid-dep=yes -t 5",
+    # A running job would have either limit, as the backfill or the main scheduler had started it.
+    "-H -d singleton --kill-on-invalid-dep=yes -t 5 --time-min=2",
     "-b 2036-01-01T10:00 --deadline=2036-02-01 --reservation=later -t 5",
     "-p down -a 1-9:2%2 -t UNLIMITED -p endless --comment='for me' --kill-on-invalid-dep=no",
 ]
