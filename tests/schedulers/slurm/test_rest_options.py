@@ -21,7 +21,8 @@ RUNNING = [
     "-n 5 --mem-per-cpu=100M --time=0:30 --no-requeue --nice=7",
     "-n 4 --ntasks-per-node=2 --tmp=0 --requeue --nice -k",
     "--mincpus=4",
-    "-N 1-2 --ntasks-per-node=2",
+    # With both nodes to choose from, it would get as many as are free.
+    "-N 1-2 --ntasks-per-node=2 -x node1",
     "-N 2",
     "--ntasks-per-node=2 --time=20 --open-mode=append --signal=B:USR1@30",
     "--nodes=1-2 -n 1 --mem=2048K -s -L tool:2",
