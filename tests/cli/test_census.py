@@ -9,7 +9,7 @@ from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli.conformance import conformance
 from airflow_hpc_provider._core.engine.state.store import FolderStore, load_ledger
 from airflow_hpc_provider._core.engine.watch import inspection
-from airflow_hpc_provider._core.model.ledger import Submission
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.hooks.local import LocalHook
 from airflow_hpc_provider.hooks.slurm import SlurmHook

@@ -10,10 +10,10 @@ from airflow_hpc_provider._airflow.display.output import OutputReader
 from airflow_hpc_provider._airflow.display.stage_view import StageView
 from airflow_hpc_provider._airflow.secrets.template_secrets import sources
 from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
-from airflow_hpc_provider._core.model.ledger import Submission
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest
 from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.clusterx import ClusterxHook
 from airflow_hpc_provider.hooks.local import LocalHook

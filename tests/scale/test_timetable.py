@@ -6,8 +6,9 @@ import pytest
 
 from airflow_hpc_provider._core.engine.decide.poll_schedule import appointment, next_poll
 from airflow_hpc_provider._core.engine.decide.progress import withdraw
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.site import Site
+from airflow_hpc_provider._core.model.submission import Submission
 
 NOW = 1e9
 

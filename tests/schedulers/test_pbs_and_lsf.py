@@ -9,8 +9,8 @@ from airflow_hpc_provider import Job, Policy
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli import check
 from airflow_hpc_provider._core.engine.state.store import FolderStore, load_ledger
-from airflow_hpc_provider._core.model.ledger import Submission
 from airflow_hpc_provider._core.model.manifest import Request
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.batch.terms import Launch, Ticket
 from airflow_hpc_provider.hooks.lsf import LsfHook
 from airflow_hpc_provider.hooks.pbs import PbsHook

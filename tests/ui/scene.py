@@ -11,10 +11,11 @@ from airflow.sdk.execution_time.comms import DeleteXCom, SetXCom, XComResult
 from airflow_hpc_provider._airflow.display.observer import TaskObserver
 from airflow_hpc_provider._core.engine.decide.progress import note_look
 from airflow_hpc_provider._core.engine.views import report
-from airflow_hpc_provider._core.model.ledger import Ledger, Rules, Submission, Try
+from airflow_hpc_provider._core.model.ledger import Ledger, Rules, Try
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.observations import JobFiles, LogPiece
 from airflow_hpc_provider._core.model.site import Site
+from airflow_hpc_provider._core.model.submission import Submission
 
 TASK = {"dag_id": "dag", "run_id": "run", "task_id": "task", "map_index": -1}
 

@@ -16,7 +16,7 @@ from airflow_hpc_provider._airflow.compat.database import TaskRow
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker
 from airflow_hpc_provider._core.engine.watch.watcher import Watcher
-from airflow_hpc_provider._core.model.ledger import Submission
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.transports.shell import join
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from airflow_hpc_provider._airflow.display.stage_view import StageView
 from airflow_hpc_provider._core.engine.backends import collecting
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import status_of
 from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.exceptions import HpcError
 

@@ -11,9 +11,10 @@ from airflow_hpc_provider._airflow.display.stage_view import Change, Output, Sta
 from airflow_hpc_provider._airflow.display.wording import lines_of, log_output
 from airflow_hpc_provider._core.engine.watch.tracker import Log
 from airflow_hpc_provider._core.engine.watch.watcher import Watcher
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest
 from airflow_hpc_provider._core.model.secrets import Mask
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.staging.text import as_log
 

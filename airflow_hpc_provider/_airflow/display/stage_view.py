@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from airflow_hpc_provider._core.engine.decide import autoscale
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.observations import LIVE_STATES, Observation
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED
 from airflow_hpc_provider._core.model.slots import format_ranges, parse_ranges
 from airflow_hpc_provider._core.model.specs import OutputSpec
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 
 # A scheduler revises its estimates all the time. One is news if it moves by this much, and a quarter of the wait.

@@ -3,15 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
 
 from airflow_hpc_provider._core.engine.backends import collecting, preassigned, secret_files
 from airflow_hpc_provider._core.engine.backends.allocations import for_scheduler
-from airflow_hpc_provider._core.engine.decide import autoscale
+from airflow_hpc_provider._core.engine.decide.actions import Action, next_actions
+from airflow_hpc_provider._core.engine.decide.planning import postpone
 from airflow_hpc_provider._core.engine.decide.progress import (
-    awaited,
-    awaits_proposal,
     mark_cancelling,
     progress_of,
     stranded,
@@ -22,7 +21,7 @@ from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.state.store import RESULT, Store, save_ledger
 from airflow_hpc_provider._core.engine.steps import adding, settling
 from airflow_hpc_provider._core.engine.steps.opening import open_try
-from airflow_hpc_provider._core.engine.steps.sending import Sender, postpone
+from airflow_hpc_provider._core.engine.steps.sending import Sender
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
 from airflow_hpc_provider._core.engine.views import export, report, stage_result
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker
@@ -52,7 +51,7 @@ class Stage:
         self._store = store
         self._storage = storage
         self._logs: StageLogs | None = None
-        #: What the trigger has read, from ``reading_ahead``.
+        #: What the trigger has read, from ``prefetch``.
         self.read_ahead: str | None = None
 
     @property
@@ -186,35 +185,48 @@ class Stage:
                 if not opened:
                     return False
                 self._logs = opened
-            ledger = self.ledger
             self.tracker.require_cancel_in_time()
-            if held := stranded(ledger):
-                self.tracker.log.info("%s Jobs will be sent as others end instead.", ledger.throttle_refusal)
-                mark_cancelling(ledger, held, time.time())
+            steps: list[tuple[set[Action], Callable[[], Awaitable[None]]]] = [
+                ({Action.RECALL}, self._recall),
+                ({Action.RELEASE}, lambda: preassigned.release_ended(self._scheduler, self._workspace(), self.ledger)),
+                ({Action.SETTLE}, self.settle),
+                *([({Action.PROPOSE}, lambda: self._consult(declare()))] if declare else []),
+                ({Action.CONFIRM, Action.ALLOCATE, Action.SEND, Action.SEND_AHEAD}, self._send),
+            ]
+            actions = self._next_actions()
             while True:
-                await preassigned.release_ended(self._scheduler, self._workspace(), ledger)
-                self.tracker.draw_conclusions()
-                if ledger.gives_early:
-                    await self.settle()
-                if declare and awaits_proposal(ledger, progress_of(ledger)):
-                    await self._consult(declare())
-                progress = progress_of(ledger)
-                if progress.due and ledger.after and not self._scheduler.staging.shares_files:
-                    # A parent's files may not have come back, which only reading them shows.
-                    await self.settle()
-                if progress.due or ledger.unconfirmed():
-                    await self.logs.load_jobs()
-                if progress.due or progress.waiting or ledger.unconfirmed() or autoscale.allocations_due(ledger):
-                    await Sender(self.tracker, self._workspace(), self.jobs).send_due()
-                    progress = progress_of(ledger)
-                await secret_files.remove_spent(self._scheduler, ledger)
-                unanswered = awaits_proposal(ledger, progress)
-                if not awaited(ledger, progress) and not (declare and unanswered):
-                    return progress.over and not unanswered
-                if unanswered and progress.ended.get("rejected", Slots()) - ledger.settled:
+                for causes, step in steps:
+                    if causes & actions:
+                        await step()
+                        actions = self._next_actions()
+                await secret_files.remove_spent(self._scheduler, self.ledger)
+                if Action.SETTLE not in actions and not (declare and Action.PROPOSE in actions):
+                    return Action.FINISH in actions
+                if (
+                    Action.PROPOSE in actions
+                    and progress_of(self.ledger).ended.get("rejected", Slots()) - self.ledger.settled
+                ):
                     # No poll lies between a refusal and the next proposal, which may be refused too.
                     await asyncio.sleep(self._scheduler.site.min_poll_interval)
         return False
+
+    def _next_actions(self) -> set[Action]:
+        self.tracker.draw_conclusions()
+        return next_actions(self.ledger, progress_of(self.ledger))
+
+    async def _recall(self) -> None:
+        self.tracker.log.info("%s Jobs will be sent as others end instead.", self.ledger.throttle_refusal)
+        mark_cancelling(self.ledger, stranded(self.ledger), time.time())
+
+    async def _send(self) -> None:
+        ledger = self.ledger
+        is_due = bool(progress_of(ledger).due)
+        if is_due and ledger.after and not self._scheduler.staging.shares_files:
+            # A parent's files may not have come back, which only reading them shows.
+            await self.settle()
+        if is_due or ledger.unconfirmed():
+            await self.logs.load_jobs()
+        await Sender(self.tracker, self._workspace(), self.jobs).send_due()
 
     async def settle(self) -> None:
         """Give the jobs that will not run again their results."""
@@ -251,7 +263,7 @@ class Stage:
             self.tracker.record_outage(error)
             current.stalled_since = current.stalled_since or time.time()
             first = _AFTER_DENIAL if isinstance(error, AccessDenied) else self._scheduler.site.min_poll_interval
-            postpone(self.ledger, first, max(first, _LONGEST_BACKOFF))
+            postpone(self.ledger, first, max(first, _LONGEST_BACKOFF), time.time())
         else:
             current = self.ledger.current
             current.stalled_since = None

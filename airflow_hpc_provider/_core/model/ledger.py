@@ -9,7 +9,7 @@ A field at its default is not stored, so changing a default changes the format. 
 import functools
 import secrets
 import uuid
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
@@ -17,13 +17,14 @@ from pydantic import BaseModel, Field, ValidationError
 from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider._core.model.faults import UnknownFormat, require_format
 from airflow_hpc_provider._core.model.graph import Graph
+from airflow_hpc_provider._core.model.log_heads import LogHeads
 from airflow_hpc_provider._core.model.manifest import Request
 from airflow_hpc_provider._core.model.older_ledgers import upgraded
-from airflow_hpc_provider._core.model.outcomes import RECALLED, RETRIED_BY_DEFAULT
+from airflow_hpc_provider._core.model.outcomes import RETRIED_BY_DEFAULT
 from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.model.submission import Allocation, Noted, Submission
 
 FORMAT = 4
-_MOST_NOTES = 200
 
 
 def new_revision() -> str:
@@ -53,139 +54,6 @@ class Rules(BaseModel):
     def codes(self) -> set[int]:
         """The exit codes that decide something."""
         return {each for each in (*self.retry_on, *self.continue_on) if isinstance(each, int)}
-
-
-class _Noted(BaseModel):
-    #: The adapter's own notes.
-    handle: dict[str, Any] = Field(default_factory=dict)
-
-    def note(self, handle: dict[str, Any]) -> None:
-        self.handle = handle
-
-
-class Queue(BaseModel):
-    """Makes a submission one of packed jobs, which the scheduler never sees: allocations take them."""
-
-    #: How many of them one allocation runs at once.
-    width: int
-    #: Jobs that an allocation's end has cut off, and that run again without spending a retry.
-    free_retries: Slots = Field(default_factory=Slots)
-
-
-class Allocation(BaseModel):
-    """Makes a submission an allocation. It has one slot, which is in no manifest."""
-
-    #: The revision that has its runner.
-    tools: str
-    #: The jobs that it has claimed or was given, by their queue's token.
-    held: dict[str, Slots] = Field(default_factory=dict)
-    #: How far each runner's events have been read, and the runners that have said goodbye.
-    read: dict[str, int] = Field(default_factory=dict)
-    gone: list[str] = Field(default_factory=list)
-    note: str | None = None
-    #: A job has finished in it.
-    finished_a_job: bool = False
-    #: It was ended early through no fault of its jobs.
-    interrupted: bool = False
-    #: It has ended, and none of its jobs is live any more.
-    released: bool = False
-
-
-class Submission(_Noted):
-    """One attempt at each of some jobs, sent to the scheduler as a unit."""
-
-    token: str = Field(default_factory=lambda: secrets.token_hex(8))
-    slots: Slots
-    attempt: int
-    try_number: int
-    submitted_at: float
-    #: None until the scheduler is known to have it.
-    native_id: str | None = None
-    #: How many of its jobs may run at once; 0 is held, None is no limit.
-    throttle: int | None = None
-    #: How often it has been sent.
-    sends: int = 1
-    #: Where its jobs' definitions are, if they came later than the stage's own.
-    revision: str | None = None
-    #: By token, the elements that its jobs wait for. With none, each waits for the element of its own number.
-    after: dict[str, Slots] = Field(default_factory=dict)
-    slice: int = 1
-    #: The seconds after which its jobs are warned of their walltime.
-    warn_after: int | None = None
-    queue: Queue | None = None
-    allocation: Allocation | None = None
-
-    running: Slots = Field(default_factory=Slots)
-    #: Jobs by outcome. An ending is final.
-    ended: dict[str, Slots] = Field(default_factory=dict)
-    #: Jobs by exit code, for the codes that the rules name.
-    codes: dict[int, Slots] = Field(default_factory=dict)
-    #: What the scheduler said of an outcome, where nothing else will remember it.
-    notes: dict[str, str] = Field(default_factory=dict)
-    #: The jobs of which it said something else than of the first with their outcome.
-    own_notes: dict[str, Slots] = Field(default_factory=dict)
-    #: Jobs that seem to have ended but lack evidence, by the time at which that was first seen.
-    awaiting_evidence: dict[int, Slots] = Field(default_factory=dict)
-    cancelling: Slots = Field(default_factory=Slots)
-    #: Jobs whose outputs have reached their ``download_to``.
-    downloaded: Slots = Field(default_factory=Slots)
-
-    @property
-    def label(self) -> str:
-        """The token as it stands in a job's name."""
-        return f"hpc-{self.token}"
-
-    @property
-    def is_queue(self) -> bool:
-        return self.queue is not None
-
-    @property
-    def free_retries(self) -> Slots:
-        return self.queue.free_retries if self.queue else Slots()
-
-    @property
-    def live(self) -> Slots:
-        return functools.reduce(Slots.__sub__, self.ended.values(), self.slots) if self.ended else Slots(self.slots)
-
-    @property
-    def tried(self) -> Slots:
-        """The jobs for which it counts as an attempt."""
-        return self.slots - self.ended[RECALLED] if RECALLED in self.ended else self.slots
-
-    @property
-    def is_live(self) -> bool:
-        return sum(map(len, self.ended.values())) < len(self.slots)
-
-    def elements(self) -> dict[int, int]:
-        """Each slot's position in the submission, from 1."""
-        return {slot: element for element, slot in enumerate(sorted(self.slots), 1)}
-
-    def outcomes(self) -> dict[int, str]:
-        return {slot: outcome for outcome, slots in self.ended.items() for slot in slots}
-
-    def outcome_of(self, slot: int) -> str | None:
-        return next((outcome for outcome, slots in self.ended.items() if slot in slots), None)
-
-    def ended_by(self, causes: Iterable[str | int]) -> Slots:
-        """The jobs that ended for one of these reasons, or with one of these exit codes."""
-        found = (self.codes.get(each) if isinstance(each, int) else self.ended.get(each) for each in causes)
-        return Slots.joined(filter(None, found))
-
-    def end(self, slots: Set[int], outcome: str, note: str | None = None) -> None:
-        self.revive(slots)
-        if note and not self.ended.get(outcome):
-            self.notes[outcome] = note
-        elif (note or None) != self.notes.get(outcome):
-            self.own_notes.setdefault(note if note and len(self.own_notes) < _MOST_NOTES else "", Slots()).update(slots)
-        self.ended.setdefault(outcome, Slots()).update(slots)
-        self.running -= slots
-
-    def revive(self, slots: Set[int]) -> None:
-        for earlier in (*self.ended.values(), *self.own_notes.values(), *self.codes.values()):
-            earlier -= slots
-
-    def note_on(self, slot: int, outcome: str) -> str | None:
-        return next((note for note, slots in self.own_notes.items() if slot in slots), self.notes.get(outcome)) or None
 
 
 class Try(BaseModel):
@@ -224,47 +92,6 @@ class Try(BaseModel):
     gave_up: tuple[str, str] | None = None
 
 
-class LogHead(BaseModel):
-    """How much of a paged log counts."""
-
-    id: str = ""
-    entries: int = 0
-    pages: int = 0
-    #: How many of the entries are in the last page.
-    last: int = 0
-    in_folder: bool = False
-
-    @classmethod
-    def new(cls, *, in_folder: bool) -> Self:
-        return cls(id=secrets.token_hex(4), in_folder=in_folder)
-
-
-class OlderLogs(BaseModel):
-    """Where formats 1 to 3 kept a stage's jobs and results."""
-
-    revision: str
-    journals: dict[str, Any] | None = None
-    in_folder: bool = False
-
-
-class LogHeads(BaseModel):
-    """The stage's logs, so that one write of the ledger commits what has been added to them."""
-
-    jobs: LogHead = Field(default_factory=LogHead)
-    results: LogHead = Field(default_factory=LogHead)
-    #: What completed before a clear, and may be proposed again.
-    reusable: LogHead = Field(default_factory=LogHead)
-    #: The jobs that have a result, by outcome; and those of them whose result is another run's.
-    verdicts: dict[str, Slots] = Field(default_factory=dict)
-    reused: Slots = Field(default_factory=Slots)
-    #: Until a worker has converted them.
-    older: OlderLogs | None = None
-
-    @classmethod
-    def new(cls, *, in_folder: bool) -> Self:
-        return cls(**{name: LogHead.new(in_folder=in_folder) for name in ("jobs", "results", "reusable")})
-
-
 class Search(BaseModel):
     """How far ``propose`` has come."""
 
@@ -276,7 +103,7 @@ class Search(BaseModel):
     dropped: Slots = Field(default_factory=Slots)
 
 
-class Ledger(_Noted):
+class Ledger(Noted):
     stage_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     stage_name: str
     scheduler: str

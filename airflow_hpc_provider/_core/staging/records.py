@@ -1,7 +1,8 @@
 """The exit records that the wrapper writes.
 
 A record is a line of ``key=value`` words after its version, two lines from bash's ``times``, and then fields
-ended by NUL: the working folder, some rows of three, and ``end``. A row is one of::
+ended by NUL: the working folder, or ``-`` if that was empty and has been removed; some rows of three; and ``end``.
+A row is one of::
 
     NUMBER   f SIZE MODE MTIME ...   PATH      a file of that output; ``d`` for a folder. Once it was only the size
     old      NUMBER                            a file matches that output, but lay there before the job
@@ -23,6 +24,7 @@ from airflow_hpc_provider._core.staging.files import Read, nanoseconds
 # Enough for the first line, which decides the verdict; and for a listing of some 30,000 outputs.
 HEAD = 256
 WHOLE = 4 * 1024**2
+REMOVED = "-"
 
 _FIRST_LINE = re.compile(
     rb"1 code=(\d+) term=([01]) timeout=([012]) missing=([01]) restarts=(\d+) parts=(\d+) run=(\d+) "

@@ -2,14 +2,14 @@
 
 from unittest import mock
 
-from airflow_hpc_provider._core.engine.backends import polling
+from airflow_hpc_provider._core.engine.backends import base, polling
 from airflow_hpc_provider._core.engine.decide import progress, runner_events
-from airflow_hpc_provider._core.engine.steps import sending, try_setup
+from airflow_hpc_provider._core.engine.steps import try_setup
 from airflow_hpc_provider._core.model.slots import Slots
 
 #: The function that is each, and what takes its place.
 GUARDS = {
-    "a token is stored before it is sent": (sending, "_store_tokens", lambda *_: None),
+    "a token is stored before it is sent": (base, "store_tokens", lambda *_: None),
     "a lost reply is looked up": (polling, "find", mock.AsyncMock(return_value=None)),
     "old jobs end before new ones start": (try_setup, "_obsolete", lambda *_: Slots()),
     "late evidence is waited for": (progress, "_may_get_evidence", lambda *_: False),

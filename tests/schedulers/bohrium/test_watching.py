@@ -4,9 +4,9 @@ import dataclasses
 import pytest
 
 from airflow_hpc_provider import Job, Policy
-from airflow_hpc_provider._core.model.ledger import Submission
 from airflow_hpc_provider._core.model.observations import LogRequest
 from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.bohrium import states
 from airflow_hpc_provider._core.schedulers.bohrium.scheduler import BohriumScheduler
 from airflow_hpc_provider._core.staging import parcel

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from airflow_hpc_provider._core.model.ledger import Submission
 from airflow_hpc_provider._core.model.site import Endpoint
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.batch.terms import Ticket
 from airflow_hpc_provider._core.schedulers.slurm.dialect import SlurmDialect
 from tests.rigs.slurm import SlurmRig

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from airflow_hpc_provider._core.engine.decide import resources
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Payload
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.specs import OutputSpec
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.contents import remote_file

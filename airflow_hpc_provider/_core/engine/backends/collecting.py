@@ -11,13 +11,14 @@ from pathlib import Path, PurePosixPath
 
 from airflow_hpc_provider._core.engine.backends import secret_files
 from airflow_hpc_provider._core.engine.backends.allocations import RETURNED, for_scheduler
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.packing import Question, RunNews
 from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.model.specs import OutputSpec
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.base import Workspace

@@ -22,7 +22,7 @@ from airflow_hpc_provider.exceptions import InvalidStage
 
 
 @contextlib.asynccontextmanager
-async def carrying(
+async def relaying(
     scheduler: Scheduler, workspace: Workspace, ledger: Ledger, jobs: Mapping[int, FrozenJob], batches: list[Batch]
 ) -> AsyncIterator[Sequence[Batch]]:
     """The batches with those files among their inputs, which last as long as the block."""
@@ -35,9 +35,9 @@ async def carrying(
         yield batches
         return
     with tempfile.TemporaryDirectory(prefix="airflow-hpc-") as folder:
-        carrier = Carrier(scheduler, workspace, ledger, jobs, Path(folder))
+        relay = Relay(scheduler, workspace, ledger, jobs, Path(folder))
         for token, batch in needy.items():
-            needy[token] = replace(batch, jobs=[await carrier.load(job) for job in batch.jobs])
+            needy[token] = replace(batch, jobs=[await relay.load(job) for job in batch.jobs])
         revision = new_revision()
         await scheduler.extend(workspace, revision, [job for batch in needy.values() for job in batch.jobs])
         for submission in ledger.submissions:
@@ -46,7 +46,7 @@ async def carrying(
         yield [needy.get(batch.submission.token, batch) for batch in batches]
 
 
-class Carrier:
+class Relay:
     def __init__(
         self, scheduler: Scheduler, workspace: Workspace, ledger: Ledger, jobs: Mapping[int, FrozenJob], folder: Path
     ) -> None:

@@ -7,9 +7,10 @@ from airflow_hpc_provider._core.engine.decide import runner_events
 from airflow_hpc_provider._core.engine.decide.progress import note_look
 from airflow_hpc_provider._core.model.answers import Accepted, Unknown
 from airflow_hpc_provider._core.model.faults import StageGone
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest, Look, Observation
 from airflow_hpc_provider._core.model.packing import PUBLISHED, News
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Cancel, Scheduler
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 

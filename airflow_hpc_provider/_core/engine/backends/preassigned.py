@@ -10,12 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from airflow_hpc_provider._core.engine.backends.collecting import bring_home
-from airflow_hpc_provider._core.engine.backends.file_relay import Carrier
+from airflow_hpc_provider._core.engine.backends.file_relay import Relay
 from airflow_hpc_provider._core.engine.decide import autoscale, runner_events
 from airflow_hpc_provider._core.engine.decide.planning import queue_plan
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, InputFile, digest_of
 from airflow_hpc_provider._core.model.slots import Slots, format_ranges
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.sources.inputs import bundle_of
 from airflow_hpc_provider._core.staging import layout
@@ -48,11 +49,9 @@ async def with_its_jobs(
             own = submission.allocation
             assert own
             definitions, entries = stack.enter_context(Definitions(own.tools)), list[Entry]()
-            carrier = Carrier(
-                scheduler, workspace, ledger, jobs, Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            )
+            relay = Relay(scheduler, workspace, ledger, jobs, Path(stack.enter_context(tempfile.TemporaryDirectory())))
             for queue, held in autoscale.held_by(ledger, own):
-                definitions.add([await carrier.load(jobs[slot]) for slot in held])
+                definitions.add([await relay.load(jobs[slot]) for slot in held])
                 plan = queue_plan(ledger, queue, jobs).model_copy(
                     update={"revision": own.tools, "slots": format_ranges(held)}
                 )

@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable, Sequence
 
 from airflow_hpc_provider._core.model.faults import StageGone
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.secrets import MOST_SECRETS, Mask, key_of
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.base import Workspace

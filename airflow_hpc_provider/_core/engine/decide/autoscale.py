@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from airflow_hpc_provider._core.engine.decide import resources
 from airflow_hpc_provider._core.engine.decide.progress import awaits_proposal, mark_cancelling, progress_of, withdraw
-from airflow_hpc_provider._core.model.ledger import Allocation, Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS
 from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.model.submission import Allocation, Submission
 
 MOST_EMPTY_ALLOCATIONS = 3
 

@@ -9,9 +9,10 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 
 from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, mark_cancelling
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED, UPSTREAM_FAILED
 from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.model.submission import Submission
 
 # Beyond these, jobs are kept back until they can go out together: a scheduler checks every dependency again and again.
 _MOST_SUBMISSIONS_OF_A_KIND = 20

@@ -1,32 +1,27 @@
-"""What to submit next, how to share ``max_concurrent``, and when a worker is needed. Pure."""
+"""What to submit next, and how to share ``max_concurrent``. Pure."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
-from airflow_hpc_provider._core.engine.decide import autoscale, resources
+from airflow_hpc_provider._core.engine.decide import resources
 from airflow_hpc_provider._core.engine.decide.dependencies import After, Lookahead
 from airflow_hpc_provider._core.engine.decide.progress import (
     SlotProgress,
-    awaited,
-    awaits_proposal,
-    cancelling,
-    stranded,
 )
-from airflow_hpc_provider._core.model.ledger import Ledger, Queue, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.packing import QueuePlan
 from airflow_hpc_provider._core.model.references import SubmissionRef, revision_of
 from airflow_hpc_provider._core.model.site import Site
 from airflow_hpc_provider._core.model.sizes import MOST_PACKED
 from airflow_hpc_provider._core.model.slots import Slots, format_ranges
+from airflow_hpc_provider._core.model.submission import Queue, Submission
 from airflow_hpc_provider._core.schedulers.base import Batch
 
 # The ledger is stored before and after each round of submissions.
 _ROUND = 100
-# Under a cap on submitted jobs, a worker is woken at once when this share of the room is free.
-_REFILL = 0.25
 _SHORTAGES = ("out_of_memory", "timeout")
 
 
@@ -157,41 +152,11 @@ def shares(ledger: Ledger) -> list[tuple[Submission, int | None]]:
     return changes
 
 
-def cancel_patience(site: Site) -> float:
-    """How long a deferred task waits for a cancel to be confirmed."""
-    return max(10 * site.grace_period, 60)
-
-
-def cancel_overdue(ledger: Ledger, site: Site, now: float) -> bool:
-    since = ledger.current.cancelled_at
-    return since is not None and now >= since + cancel_patience(site) and bool(cancelling(ledger))
-
-
-def needs_worker(
-    ledger: Ledger, progress: SlotProgress, throttles: bool, site: Site, now: float, *, gather: bool = True
-) -> bool:
+def postpone(ledger: Ledger, first: float, longest: float, now: float) -> None:
+    """Give the worker a pause, which doubles with each in a row."""
     current = ledger.current
-    if cancel_overdue(ledger, site, now):
-        return True
-    if now < current.not_before:
-        return False
-    if current.opening:
-        return bool(ledger.unconfirmed()) or not cancelling(ledger)
-    if progress.over or ledger.unconfirmed() or stranded(ledger):
-        return True
-    if awaited(ledger, progress) or awaits_proposal(ledger, progress):
-        return True
-    if autoscale.allocations_due(ledger) or autoscale.unreleased(ledger):
-        return True
-    ready = sendable(ledger, progress, throttles)
-    # Each waking costs a worker some seconds, so what has become due is gathered for a poll_interval.
-    rested = not gather or bool(progress.continuing) or now >= current.worked_at + ledger.rules.poll_interval
-    if not ready or current.submit_limit is None:
-        return bool(ready) and rested
-    free = current.submit_limit - len(progress.live)
-    if free <= 0:
-        return may_probe(ledger, site, now)
-    return rested or free >= min(ready, current.submit_limit * _REFILL)
+    current.not_before = now + min(first * 2 ** min(current.backoff_count, 20), longest)
+    current.backoff_count += 1
 
 
 def may_probe(ledger: Ledger, site: Site, now: float) -> bool:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from airflow_hpc_provider._core.model.answers import Accepted
 from airflow_hpc_provider._core.model.graph import Graph
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import LIVE_STATES, Observation
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED, UPSTREAM_FAILED, status_of
 from airflow_hpc_provider._core.model.slots import Slots, Tally
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider.models.results import StageStatus
 
 _FOREVER = 2**62
@@ -142,11 +143,6 @@ def awaits_proposal(ledger: Ledger, progress: SlotProgress) -> bool:
 def unsettled(ledger: Ledger, progress: SlotProgress) -> Slots:
     """The jobs that will not run again, and have no result yet."""
     return Slots.joined(progress.ended.values()) - ledger.settled
-
-
-def awaited(ledger: Ledger, progress: SlotProgress) -> Slots:
-    """Those of them whose results cannot wait for the stage's end."""
-    return unsettled(ledger, progress) if ledger.gives_early else Slots()
 
 
 def stage_status(ledger: Ledger) -> StageStatus:

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from airflow_hpc_provider._core.engine.decide import autoscale
 from airflow_hpc_provider._core.engine.decide.progress import accept, mark_cancelling, note_look
-from airflow_hpc_provider._core.model.ledger import Allocation, Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED
 from airflow_hpc_provider._core.model.packing import CUT, PUBLISHED, News, Question, RunNews
 from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.model.submission import Allocation, Submission
 
 _NOTES = {
     "timeout": "ran for longer than its walltime",

@@ -13,7 +13,8 @@ from airflow_hpc_provider._core.engine.state.pages import PagedLog, Pages
 from airflow_hpc_provider._core.engine.state.store import Store
 from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider._core.model.defaults import without_collecting
-from airflow_hpc_provider._core.model.ledger import Ledger, LogHead, LogHeads
+from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.log_heads import LogHead, LogHeads
 from airflow_hpc_provider._core.model.manifest import FrozenJob, dump_job, load_jobs
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.slots import Slots

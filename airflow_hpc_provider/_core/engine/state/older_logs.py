@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from airflow_hpc_provider._core.engine.state.entries import Result, Reusable
 from airflow_hpc_provider._core.engine.state.pages import Pages
 from airflow_hpc_provider._core.engine.state.store import RESULT, Store
-from airflow_hpc_provider._core.model.ledger import OlderLogs
+from airflow_hpc_provider._core.model.log_heads import OlderLogs
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request, load_jobs
 from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider._core.staging import layout

@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Generic, TypeVar
 
 from airflow_hpc_provider._core.engine.state.store import Store
-from airflow_hpc_provider._core.model.ledger import Ledger, LogHead
+from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.log_heads import LogHead
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider.exceptions import HpcError

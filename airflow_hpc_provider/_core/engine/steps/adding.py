@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from airflow_hpc_provider._core.engine.backends import secret_files
+from airflow_hpc_provider._core.engine.backends.choice import backend_for
 from airflow_hpc_provider._core.engine.decide.progress import mark_cancelling, progress_of
 from airflow_hpc_provider._core.engine.state.entries import Result, Reusable
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
@@ -62,7 +63,8 @@ async def add(tracker: Tracker, logs: StageLogs, workspace: Workspace, declarati
     """The ledger's list of jobs changes only after the last thing that can fail."""
     await logs.load_jobs()
     ledger, scheduler, reusable = logs.ledger, tracker.watcher.scheduler, await logs.reusable()
-    jobs = await declaration.frozen(scheduler, workspace.storage, ledger.rules, logs.named)
+    backend = backend_for(scheduler, ledger)
+    jobs = await declaration.frozen(backend, workspace.storage, logs.named)
     secrets = secret_files.references(jobs, ledger.secrets)
     secret_files.resolve(secrets, workspace.storage, busy=False)
     revision, following = new_revision(), ledger.next_slot
@@ -73,10 +75,10 @@ async def add(tracker: Tracker, logs: StageLogs, workspace: Workspace, declarati
             job.slot, following = following, following + 1
         job.revision = revision
     dependencies.bind(jobs, logs.named)
-    await try_setup.define(scheduler, workspace, ledger, revision, jobs, is_first=not ledger.slots)
+    await backend.define(workspace, revision, jobs, is_first=not ledger.slots)
     new = [job for job in jobs if job.digest not in reusable]
     taken = [each async for some in reuse.take(tracker, workspace, new, new, logs.named) for each in some]
-    try_setup.drop_payloads(scheduler, ledger.rules, jobs)
+    try_setup.drop_payloads(backend, jobs)
     await logs.add_jobs(jobs)
     ledger.slots.update(job.slot for job in jobs)
     ledger.next_slot, ledger.secrets, ledger.has_grown = following, secrets, True

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from airflow_hpc_provider._core.engine.backends import preassigned, secret_files
+from airflow_hpc_provider._core.engine.backends.choice import backend_for
 from airflow_hpc_provider._core.engine.decide.progress import live_slots, mark_cancelling, progress_of
 from airflow_hpc_provider._core.engine.state.entries import Reusable
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
@@ -33,7 +34,7 @@ async def open_try(
     """None while earlier jobs have yet to end. Can be repeated: until its last lines, the old job log stays."""
     ledger, scheduler = tracker.ledger, tracker.watcher.scheduler
     _take_rules(ledger, declaration, scheduler, tracker.log)
-    jobs = await declaration.frozen(scheduler, storage, ledger.rules, {})
+    jobs = await declaration.frozen(backend_for(scheduler, ledger), storage, {})
     past = await _past_of(tracker, old, Workspace(ledger, storage, save), declaration, jobs)
     if past is None:
         ledger.current.opening = ledger.current.cleared = False
@@ -44,7 +45,7 @@ async def open_try(
     keep = Slots(past.slots[job.digest] for job in chain(jobs, past.added) if job.digest in past.slots)
     if not await _cancel_obsolete_jobs(tracker, keep, reuses=bool(past.slots)):
         return None
-    ledger = tracker.ledger
+    ledger, backend = tracker.ledger, backend_for(scheduler, tracker.ledger)
     for job, slot in zip(jobs, try_setup.slots_for(ledger, (job.digest for job in jobs), past.slots), strict=True):
         # Of a million jobs, each object that need not be a second one counts.
         job.slot = job.index if slot == job.index else slot
@@ -54,7 +55,7 @@ async def open_try(
     completed, workspace = _completed(tracker, slots), Workspace(ledger, storage, save)
     if jobs:
         save()
-        await try_setup.define(scheduler, workspace, ledger, revision, jobs, is_first=True)
+        await backend.define(workspace, revision, jobs, is_first=True)
     # Somebody has built on the results that were given early, so only a clear takes them back.
     goes_on = ledger.gives_early and not ledger.current.cleared
     gives_early = goes_on or bool(declaration.propose or past.reusable)
@@ -69,7 +70,7 @@ async def open_try(
         async for some in reuse.take(tracker, workspace, wanted, unfinished, {}, link_all=gives_early):
             await logs.add_results(some)
             logs.heads.reused.update(each.slot for each in some)
-    try_setup.drop_payloads(scheduler, ledger.rules, jobs)
+    try_setup.drop_payloads(backend, jobs)
     await logs.add_jobs(jobs + past.added)
 
     if not goes_on:

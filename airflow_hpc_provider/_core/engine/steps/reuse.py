@@ -78,7 +78,9 @@ async def offer(logs: StageLogs, scheduler: Scheduler, result: StageExecutionRes
 
     async def note(statuses: Iterable[tuple[FrozenJob, JobStatus]]) -> None:
         own = ((job, each) for job, each in statuses if (each.status, each.stage_id) == (COMPLETED, ledger.stage_id))
-        paths = [(job, [f"{each.work_dir}/{path}" for path in each.outputs]) for job, each in own if each.work_dir]
+        paths = [
+            (job, [f"{each.work_dir}/{path}" for path in each.outputs]) for job, each in own if each.return_code == 0
+        ]
         stamps = await _stamps(folder, [path for _, some in paths for path in some])
         for job, some in paths:
             lines[job.slot] = f"{job.digest}\t{job.slot}\t{json.dumps({path: stamps.get(path, '') for path in some})}"
@@ -177,7 +179,7 @@ async def _read(
             for each in settling.results_of(source, theirs, good, files, scheduler):
                 job = group[each.slot]
                 each.slot, each.status.job_id = job.slot, report.job_id(tracker.ledger, job)
-                results += [each] if each.status.work_dir else []
+                results.append(each)
     return results
 
 

@@ -3,29 +3,21 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from airflow_hpc_provider._core.engine.backends import secret_files, submitting
-from airflow_hpc_provider._core.engine.backends.allocations import workspace_for_scheduler
-from airflow_hpc_provider._core.engine.backends.file_relay import carrying
+from airflow_hpc_provider._core.engine.backends import secret_files
+from airflow_hpc_provider._core.engine.backends.choice import backend_for
 from airflow_hpc_provider._core.engine.decide import autoscale
-from airflow_hpc_provider._core.engine.decide.dependencies import ANY
-from airflow_hpc_provider._core.engine.decide.planning import batch_of, may_probe, plan, plan_ahead, sendable, shares
-from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, accept, live_slots, progress_of
+from airflow_hpc_provider._core.engine.decide.planning import postpone
+from airflow_hpc_provider._core.engine.decide.progress import accept, progress_of
 from airflow_hpc_provider._core.engine.views.report import defused
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker, sentence
 from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full, NotSent, Rejected, Unknown
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.outcomes import RECALLED
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider.exceptions import OutcomeUnknown
 
 _MOST_SENDS = 8
-
-
-def postpone(ledger: Ledger, first: float, longest: float) -> None:
-    current = ledger.current
-    current.not_before = time.time() + min(first * 2 ** min(current.backoff_count, 20), longest)
-    current.backoff_count += 1
 
 
 class Sender:
@@ -35,16 +27,12 @@ class Sender:
         self._workspace = workspace
         self._ledger = tracker.ledger
         self._jobs = jobs
-        #: How many more jobs than the known room to offer next.
-        self._growth = int(may_probe(self._ledger, self._scheduler.site, time.time()))
-        #: The room is only known to be no more than the ledger says.
-        self._searching = False
-        self._found_full = False
+        self._backend = backend_for(self._scheduler, self._ledger)
         self._secrets = b""
 
     async def send_due(self) -> None:
         """Returns when all is sent that can be, or with the ledger postponed."""
-        ledger = self._ledger
+        ledger, backend = self._ledger, self._backend
         self._secrets = secret_files.resolve(ledger.secrets, self._workspace.storage, busy=any(ledger.watched()))
         # A reply that was lost is looked up at once, but a resend waits: its twin may be on the way.
         submissions = await self._reconcile()
@@ -54,31 +42,12 @@ class Sender:
             if submissions:
                 await self._send(submissions)
             if ledger.unconfirmed():
-                return postpone(ledger, self._scheduler.site.min_poll_interval, ledger.rules.poll_interval)
+                return postpone(ledger, self._scheduler.site.min_poll_interval, ledger.rules.poll_interval, time.time())
             self._tracker.draw_conclusions()
             progress = progress_of(ledger)
-            if not progress.due and not ledger.rules.pack:
-                ledger.current.submit_limit, ledger.current.backoff_count = None, 0
-            submissions = plan(ledger, progress, self._jobs, self._offer(progress), time.time())
-            if not submissions and progress.waiting and not progress.due and self._may_send_ahead():
-                kinds = [ANY] if ledger.rules.pack else self._scheduler.dependencies
-                submissions = plan_ahead(ledger, progress, self._jobs, kinds, time.time())
-            if not submissions and ledger.rules.pack and not self._found_full:
-                submissions = submitting.plan_allocations(ledger, time.time())
+            submissions = backend.add_round(progress, self._jobs, backend.offer(progress), time.time())
             if not submissions:
                 return None
-            ledger.submissions += submissions
-            for submission, share in shares(ledger) if self._scheduler.throttles else ():
-                if submission.native_id is None:
-                    submission.throttle = share
-
-    def _may_send_ahead(self) -> bool:
-        """Not where a waiting job would take a place from one that can run, or be withdrawn at each slice."""
-        ledger, scheduler = self._ledger, self._scheduler
-        if ledger.rules.pack:
-            return not (ledger.preassigns or ledger.rules.continue_on)
-        counted = ledger.rules.max_concurrent is not None and (not scheduler.throttles or ledger.throttle_refusal)
-        return bool(scheduler.dependencies) and not (counted or self._found_full or ledger.rules.continue_on)
 
     async def _reconcile(self) -> list[Submission]:
         """Adopt the submissions that did arrive, and return those to send again."""
@@ -104,7 +73,8 @@ class Sender:
 
     async def _send(self, submissions: Sequence[Submission]) -> None:
         try:
-            answers = await self._submit(submissions)
+            await secret_files.write(self._scheduler, self._workspace, self._ledger, submissions, self._secrets)
+            answers = await self._backend.submit(self._workspace, self._jobs, submissions)
         except OutcomeUnknown as doubt:
             answers = {submission.token: Unknown(str(doubt)) for submission in submissions}
         answered = [(submission, answers.get(submission.token)) for submission in submissions]
@@ -118,18 +88,9 @@ class Sender:
         await self._reconcile()
         for submission, answer in answered:
             if isinstance(answer, Full):
-                self._learn_room(len(submission.slots), answer)
+                if news := self._backend.learn_room(len(submission.slots), answer):
+                    self._tracker.log.info("%s %s", sentence(answer.reason), news)
                 break
-
-    async def _submit(self, submissions: Sequence[Submission]) -> Mapping[str, Answer]:
-        ledger, scheduler, workspace = self._ledger, self._scheduler, self._workspace
-        await secret_files.write(scheduler, workspace, ledger, submissions, self._secrets)
-        if ledger.rules.pack:
-            return await submitting.send(scheduler, workspace, ledger, self._jobs, submissions)
-        batches = [batch_of(ledger, submission, self._jobs) for submission in submissions]
-        async with carrying(scheduler, workspace, ledger, self._jobs, batches) as loaded:
-            _store_tokens(workspace, submissions)
-            return await scheduler.submit(workspace_for_scheduler(workspace, ledger), loaded)
 
     def _note(self, submission: Submission, answer: Answer | None) -> None:
         ledger = self._ledger
@@ -161,38 +122,6 @@ class Sender:
         mask = secret_files.mask_for(self._ledger, self._workspace.storage)
         return (mask.text(reason) or "The scheduler's answer may hold a secret, and is not shown") if mask else reason
 
-    def _offer(self, progress: SlotProgress) -> int:
-        """How many jobs to send next."""
-        current, ceiling = self._ledger.current, self._scheduler.site.max_submitted
-        ready, live = sendable(self._ledger, progress, self._scheduler.throttles), len(progress.live)
-        if self._ledger.rules.pack:
-            return ready
-        if ready and self._growth and current.submit_limit is not None and current.submit_limit <= live:
-            current.submit_limit, self._growth = live + self._growth, 2 * self._growth
-        if ceiling and live + ready > ceiling:
-            current.submit_limit = ceiling if current.submit_limit is None else min(current.submit_limit, ceiling)
-        if current.submit_limit is None:
-            return ready
-        free = max(current.submit_limit - live, 0)
-        return min(ready, (free + 1) // 2 if self._searching else free)
-
-    def _learn_room(self, refused: int, full: Full) -> None:
-        """A site that does not say how much room it has is offered half of what is in doubt, until none is."""
-        ledger, current = self._ledger, self._ledger.current
-        if ledger.rules.pack:
-            self._found_full = True
-            self._tracker.log.info("%s The allocation will be sent when there is room.", sentence(full.reason))
-            return postpone(ledger, ledger.rules.poll_interval, 8 * ledger.rules.poll_interval)
-        if current.submit_limit is None:
-            self._tracker.log.info("%s The rest will be fed in as room appears.", sentence(full.reason))
-        free = min(refused if full.room is None else full.room, refused - 1)
-        room = len(live_slots(ledger)) + free
-        current.submit_limit = min(room, full.limit or room)
-        self._growth, self._searching, self._found_full = 0, full.room is None, True
-        current.probe_at = time.time() + ledger.rules.poll_interval * 2 ** min(current.backoff_count, 3)
-        current.backoff_count += not free
-        return None
-
     def _report(self, sent: Sequence[Submission]) -> None:
         if not sent:
             return
@@ -208,8 +137,3 @@ class Sender:
             log.info("Queued %s for the allocations%s.", what, again)
         else:
             log.info("Submitted %s to %s as %s%s.", what, title, ids, again)
-
-
-def _store_tokens(workspace: Workspace, submissions: Sequence[Submission]) -> None:
-    """Before they are sent, so that whoever takes the stage up can look for them."""
-    workspace.save(*submissions)

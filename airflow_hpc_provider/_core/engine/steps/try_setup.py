@@ -8,12 +8,10 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from airflow_hpc_provider._core.engine.backends import submitting
-from airflow_hpc_provider._core.engine.backends.allocations import workspace_for_scheduler
+from airflow_hpc_provider._core.engine.backends.base import Backend
 from airflow_hpc_provider._core.engine.decide import resources
 from airflow_hpc_provider._core.engine.decide.progress import cancelling, live_slots, mark_cancelling
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker
-from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider._core.model.defaults import job_specs, require_stage_size, without_collecting
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.ledger import Ledger, Rules, Try
@@ -25,7 +23,6 @@ from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.sources import dependencies, linking, working_dirs
 from airflow_hpc_provider._core.sources.freeze import Cluster, Part, freeze, image_path, require_distinct
 from airflow_hpc_provider._core.sources.inputs import Inputs
-from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.models.results import Progress
@@ -59,19 +56,14 @@ class Declaration:
             raise InvalidStage("max_allocations is for packed jobs. Say in policy.pack what each allocation asks for.")
         return rules if policy.pack is None else resources.with_pack(rules, policy.pack, scheduler, self.job_defaults)
 
-    async def frozen(
-        self, scheduler: Scheduler, storage: Storage, rules: Rules, known: Mapping[str, FrozenJob]
-    ) -> list[FrozenJob]:
+    async def frozen(self, backend: Backend, storage: Storage, known: Mapping[str, FrozenJob]) -> list[FrozenJob]:
         """``known`` are the jobs that the stage already has."""
+        scheduler, rules, limit = backend.scheduler, backend.ledger.rules, backend.most_jobs
         staging, jobs = scheduler.staging, list[FrozenJob]()
-        limit = sizes.MOST_PACKED if rules.pack and scheduler.shared_folder else sizes.MOST_JOBS
         part = Part(len(known), limit, Inputs(storage), Counter())
 
         def admit(job: FrozenJob) -> None:
-            if rules.pack:
-                resources.admit(job, rules.pack, scheduler)
-            else:
-                scheduler.admit(job)
+            backend.admit(job)
             _require_sliceable(job, rules, staging.shares_files)
 
         def relate() -> None:
@@ -85,8 +77,7 @@ class Declaration:
                 dependencies.bring_home(jobs, known, admit)
             for job in jobs if self.propose else ():
                 job.params = job.definition.params
-            if rules.pack:
-                resources.require_few(jobs)
+            backend.admit_together(jobs)
 
         with without_collecting():
             async for some in self._pieces(part):
@@ -100,7 +91,7 @@ class Declaration:
                         f"The jobs of {scheduler.title} share no folder with us, so secrets would stay in the "
                         "scheduler's records. Remove secrets, and let the job read them from a store of the site's."
                     )
-                cluster = await _look_up(specs, scheduler, rules)
+                cluster = await _look_up(specs, scheduler, backend.default_image)
                 jobs += await asyncio.to_thread(freeze, specs, storage, cluster, admit, single=self.single, part=part)
             await asyncio.to_thread(relate)
         return jobs
@@ -122,7 +113,7 @@ class Declaration:
             yield some
 
 
-async def _look_up(specs: Sequence[JobSpec], scheduler: Scheduler, rules: Rules) -> Cluster:
+async def _look_up(specs: Sequence[JobSpec], scheduler: Scheduler, default_image: str | None) -> Cluster:
     staging = scheduler.staging
     patterns = sorted({spec.remote_script for spec in specs if spec.remote_script})
     scripts = await staging.read_scripts(patterns) if patterns else {}
@@ -140,7 +131,6 @@ async def _look_up(specs: Sequence[JobSpec], scheduler: Scheduler, rules: Rules)
             f"The remote input {absent[0]} is not there, or cannot be read, for {scheduler.title}. Check the path; "
             "for a file that a job of this stage writes, give job and source instead."
         )
-    default_image = (rules.pack and rules.pack.image) or scheduler.default_image
     return Cluster(scripts, found, {path: found[path].stamp for path in images}, default_image)
 
 
@@ -154,31 +144,12 @@ def _require_sliceable(job: FrozenJob, rules: Rules, shares_files: bool) -> None
         )
 
 
-async def define(
-    scheduler: Scheduler,
-    workspace: Workspace,
-    ledger: Ledger,
-    revision: str,
-    jobs: Sequence[FrozenJob],
-    *,
-    is_first: bool,
-) -> None:
-    """Put the jobs where they can be started from."""
-    if ledger.rules.pack:
-        await submitting.define(scheduler, workspace, revision, jobs)
-    else:
-        send = scheduler.prepare if is_first else scheduler.extend
-        ledger.batch_limit = await send(workspace_for_scheduler(workspace, ledger), revision, jobs)
-
-
-def drop_payloads(scheduler: Scheduler, rules: Rules, jobs: Sequence[FrozenJob]) -> None:
-    """Unless they are needed for each submission, or to pack a job again with the files that are carried to it."""
-    carried = not scheduler.staging.shares_files and (
-        rules.continue_on or rules.pack or any(job.definition.links for job in jobs)
-    )
+def drop_payloads(backend: Backend, jobs: Sequence[FrozenJob]) -> None:
+    """After ``Backend.define``, unless they are still needed."""
+    keep = backend.needs_payloads(jobs)
     for job in jobs:
         job.first_digest = None
-        if scheduler.staging.keeps_payloads and not carried:
+        if not keep:
             job.payload = None
 
 

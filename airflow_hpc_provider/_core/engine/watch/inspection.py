@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence, Set
 from airflow_hpc_provider._core.model.answers import Accepted
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.findings import Finding, Presence
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import Look, Observation
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging.layout import FolderNotes, folder_name, root_of
 from airflow_hpc_provider._core.staging.listing import StageFolder

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from airflow_hpc_provider._core.engine.backends import polling, secret_files
 from airflow_hpc_provider._core.engine.decide import autoscale
+from airflow_hpc_provider._core.engine.decide.actions import cancel_overdue, needs_worker
 from airflow_hpc_provider._core.engine.decide.dependencies import withdraw_descendants
-from airflow_hpc_provider._core.engine.decide.planning import cancel_overdue, needs_worker
 from airflow_hpc_provider._core.engine.decide.progress import (
     accept,
     cancelling,
@@ -27,10 +27,11 @@ from airflow_hpc_provider._core.model.faults import (
     UnknownFormat,
     UnreadableReply,
 )
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider._core.model.outcomes import RECALLED, UPSTREAM_FAILED
 from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, OutcomeUnknown
 
 _GRACES_FOR_GARBAGE = 10

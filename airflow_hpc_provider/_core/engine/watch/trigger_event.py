@@ -6,11 +6,12 @@ from pydantic import BaseModel, Field
 
 from airflow_hpc_provider._core.engine.decide.progress import accept
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat, require_format
-from airflow_hpc_provider._core.model.ledger import Allocation, Ledger, Queue, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.older_ledgers import renamed
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.packing import PUBLISHED
 from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.model.submission import Standing, Submission
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 FORMAT = 2
@@ -24,24 +25,10 @@ _ERRORS: dict[str, type[HpcError]] = {
 }
 
 
-class _Progress(BaseModel):
-    running: Slots = Field(default_factory=Slots)
-    ended: dict[str, Slots] = Field(default_factory=dict)
-    codes: dict[int, Slots] = Field(default_factory=dict)
-    notes: dict[str, str] = Field(default_factory=dict)
-    own_notes: dict[str, Slots] = Field(default_factory=dict)
-    awaiting_evidence: dict[int, Slots] = Field(default_factory=dict)
-    cancelling: Slots = Field(default_factory=Slots)
-    throttle: int | None = None
-    handle: dict[str, Any] = Field(default_factory=dict)
-    queue: Queue | None = None
-    allocation: Allocation | None = None
-
-
 class _Event(BaseModel):
     stage_id: str
     looked_at: float
-    submissions: dict[str, _Progress] = Field(default_factory=dict)
+    submissions: dict[str, Standing] = Field(default_factory=dict)
     withdrawn: Slots = Field(default_factory=Slots)
     cancelled_at: float | None = None
     throttle_refusal: str | None = None
@@ -59,7 +46,7 @@ def event_of(ledger: Ledger, tokens: set[str], error: HpcError | None) -> dict[s
         stage_id=ledger.stage_id,
         looked_at=ledger.looked_at,
         submissions={
-            sub.token: _Progress(**{field: getattr(sub, field) for field in _Progress.model_fields})
+            sub.token: Standing(**{field: getattr(sub, field) for field in Standing.model_fields})
             for sub in ledger.submissions
             if sub.token in tokens or sub.ended_by(_FOUND_BY_READING)
         },
@@ -100,7 +87,7 @@ def take_event(ledger: Ledger, payload: dict[str, Any]) -> None:
         raise _ERRORS.get(event.error[0], HpcError)(event.error[1])
 
 
-def _take_faults(submission: Submission, progress: _Progress) -> None:
+def _take_faults(submission: Submission, progress: Standing) -> None:
     """It had ended before the trigger began, which has since read its jobs' files."""
     seen = submission.model_copy(update=dict(progress))
     for outcome in _FOUND_BY_READING:

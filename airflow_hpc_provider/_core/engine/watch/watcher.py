@@ -19,8 +19,9 @@ from airflow_hpc_provider._core.engine.decide.planning import shares
 from airflow_hpc_provider._core.engine.decide.poll_schedule import Appointment
 from airflow_hpc_provider._core.engine.decide.progress import cancelling
 from airflow_hpc_provider._core.model.faults import AccessDenied, CredentialExpired
-from airflow_hpc_provider._core.model.ledger import Ledger, Submission
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest, Look, Observation
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 

@@ -26,6 +26,8 @@ hpc_list_outputs >"$hpc_prefix.listing" || exit 1
 exit "$hpc_outcome"
 """
 FINISHED = {0: "completed", 3: "missing_output", 4: "changed_input"}
+#: In a record, for a working folder that was left empty.
+REMOVED = "-"
 KILL_AFTER = 10
 # A scheduler signals an allocation's processes one by one, so a job can die a moment before we are told why.
 # If only its child has been hit, it can even exit with 0. Its verdict waits for so many seconds at most.
@@ -200,6 +202,9 @@ class Job:
         head += " changed\n" if changed else "\n"
         folder = self._work[len(self._root) + 1 :] if self._work.startswith(self._root + "/") else self._work
         folder = "jobs/%d/work" % self.slot if journal.returned else folder
+        with contextlib.suppress(OSError):
+            if "dir" not in self._definition and not os.listdir(self._work):
+                folder = REMOVED
         record = os.fsencode("%s0m%.3fs\n\n%s\0" % (head, self.cpu_seconds, folder)) + listing
         places = [journal.keep("results", record), journal.keep("results", objectives)]
         for stream, name in zip(self.streams, ("stdout", "stderr")):  # noqa: B905

@@ -46,6 +46,8 @@ class Node:
         self._queues: List[Queue] = []
         self._running: Dict[int, Job] = {}
         self._unjudged: List[Job] = []
+        #: A job counts as running until it is judged, so the start of the one in its place is told only then.
+        self._untold: List[Job] = []
         self._completed: Dict[str, Set[int]] = collections.defaultdict(set)
         self._children: Dict[Attempt, List[Tuple[Queue, int, Set[Attempt]]]] = collections.defaultdict(list)
         self._selector = selectors.DefaultSelector()
@@ -175,7 +177,8 @@ class Node:
             share = r"\g<1>%d" % plan["cpus"]
             variables["SLURM_TRES_PER_TASK"] = re.sub(r"\b(cpu[=:])\d+", share, os.environ["SLURM_TRES_PER_TASK"])
         variables.update(dict.fromkeys(self._gpu_variables if self._settings["gpus"] else (), ",".join(gpus)))
-        self._journal.tell(["start", queue.token, slot, "%.3f" % job.started_at])
+        self._untold.append(job)
+        self._tell_starts()
         started = job.start(variables)
         for stream in job.streams:
             self._selector.register(stream.pipe, selectors.EVENT_READ, stream)
@@ -184,6 +187,14 @@ class Node:
         else:
             self._release(job)
             self._record(job)
+
+    def _tell_starts(self) -> None:
+        while len(self._untold) > len(self._unjudged):
+            self._tell_start(self._untold[0])
+
+    def _tell_start(self, job: Job) -> None:
+        self._untold.remove(job)
+        self._journal.tell(["start", job.queue.token, job.slot, "%.3f" % job.started_at])
 
     def _wait(self, seconds: float) -> None:
         for key, _ in self._selector.select(seconds):
@@ -216,6 +227,7 @@ class Node:
         for job in [job for job in self._unjudged if self._told_at or time.time() >= job.judge_at]:
             self._unjudged.remove(job)
             self._record(job)
+        self._tell_starts()
 
     def _release(self, job: Job) -> None:
         for stream in job.streams:
@@ -233,6 +245,8 @@ class Node:
         job.queue.took(job.ended_at - job.started_at)
 
     def _record(self, job: Job) -> None:
+        if job in self._untold:
+            self._tell_start(job)
         if 0 < self._told_at <= job.judge_at and not job.stopped_for:
             job.stopped_for = "cut"
         if job.died_of_warning and not job.stopped_for:
