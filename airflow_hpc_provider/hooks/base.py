@@ -23,7 +23,6 @@ from airflow_hpc_provider._core.engine.views import export
 from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Ledger
-from airflow_hpc_provider._core.model.sizes import MOST_LISTED
 from airflow_hpc_provider._core.registry import SCHEDULERS
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage, StageTimeout
@@ -179,19 +178,20 @@ class BaseHpcHook(BaseHook):
         return result
 
     def iter_results(self, location: str) -> Iterator[JobStatus]:
-        """Every job of a stage that is too large for XCom, from its result's ``results_location``."""
+        """Every job of a stage, with whole objectives, from its result's ``results_location``."""
         folder = self._watcher.scheduler.shared_folder
         if folder is None or not isinstance(location, str) or not location:
             raise InvalidStage(
-                f"Only a packed stage of over {MOST_LISTED:,} jobs has a results_location. Use job_statuses."
+                "A stage has a results_location only while it has a folder that its jobs share with the login node. "
+                "Use its job_statuses."
             )
-        pieces = export.stored(folder, location)
+        pieces = export.statuses(folder, location)
 
-        async def following() -> list[bytes] | None:
+        async def following() -> list[JobStatus] | None:
             return await anext(pieces, None)
 
-        while (lines := portal.run(following())) is not None:
-            yield from map(JobStatus.model_validate_json, lines)
+        while (jobs := portal.run(following())) is not None:
+            yield from jobs
 
     def cancel_stage(self, stage_id: str, *more_ids: str) -> bool:
         """Cancel every job of these stages together. False if one had already ended, or its cancel is unconfirmed."""

@@ -10,6 +10,7 @@ from airflow_hpc_provider._core.engine.state import pages
 from airflow_hpc_provider._core.engine.steps import settling, try_setup
 from airflow_hpc_provider._core.engine.views import export
 from airflow_hpc_provider._core.model import sizes
+from airflow_hpc_provider._core.staging import budget
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 from airflow_hpc_provider.hooks.local import LocalHook
 from tests.contract.campaigns import TELL
@@ -106,7 +107,8 @@ def test_a_small_stage_from_a_function_has_the_usual_result(hook):
     result = hook.run_stage("s", jobs_from=lambda: (Job(command="true") for _ in range(3)), policy=PACKED)
 
     assert len(result.job_statuses) == 3
-    assert result.model_dump().keys() == {"stage_name", "success", "error_message", "artifacts", "job_statuses"}
+    assert result.model_dump().keys().isdisjoint(["failures", "counts"])
+    assert list(hook.iter_results(result.results_location)) == result.job_statuses
 
 
 @pytest.mark.usefixtures("small_limits")
@@ -136,3 +138,16 @@ def test_a_file_that_holds_no_results_is_named(hook, tmp_path):
         list(hook.iter_results(str(tmp_path / "other")))
     with pytest.raises(HpcError, match="absent cannot be read"):
         list(hook.iter_results(str(tmp_path / "absent")))
+
+
+@pytest.mark.parametrize("policy", [PACKED, {"poll_interval": 0.3}], ids=["packed", "plain"])
+def test_objectives_for_which_xcom_has_no_room_are_whole_at_the_results_location(hook, policy, monkeypatch):
+    monkeypatch.setattr(budget, "OBJECTIVES_IN_ALL", 1000)
+    monkeypatch.setattr(export, "_FETCHED_AT_ONCE", 700)
+    values = [{"text": str(x) * 400} for x in range(6)]
+
+    result = hook.run_stage("s", [Job(command=TELL, params=each) for each in values], policy)
+
+    assert sum("location" in job.objectives for job in result.job_statuses) == 4
+    whole = list(hook.iter_results(result.results_location))
+    assert [(job.objectives, job.message) for job in whole] == [(each, None) for each in values]

@@ -1,5 +1,6 @@
 """What else a stage does, with its jobs packed. The Local scheduler runs the allocations."""
 
+import itertools
 from datetime import datetime
 from pathlib import Path
 
@@ -130,7 +131,7 @@ def test_fail_fast_and_timeout_sec_are_for_each_job(hook, trace):
 def test_jobs_that_write_nothing_leave_no_files_and_logs_share_one(hook):
     result = hook.run_stage("s", [Job(command='echo "line $HPC_JOB_INDEX"')] * 600, packed(8))
 
-    root = Path(result.job_statuses[0].work_dir).parents[2]
+    root = Path(result.results_location).parents[1]
     assert [each.stdout for each in result.job_statuses] == [f"line {at}\n" for at in range(600)]
     assert len(list(root.rglob("*"))) < 60
     (log,) = root.glob("packs/runs/*/0.log")
@@ -184,3 +185,19 @@ def test_what_cannot_be_packed_is_refused_before_anything_is_sent(hook, tmp_path
     with pytest.raises(InvalidStage, match=words):
         hook.run_stage("s", [Job(command="true", **job)], packed(**policy))
     assert not (tmp_path / "work").exists()
+
+
+def test_no_more_jobs_are_told_as_running_than_there_are_cores(hook):
+    result = hook.run_stage("s", [Job(command="sleep 0.5")] * 12, {"poll_interval": 0.3, "pack": {"cpus": 4}})
+
+    (events,) = Path(result.results_location).parents[1].glob("packs/runs/*/*.events")
+    steps = ({"start": 1, "end": -1}.get(line.split()[0], 0) for line in events.read_text().splitlines())
+    assert max(itertools.accumulate(steps)) == 4
+
+
+def test_a_folder_is_named_only_if_it_is_there(hook):
+    jobs = [Job(command="true"), Job(command="exit 3"), Job(command="echo 1 > left")]
+
+    empty, failed, used = hook.run_stage("s", jobs, {"poll_interval": 0.3, "pack": {"cpus": 4}}).job_statuses
+
+    assert (empty.work_dir, failed.work_dir, Path(used.work_dir, "left").read_text()) == (None, None, "1\n")

@@ -34,7 +34,7 @@ def of_answers(outcome):
     """All that was said of a job that had ended, and every count, is what the result says."""
     if outcome.error:
         return
-    fields = {"status", "reason", "exit_code", "objectives"}
+    fields = {"status", "reason", "return_code", "objectives"}
     for job in outcome.told:
         if (early := job.model_dump(include=fields)) != (final := outcome.jobs[job.name].model_dump(include=fields)):
             yield f"two answers: {job.name} was\n      {early}\n  and is {final}"

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+from structlog.testing import capture_logs
+
 from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider.hooks.local import LocalHook
 from airflow_hpc_provider.hooks.slurm import SlurmHook
@@ -19,6 +22,7 @@ from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 from tests.pipelines import commands, trees, user
 from tests.pipelines.dags import dag_of
 from tests.pipelines.pipeline import RETRIED, SLICED
+from tests.ui.scene import view_in
 
 _LIVE = ("queued", "running")
 
@@ -75,6 +79,7 @@ class Site:
             self._counts["the result"] = result.counts
         elif result:
             self._last = {job.name: job for job in result.job_statuses}
+            self._told += hook.iter_results(result.results_location) if result.results_location else []
         hook._close()
         return Outcome(self._last, error, Counter(self._trace.read_text().split()), self._told, self._counts)
 
@@ -140,11 +145,23 @@ class Site:
 
         arguments = {"conn_id": self._conn_id, "jobs": jobs, "policy": policy, "on_failure_callback": note}
         dag = dag_of(self._scheduler, owner, deferrable=self._pipeline.way == "deferred task", **arguments)
-        task = dag.test().get_task_instance("stage")
+        with capture_logs() as lines:
+            task = dag.test().get_task_instance("stage")
         if value := task.xcom_pull("stage"):
             self._counts["XCom's stage_status"] = task.xcom_pull("stage", key="stage_status")["counts"]
+            self._counts["the tab"] = view_in(lambda key: task.xcom_pull("stage", key=key))["status"]["counts"]
+            self._counts["the log"] = _counts_in(lines)
         error = next((each for each in errors if "Some jobs failed" not in each), None)
         return value and StageExecutionResult.model_validate(value), error
+
+
+def _counts_in(log):
+    """From the line that sums the stage up."""
+    (last,) = (line for each in log if (line := str(each["event"])).startswith("Stage 'stage' has ended"))
+    counts = Counter()
+    for count, status in re.findall(r"(\d+) (completed|failed|cancelled)", last):
+        counts[status] += int(count)
+    return counts
 
 
 @functools.cache

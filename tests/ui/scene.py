@@ -38,9 +38,13 @@ class Supervisor:
         return XComResult(key=request.key, value=self.values.get(request.key))
 
     def view(self):
-        """What the tab would read."""
-        head = self.values["_hpc_stage"]
-        return json.loads(zlib.decompress(base64.b64decode(self.values.get(head.get("live"), head)["view"])))
+        return view_in(self.values.get)
+
+
+def view_in(xcom):
+    """What the tab would read, given the value of each key."""
+    head = xcom("_hpc_stage")
+    return json.loads(zlib.decompress(base64.b64decode(((head.get("live") and xcom(head["live"])) or head)["view"])))
 
 
 class Lines(list):

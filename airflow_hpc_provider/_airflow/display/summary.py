@@ -40,7 +40,7 @@ def log_summary(log: Log, result: StageExecutionResult, ledger: Ledger) -> None:
         counts = counts if result.counts is None else Counter(result.counts)
         tally = ", ".join(f"{count:,} {what}" for what, count in counts.most_common()) or "it has no jobs"
         log.info("%s", inert(f"Stage {result.stage_name!r} has ended: {tally}."))
-    if result.results_location:
+    if result.results_location and result.job_statuses is None:
         log.info("Every job's result is in %s, which a hook's iter_results reads.", inert(result.results_location))
     for line in _figures(jobs if result.counts is None else []):
         log.info("%s", line)

@@ -54,7 +54,7 @@ class Lineage:
 
     def for_openlineage(self, task: Any, jobs: object, job_defaults: object) -> Any:
         outputs = [self._name(location, remote=remote) for _, location, remote in self._outputs()]
-        if self.result.results_location:
+        if self.result.results_location and self.result.job_statuses is None:
             outputs.append(self._name(self.result.results_location, remote=True))
         return operator_lineage(task, _few(self._inputs(jobs, job_defaults)), _few(outputs))
 

@@ -151,7 +151,7 @@ class Stage:
         rest = settling.results_of(ledger, logs.jobs, list(slots & logs.jobs), files, self._scheduler)
         if not ledger.is_listed and (left <= 0 or not logs.jobs):
             return report.counted_result(ledger, [each.status for each in rest], None, cause)
-        return await stage_result.result_of(logs, self._scheduler.shared_folder, self._workspace(), rest, cause)
+        return await stage_result.result_of(logs, self._scheduler.shared_folder, rest, cause)
 
     async def _watch(self) -> None:
         await self.tracker.until_worker_is_needed()
@@ -170,7 +170,9 @@ class Stage:
                 await self.logs.load_jobs()
                 await self.settle()
                 if progress_of(self.ledger).over:
-                    return await stage_result.result_of(self.logs, self._scheduler.shared_folder, self._workspace())
+                    # A copy of a few small results is not worth the login that the trigger has spared.
+                    folder = None if self.read_ahead else self._scheduler.shared_folder
+                    return await stage_result.result_of(self.logs, folder)
             if self.ledger.current.stalled_since is not None:
                 break
         return None

@@ -41,6 +41,8 @@ class LogHeads(BaseModel):
     #: The jobs that have a result, by outcome; and those of them whose result is another run's.
     verdicts: dict[str, Slots] = Field(default_factory=dict)
     reused: Slots = Field(default_factory=Slots)
+    #: The file that all results were last written to, and how many there were.
+    exported: tuple[str, int] | None = None
     #: Until a worker has converted them.
     older: OlderLogs | None = None
 

@@ -101,6 +101,8 @@ class JobFiles:
     advice: list[str] = field(default_factory=list)
     #: Its objectives are given by location: they hold a secret, or the stage has too many.
     withheld: bool = False
+    #: For the second of these reasons, so that a reader with room for them may fetch them.
+    gave_way: bool = False
 
     def strand_objectives(self) -> None:
         """For a job whose node is gone, with all its files."""

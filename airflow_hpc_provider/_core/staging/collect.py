@@ -258,6 +258,7 @@ class _Collector:
         each.left.origins.pop(each.key if each.spec else None, None)
         if not each.spec:
             each.remark(budget.BEYOND_THE_STAGE)
+            each.left.gave_way = each.key is None
         self._leave(each)
 
     def _leave(self, each: Wanted) -> None:

@@ -16,7 +16,7 @@
     pages/                          the logs of jobs and results, if they are too long for Airflow
     packs/queues/<token>/           some packed jobs: plan, cancelled, claims/
     packs/runs/<slot>/              what one allocation's runners have written
-    packs/results-<name>.jsonl.gz   the results of a stage that is too large for XCom
+    results/<revision>.jsonl.gz     every job's result, as of that try's end
 """
 
 import hashlib
@@ -106,8 +106,8 @@ def page(key: str) -> str:
     return f"pages/{key}.json.gz"
 
 
-def all_results(name: str) -> str:
-    return f"packs/results-{name}.jsonl.gz"
+def all_results(revision: str) -> str:
+    return f"results/{revision}.jsonl.gz"
 
 
 def job_dir(slot: int) -> str:

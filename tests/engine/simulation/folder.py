@@ -90,6 +90,10 @@ class Folder:
         async with self._process.reaching():
             return files_of(self._truth, attempts)
 
+    async def put(self, stage, path, data):
+        async with self._process.reaching():
+            pass
+
     async def read_records(self, stage, attempts, index=None):
         return {}
 

@@ -14,6 +14,7 @@ class Result(BaseModel):
     #: The job's, in its stage.
     index: int = -1
     pinned: bool = False
+    gave_way: bool = False
     #: As in ``JobFiles``, with the objectives' under the empty key.
     origins: dict[str, dict[str, Any]] = Field(default_factory=dict)
     status: JobStatus

@@ -38,16 +38,20 @@ async def settle(tracker: Tracker, logs: StageLogs, workspace: Workspace, read_a
     await logs.load_jobs()
     index = await index_for(scheduler, ledger, len(pending))
     slots = [slot for slot in logs.jobs if slot in pending] if len(pending) > _AT_ONCE else list(pending)
+
+    async def settle_some(some: list[int]) -> None:
+        nonlocal pending
+        attempts = report.latest_attempts(ledger, {slot: logs.jobs[slot] for slot in some if slot in pending})
+        files = prefetch.adopted(read_ahead, attempts) or await read(ledger, scheduler, workspace, attempts, index)
+        if any(left.fault for left in files.values()):
+            tracker.draw_conclusions()
+            pending &= unsettled(ledger, progress_of(ledger))
+        await logs.add_results(results_of(ledger, logs.jobs, [s for s in some if s in pending], files, scheduler))
+
     for some in batches(ledger.graph, slots):
+        # A batch's objects are gone before the collector is back, which then has nothing to walk.
         with without_collecting():
-            attempts = report.latest_attempts(ledger, {slot: logs.jobs[slot] for slot in some if slot in pending})
-            known = prefetch.adopted(read_ahead, attempts)
-            files = known or await read(ledger, scheduler, workspace, attempts, index)
-            if any(left.fault for left in files.values()):
-                tracker.draw_conclusions()
-                pending &= unsettled(ledger, progress_of(ledger))
-            final = [slot for slot in some if slot in pending]
-            await logs.add_results(results_of(ledger, logs.jobs, final, files, scheduler))
+            await settle_some(some)
 
 
 def batches(graph: Graph, slots: list[int]) -> Iterator[list[int]]:
@@ -134,5 +138,14 @@ def results_of(
     for slot, status in report.job_statuses(ledger, jobs, slots, files, scheduler).items():
         left = files.get(slot, nothing)
         origins = {key or "": origin for key, origin in left.origins.items()}
-        results.append(Result(slot=slot, index=jobs[slot].index, pinned=left.pinned, origins=origins, status=status))
+        results.append(
+            Result(
+                slot=slot,
+                index=jobs[slot].index,
+                pinned=left.pinned,
+                gave_way=left.gave_way,
+                origins=origins,
+                status=status,
+            )
+        )
     return results

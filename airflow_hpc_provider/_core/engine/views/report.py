@@ -1,5 +1,6 @@
 """Builds a stage's result, and the error that says why it failed. Pure."""
 
+import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -224,11 +225,10 @@ def _metrics(ledger: Ledger, attempt: Attempt, left: JobFiles) -> dict[str, Any]
     # A script's directives may ask for any number.
     asked = None if attempt.job.header else (request.nodes or 1) * (request.tasks_per_node or 1) * (request.cpus or 1)
     cores, cpu, peak = left.cores or asked, left.cpu_seconds, left.peak_memory_bytes
-    moments = {"submit_time": submitted, "start_time": start, "end_time": end}
     figures = {
-        **{
-            key: datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds") for key, at in moments.items() if at
-        },
+        "submit_time": _moment(submitted),
+        "start_time": _moment(start),
+        "end_time": _moment(end),
         # The cluster's clock may be behind ours.
         "queue_seconds": start and round(max(start - submitted, 0), 3),
         "run_seconds": run and round(run, 3),
@@ -241,6 +241,18 @@ def _metrics(ledger: Ledger, attempt: Attempt, left: JobFiles) -> dict[str, Any]
         "memory_efficiency": round(peak / request.memory, 4) if peak and request.memory else None,
     }
     return {key: value for key, value in figures.items() if value is not None}
+
+
+def _moment(at: float | None) -> str | None:
+    if not at:
+        return None
+    second, micro = divmod(round(at * 1e6), 10**6)
+    return f"{_second(second)}.{micro // 1000:03}+00:00"
+
+
+@functools.lru_cache(maxsize=4096)
+def _second(second: int) -> str:
+    return datetime.fromtimestamp(second, UTC).isoformat()[:19]
 
 
 def _account(ledger: Ledger, failed: Sequence[JobStatus], reasons: Counter[str], total: int) -> Iterator[str]:

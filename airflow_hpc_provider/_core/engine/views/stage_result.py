@@ -1,5 +1,6 @@
 """A stage's result, as a view of its result log: every job in it, or counts, the first failures and a file of all."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 
 from airflow_hpc_provider._core.engine.decide.progress import progress_of
@@ -10,8 +11,8 @@ from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.staging import budget
-from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
+from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.models.results import StageExecutionResult
 
 _FAILURES, _OF_EACH_REASON = 100, 5
@@ -31,7 +32,6 @@ def shown_slots(ledger: Ledger) -> Slots:
 async def result_of(
     logs: StageLogs,
     folder: SharedFolder | None,
-    workspace: Workspace,
     unsettled: Sequence[Result] = (),
     cause: str | None = None,
 ) -> StageExecutionResult:
@@ -40,7 +40,7 @@ async def result_of(
     if ledger.is_listed:
         found, pinned = await logs.results.whole(), False
     elif folder and cause is None:
-        location, found, pinned = await export.write(logs, folder, workspace.storage, shown)
+        location, found, pinned = await export.write(logs, folder, shown)
     else:
         found, pinned = await export.pick(logs, shown & ledger.settled), True
     by_slot = {each.slot: each for each in (*found, *unsettled) if each.slot in shown}
@@ -50,9 +50,20 @@ async def result_of(
     statuses = [each.status for each in fitted]
     if not ledger.is_listed:
         return report.counted_result(ledger, statuses, location, cause)
-    return report.stage_result(
-        ledger, statuses, cause, {logs.jobs[slot].name for slot in ledger.search.dropped & shown}
-    )
+    dropped = {logs.jobs[slot].name for slot in ledger.search.dropped & shown}
+    result = report.stage_result(ledger, statuses, cause, dropped)
+    if cause is None and ledger.slots and not is_removed(ledger, result):
+        if folder and not ledger.archived and not export.written(logs):
+            # The result has every job anyway, and must not be lost to a full disk.
+            with contextlib.suppress(HpcError):
+                await export.write(logs, folder, Slots())
+        result.results_location = export.written(logs)
+    return result
+
+
+def is_removed(ledger: Ledger, result: StageExecutionResult) -> bool:
+    """Whether the stage's files are to go, now that it has this result."""
+    return ledger.rules.cleanup == "on_success" and result.success and not ledger.pinned
 
 
 def within_limits(results: Collection[Result]) -> list[Result]:

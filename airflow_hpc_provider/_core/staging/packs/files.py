@@ -1,30 +1,21 @@
 """Shows what packed jobs left as the files that they would have had without packing."""
 
 import asyncio
-import secrets
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
 
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.files import Read, RemoteFiles
 from airflow_hpc_provider._core.staging.packs import events
+from airflow_hpc_provider._core.staging.pieces import Piece, read_pieces
 from airflow_hpc_provider._core.transports.base import Transport
 from airflow_hpc_provider._core.transports.shell import quote
 
-# Pieces that lie closer than this are read as one, which spares two processes.
-_GAP = 16 * 1024
 # A runner's number in the index, the peak memory, and the places.
 _ENTRY = struct.Struct("10q")
-
-
-class _Piece(NamedTuple):
-    file: str
-    offset: int
-    size: int
 
 
 class EndIndex:
@@ -75,7 +66,7 @@ class PackedFiles(RemoteFiles):
         super().__init__(index.transport, index.root)
         self._index = index
         self._unknown = [each for each in attempts if each.submission.is_queue]
-        self._pieces: dict[str, _Piece] = {}
+        self._pieces: dict[str, Piece] = {}
         self._peaks: dict[int, int] = {}
         self._look_up()
 
@@ -93,10 +84,10 @@ class PackedFiles(RemoteFiles):
             path = f"{read.path}1" if read.path.endswith("/ends/") else read.path
             if piece := self._pieces.get(path):
                 size = min(piece.size, read.limit)
-                pieces[path] = _Piece(piece.file, piece.offset + (piece.size - size if read.tail else 0), size)
+                pieces[path] = Piece(piece.file, piece.offset + (piece.size - size if read.tail else 0), size)
             else:
                 others.append(read)
-        return await super().read(others, then=then) | await self._read_pieces(pieces)
+        return await super().read(others, then=then) | await read_pieces(self._transport, self._root, pieces)
 
     def add_usage(self, files: Mapping[int, JobFiles]) -> None:
         for slot, peak in self._peaks.items():
@@ -118,31 +109,4 @@ class PackedFiles(RemoteFiles):
             }
             for (path, kind), offset, size in zip(paths.items(), places[::2], places[1::2], strict=True):
                 if offset >= 0 and size >= 0:
-                    self._pieces[path] = _Piece(f"{runner}.{kind}", offset, size)
-
-    async def _read_pieces(self, pieces: Mapping[str, _Piece]) -> dict[str, bytes]:
-        """One that another machine has yet to show whole is left out."""
-        found = {path: b"" for path, piece in pieces.items() if not piece.size}
-        if spans := list(_spans(pieces)):
-            marker = secrets.token_hex(16)
-            lines = (f"tail -c +{s.offset + 1} {quote(s.file)} | head -c {s.size}; printf {marker}" for s, _ in spans)
-            reply = await self._transport.run("\n".join([f"cd {quote(self._root)} || exit", *lines]))
-            for (span, paths), data in zip(spans, reply.out.split(marker.encode()), strict=False):
-                for path in paths:
-                    start, size = pieces[path].offset - span.offset, pieces[path].size
-                    if len(data) >= start + size:
-                        found[path] = data[start : start + size]
-        return found
-
-
-def _spans(pieces: Mapping[str, _Piece]) -> Iterator[tuple[_Piece, list[str]]]:
-    file, start, end, paths = "", 0, 0, list[str]()
-    for piece, path in sorted((piece, path) for path, piece in pieces.items() if piece.size):
-        if piece.file != file or piece.offset > end + _GAP:
-            if paths:
-                yield _Piece(file, start, end - start), paths
-            file, start, end, paths = piece.file, piece.offset, 0, []
-        end = max(end, piece.offset + piece.size)
-        paths.append(path)
-    if paths:
-        yield _Piece(file, start, end - start), paths
+                    self._pieces[path] = Piece(f"{runner}.{kind}", offset, size)
