@@ -16,6 +16,8 @@ from airflow_hpc_provider.models.results import StageExecutionResult
 from airflow_hpc_provider.operators.base import BaseHpcOperator
 
 _MAP_INDEX, _NO_DEFAULT = "map_index", inspect.Parameter.empty
+# Fields of a job that the decorator takes as arguments of its own.
+_JOB_FIELDS = ("requirements", "conda", "serializer", "per_task")
 
 
 class FunctionTask(DecoratedOperator, BaseHpcOperator):
@@ -46,6 +48,8 @@ class FunctionTask(DecoratedOperator, BaseHpcOperator):
         parameters = inspect.signature(python_callable).parameters
         if _MAP_INDEX in list(parameters)[len(op_args or ()) :] and parameters[_MAP_INDEX].default is _NO_DEFAULT:
             op_kwargs = {_MAP_INDEX: None, **(op_kwargs or {})}
+        if fields := {name: kwargs.pop(name) for name in _JOB_FIELDS if name in kwargs}:
+            kwargs["job"] = {**(kwargs.get("job") or {}), **fields}
         super().__init__(python_callable=python_callable, op_args=op_args, op_kwargs=op_kwargs, **kwargs)
 
     @contextlib.contextmanager

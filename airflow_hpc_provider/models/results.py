@@ -25,6 +25,10 @@ class JobStatus(BaseModel):
     stage_id: str | None = None
     #: Its earlier attempts and slices, oldest first.
     history: list[dict[str, Any]] = Field(default_factory=list)
+    #: The ``location``, ``size`` and ``conn_id`` of each output.
+    files: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    #: How it left them, by which a later task knows that it takes the same files. The entries are not public.
+    originals: dict[str, dict[str, Any]] = Field(default_factory=dict, exclude_if=lambda value: not value)
 
 
 class StageStatus(BaseModel):

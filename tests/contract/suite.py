@@ -4,6 +4,7 @@ import json
 import shlex
 import time
 from abc import ABC, abstractmethod
+from pathlib import Path
 
 import psutil
 import pytest
@@ -343,6 +344,17 @@ class Contract(Campaigns, Packing):
             "job_0/raw.bin": {"location": str(tmp_path / "got/job_0/raw.bin"), "size": 2},
         }, result.error_message
         assert (tmp_path / "got/job_0/raw.bin").read_bytes() == b"\0\1"
+        files = result.job_statuses[0].files
+        assert {path: each["size"] for path, each in files.items()} == {
+            "r1.txt": 2,
+            "r2.txt": 2,
+            "table.csv": 10,
+            "raw.bin": 2,
+        }
+        assert files["raw.bin"] == {**result.artifacts["job_0/raw.bin"], "conn_id": None}
+        location, conn_id = files["r2.txt"]["location"], files["r2.txt"]["conn_id"]
+        assert conn_id == (None if hook.conn_type in ("bohrium", "panda") else hook.conn_id)
+        assert location is None if hook.conn_type == "panda" else Path(location).read_text() == "2\n"
 
     def test_missing_and_unusable_results_fail_their_job_alone(self, site, make_hook):
         hook = make_hook(site.hook_class, site.connection(**QUICK | {"grace_period": 2}))

@@ -25,6 +25,7 @@ from airflow_hpc_provider._core.engine.steps.sending import Sender
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
 from airflow_hpc_provider._core.engine.views import export, report, stage_result
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker
+from airflow_hpc_provider._core.model import whereabouts
 from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
@@ -93,6 +94,8 @@ class Stage:
         await logs.load_jobs()
         results = await logs.results.whole() if ledger.is_listed else await export.pick(logs, slots & ledger.settled)
         known = {each.slot: each.status for each in results}
+        if stage_result.has_been_removed(ledger):
+            known = {slot: whereabouts.status_after_cleanup(each) for slot, each in known.items()}
         rest = report.job_statuses(
             ledger, logs.jobs, [slot for slot in slots if slot not in known], {}, self._scheduler
         )
@@ -113,6 +116,9 @@ class Stage:
     async def clean_up(self, result: StageExecutionResult) -> None:
         """Remove the stage's files if its policy says so. The result is stored first, for a try that follows."""
         if self.ledger.rules.cleanup != "on_success" or not result.success:
+            return
+        if self.ledger.pinned and self.ledger.is_taken:
+            self.tracker.log.info("The stage folder is kept, since a later task takes files from it.")
             return
         if self.ledger.pinned:
             self.tracker.log.warning("The stage folder is kept: XCom points to outputs in it. Give them a download_to.")

@@ -142,6 +142,8 @@ class Ledger(Noted):
     archived: bool = False
     #: Its files were to be removed, but the result points to some of them.
     pinned: bool = False
+    #: A later task takes files from it, which pins it too.
+    is_taken: bool = False
     #: Its allocations share no folder with us, so each is given its jobs beforehand.
     preassigns: bool = False
     #: References to the jobs' secrets, and to those that templates have put in.

@@ -7,6 +7,7 @@ from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.outcomes import status_of
 from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.model.secrets import Mask
+from airflow_hpc_provider._core.model.whereabouts import Written
 from airflow_hpc_provider.exceptions import HpcError
 
 LIVE_STATES = ("queued", "running", "unknown")
@@ -91,6 +92,8 @@ class JobFiles:
     #: Where the values in ``outputs``, and under None the objectives, were read: ``location`` and ``size``; and
     #: ``parsed``, the value's own size, if that is larger.
     origins: dict[str | None, dict[str, Any]] = field(default_factory=dict)
+    #: By path, as in ``outputs``.
+    written: dict[str, Written] = field(default_factory=dict)
     #: What its earlier attempts left, by token.
     earlier: dict[str, "JobFiles"] = field(default_factory=dict)
     #: What a user should know of it, though that has not failed it.

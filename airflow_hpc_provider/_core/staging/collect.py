@@ -12,6 +12,7 @@ from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
 from airflow_hpc_provider._core.model.specs import XCOM_RESERVED_KEYS
 from airflow_hpc_provider._core.model.units import show_size
+from airflow_hpc_provider._core.model.whereabouts import Written
 from airflow_hpc_provider._core.staging import budget, downloads, formats, layout, provenance, records
 from airflow_hpc_provider._core.staging.files import Files, Read
 from airflow_hpc_provider._core.staging.records import Record
@@ -90,6 +91,8 @@ class _Collector:
         files = [each for each in wanted if not each.is_folder]
         exposed = [e for e in files if e.path.startswith("/") or layout.changed_mark(e.attempt.job.slot) in found]
         changed = await provenance.drop_changed(self._reader, exposed)
+        for file in exposed:
+            file.note_place(self._files)
         await self._fetch([each for each in files if each not in changed], [each for each in wanted if each.is_folder])
         return result
 
@@ -117,6 +120,7 @@ class _Collector:
         if attempt.outcome == "missing_output" and job.outputs:
             missing = [spec.path for at, spec in enumerate(job.outputs) if spec.required and at not in matched]
             left.message = f"did not write the required output {', '.join(map(repr, missing))}"
+        filled = {posixpath.dirname(file.path) for file in record.outputs}
         for file in record.outputs:
             if file.spec < len(job.outputs):
                 path = posixpath.join(folder, file.path)
@@ -129,6 +133,10 @@ class _Collector:
                     each.key = job.outputs[file.spec].path
                     each.fail("bad_output", "matches a file whose name holds a secret; rename it")
                 else:
+                    if not file.is_folder:
+                        each.note_place(self._files)
+                    elif file.path != "." and file.path not in filled:
+                        left.written[f"{each.key}/"] = Written(0, file.mode, file.mtime_ns, None)
                     yield each
 
     def _is_named_after_a_secret(self, each: Wanted) -> bool:
@@ -241,6 +249,8 @@ class _Collector:
             return
         if spec:
             left.outputs[str(each.key)] = parsed.value
+            text = parsed.value.encode(errors="replace") if isinstance(parsed.value, str) else b""
+            left.written[str(each.key)].is_recoded = len(text) == len(data) and text != data
         else:
             _set_objectives(each, parsed.value)
         grown = {"parsed": parsed.size} if parsed.size > each.size else {}

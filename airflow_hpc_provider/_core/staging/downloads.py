@@ -34,10 +34,7 @@ class _Load:
 
     def point_to_it(self) -> None:
         for each in self.files:
-            each.left.outputs[str(each.key)] = {
-                "location": str(self.delivery.place_of(str(each.key))),
-                "size": each.size,
-            }
+            each.arrived_at(str(self.delivery.place_of(str(each.key))), is_on_cluster=False)
 
 
 async def not_yet_downloaded(storage: Storage, wanted: list[Wanted]) -> list[Wanted]:

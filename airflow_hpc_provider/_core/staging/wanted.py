@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.specs import OutputSpec
+from airflow_hpc_provider._core.model.whereabouts import Place, Written
 from airflow_hpc_provider._core.staging import budget
-from airflow_hpc_provider._core.staging.files import Files, Read
+from airflow_hpc_provider._core.staging.files import Files, Read, RemoteFiles
 from airflow_hpc_provider._core.staging.records import OutputFile
 
 _READ_AT_ONCE = 16 * budget.MIB
@@ -47,6 +48,19 @@ class Wanted:
     @property
     def is_folder(self) -> bool:
         return bool(self.listed and self.listed.is_folder)
+
+    def note_place(self, files: Files) -> None:
+        """Say where an output is, and where its job's own copy is."""
+        if self.listed:
+            found, is_remote = self.place or self.path, isinstance(files, RemoteFiles)
+            place = Place(shown(files.locate(found)), is_remote, found.startswith("/") and not self.is_inside)
+            copy = None if found == self.path else Place(shown(files.locate(self.path)), is_remote, False)
+            self.left.written[str(self.key)] = Written(self.size, self.listed.mode, self.listed.mtime_ns, place, copy)
+
+    def arrived_at(self, location: str, *, is_on_cluster: bool) -> None:
+        """It has been delivered there, and is given by that location."""
+        self.left.outputs[str(self.key)] = {"location": location, "size": self.size}
+        self.left.written[str(self.key)].move_to(Place(location, is_on_cluster, True))
 
     def fail(self, reason: str, problem: str) -> None:
         # What a failed job wrote is a bonus, and must not hide why it failed.

@@ -175,6 +175,7 @@ def afresh(ledger: Ledger) -> Ledger:
         "single",
         "working_dir",
         "templated",
+        "is_taken",
         "shares_results",
         "preassigns",
     )

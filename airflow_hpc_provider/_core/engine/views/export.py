@@ -5,6 +5,7 @@ The result log's lines are copied without being parsed, which would take most of
 
 import asyncio
 import gzip
+import json
 import re
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from airflow_hpc_provider._core.engine.state.entries import Result
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
+from airflow_hpc_provider._core.model import whereabouts
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.staging import budget, formats, layout
@@ -34,8 +36,13 @@ _SORTED_AT_ONCE = 10_000
 _GZIP = 31
 
 
-async def write(logs: StageLogs, folder: SharedFolder, wanted: Slots) -> tuple[str, list[Result], bool]:
-    """The file's location, the ``wanted`` results, and whether any result points into the stage folder."""
+async def write(
+    logs: StageLogs, folder: SharedFolder, wanted: Slots, *, cleans_up: bool = False
+) -> tuple[str, list[Result], bool]:
+    """The file's location, the ``wanted`` results, and whether any result points into the stage folder.
+
+    If none does and the stage ``cleans_up``, the file tells how things will be after that.
+    """
     ledger, found, pinned = logs.ledger, list[bytes](), False
     with tempfile.TemporaryDirectory(prefix="airflow-hpc-") as scratch:
         async for lines in logs.results.lines():
@@ -48,7 +55,7 @@ async def write(logs: StageLogs, folder: SharedFolder, wanted: Slots) -> tuple[s
                     found += [line] if slot in wanted else []
                     pinned |= pin
             await asyncio.to_thread(_pile_up, heaps, Path(scratch))
-        whole = await asyncio.to_thread(_joined, Path(scratch))
+        whole = await asyncio.to_thread(_joined, Path(scratch), cleaned=cleans_up and not pinned)
         await folder.put(ledger, layout.all_results(str(ledger.revision)), whole.read_bytes())
     logs.heads.exported = _location(ledger), logs.heads.results.entries
     return _location(ledger), logs.results.parsed(found), pinned
@@ -84,14 +91,23 @@ def _pile_up(heaps: Mapping[int, list[bytes]], folder: Path) -> None:
             file.writelines(heap)
 
 
-def _joined(folder: Path) -> Path:
+def _joined(folder: Path, *, cleaned: bool) -> Path:
     heaps, target = sorted(folder.iterdir()), folder / "whole"
     with gzip.open(target, "wb", compresslevel=1) as file:
         for heap in heaps:
             with heap.open("rb") as lines:
-                file.write(b"".join(line[9:] for line in sorted(lines)))
+                ordered = (line[9:] for line in sorted(lines))
+                file.write(b"".join(map(_after_cleanup, ordered) if cleaned else ordered))
             heap.unlink()
     return target
+
+
+def _after_cleanup(line: bytes) -> bytes:
+    if b'"originals":' not in line:
+        return line
+    job = json.loads(line)
+    job["files"], job["originals"] = whereabouts.after_cleanup(job.get("files", {}), job["originals"])
+    return json.dumps(job, separators=(",", ":")).encode() + b"\n"
 
 
 async def statuses(folder: SharedFolder, location: str) -> AsyncIterator[list[JobStatus]]:

@@ -12,6 +12,7 @@ from airflow_hpc_provider import exceptions
 from airflow_hpc_provider._core.engine.decide import autoscale
 from airflow_hpc_provider._core.engine.decide.planning import request_in
 from airflow_hpc_provider._core.engine.decide.progress import progress_of, stage_status
+from airflow_hpc_provider._core.model import whereabouts
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
@@ -104,6 +105,11 @@ def job_statuses(
             runs = (fields["metrics"], *(each["metrics"] for each in fields["history"]))
             if hours := [each["core_hours"] for each in runs if "core_hours" in each]:
                 fields["metrics"]["total_core_hours"] = round(sum(hours), 6)
+        if left.written:
+            written = {path: each for path, each in left.written.items() if path in left.outputs or path.endswith("/")}
+            # The files of jobs that were preassigned have been brought to the worker.
+            conn_id = None if ledger.preassigns else ledger.conn_id
+            fields["files"], fields["originals"] = whereabouts.described(written, conn_id)
         rejected = outcome == "rejected"
         statuses.append(
             JobStatus(

@@ -7,6 +7,7 @@ from airflow_hpc_provider._core.engine.decide.progress import progress_of
 from airflow_hpc_provider._core.engine.state.entries import Result
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.views import export, report
+from airflow_hpc_provider._core.model import whereabouts
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.slots import Slots
@@ -40,13 +41,15 @@ async def result_of(
     if ledger.is_listed:
         found, pinned = await logs.results.whole(), False
     elif folder and cause is None:
-        location, found, pinned = await export.write(logs, folder, shown)
+        cleans_up = ledger.rules.cleanup == "on_success" and report.counted_result(ledger, [], None, None).success
+        location, found, pinned = await export.write(logs, folder, shown, cleans_up=cleans_up and not ledger.is_taken)
     else:
         found, pinned = await export.pick(logs, shown & ledger.settled), True
     by_slot = {each.slot: each for each in (*found, *unsettled) if each.slot in shown}
     order = logs.jobs if ledger.is_listed else sorted(by_slot, key=lambda slot: by_slot[slot].index)
     fitted = within_limits([by_slot[slot] for slot in order])
-    ledger.pinned = (pinned or any(each.pinned for each in fitted)) and ledger.rules.cleanup != "never"
+    pinned = pinned or (ledger.is_taken and not ledger.archived) or any(each.pinned for each in fitted)
+    ledger.pinned = pinned and ledger.rules.cleanup != "never"
     statuses = [each.status for each in fitted]
     if not ledger.is_listed:
         return report.counted_result(ledger, statuses, location, cause)
@@ -58,12 +61,18 @@ async def result_of(
             with contextlib.suppress(HpcError):
                 await export.write(logs, folder, Slots())
         result.results_location = export.written(logs)
+    elif is_removed(ledger, result):
+        result.job_statuses = list(map(whereabouts.status_after_cleanup, statuses))
     return result
 
 
 def is_removed(ledger: Ledger, result: StageExecutionResult) -> bool:
     """Whether the stage's files are to go, now that it has this result."""
     return ledger.rules.cleanup == "on_success" and result.success and not ledger.pinned
+
+
+def has_been_removed(ledger: Ledger) -> bool:
+    return ledger.archived and is_removed(ledger, report.counted_result(ledger, [], None, None))
 
 
 def within_limits(results: Collection[Result]) -> list[Result]:

@@ -57,6 +57,8 @@ async def read_results(
         stranded = [path for path, value in left.outputs.items() if _is_stranded(value)]
         left.outputs = {path: value for path, value in left.outputs.items() if path not in stranded}
         left.strand_objectives()
+        for each in left.written.values():
+            each.place, each.original = each.place if each.place and each.place.lasts else None, None
         left.work_dir = f"panda://task/{case.work.task}" if case and case.work.task else None
         left.pinned = False
         if attempt.outcome != COMPLETED:
