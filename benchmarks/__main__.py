@@ -14,6 +14,7 @@ from benchmarks.campaigns import adding, campaigns, chain
 from benchmarks.mapped import mapped
 from benchmarks.overheads import instant, overheads
 from benchmarks.packing import million, packing
+from benchmarks.transfers import transfers
 from tests.rigs.slurm import RELEASE
 
 _PAGE = packages.ROOT / "docs" / "performance.md"
@@ -22,6 +23,7 @@ _ROWS = {
     for row in (
         *(rows.submit, rows.complete, rows.notice, rows.watch, rows.growth),
         *(campaigns, adding, chain, packing, million, overheads, instant, mapped),
+        transfers,
     )
 }
 

@@ -22,6 +22,7 @@ zsh zsh
 fish fish
 environment-modules envml
 unzip unzip
+rsync rsync
 patchelf patchelf
 task-spooler tsp
 postgresql pg_ctlcluster

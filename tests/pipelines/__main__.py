@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.pipelines.generator import generate
-from tests.pipelines.pipeline import LIMITS
+from tests.pipelines.pipeline import CACHE_LIMITS, LIMITS
 
 # One wrong value spreads to all that follows from it.
 _SHOWN = 6
@@ -50,12 +50,13 @@ def main():
         os.environ["AIRFLOW__CORE__DAGS_FOLDER"] = str(Path(__file__).with_name("dags.py"))
         report = stack.enter_context(os.fdopen(os.dup(1), "w", buffering=1))
         os.dup2(stack.enter_context((folder / "log").open("w")).fileno(), 1)
-        from airflow_hpc_provider._core.model import links
+        from airflow_hpc_provider._core.model import fingerprint, links
         from tests.pipelines import trial, user
 
-        for name, value in LIMITS.items():
-            assert hasattr(links, name), name
-            setattr(links, name, value)
+        for module, limits in ((links, LIMITS), (fingerprint, CACHE_LIMITS)):
+            for name, value in limits.items():
+                assert hasattr(module, name), name
+                setattr(module, name, value)
         if arguments.scheduler == "slurm":
             slurm(stack)
         os.umask(0o022)

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+from tests.pipelines import selection
 from tests.pipelines.commands import ACTIONS, PRODUCTS, is_common
 from tests.pipelines.pipeline import File, Input, Job, Pipeline, Run
 
@@ -46,7 +47,8 @@ def generate(seed):
     }
     packed = dice.random() < 0.4
     way = dice.choice(["task", "deferred task"] if reuses else ["run_stage", "as_completed", "check_stage_status"])
-    return Pipeline(tuple(runs), packed, reuses, _IN_FOLDER, in_target, way, paged=packed and dice.random() < 0.5)
+    paged = packed and dice.random() < 0.5
+    return selection.varied(Pipeline(tuple(runs), packed, reuses, _IN_FOLDER, in_target, way, paged), seed)
 
 
 def _job(dice, name, earlier, *, shares):

@@ -4,9 +4,14 @@ from dataclasses import dataclass
 
 # The product's limits on copying inputs, lowered so that small files lie on both sides of them.
 LIMITS = {"LINK_FROM": 2000, "COPIES_UP_TO": 5000, "FILES_FROM": 8, "MANY_FILES": 15}
+# Likewise for what is cached, and what is cut into pieces.
+CACHE_LIMITS = {"CACHED_FROM": 2600, "IN_PIECES": 2800}
 RETRIED, SLICED, FAILED = 7, 85, 3
 # Times before this one were set on purpose, and must be kept.
 LONG_AGO = 1_200_000_000
+# Globs, each with a regular expression for the paths within a folder that it takes, or leaves out. All keep "1".
+GLOBS = {"*": ".*", "[1-4]": "[1-4]", "**/[1i]*": "1|deep/index"}
+EXCLUDED = {"[5-7]": "[5-7]", "index": "deep/index", "deep/": "deep/.*", "/empty": "empty", "**/9": "9"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,11 @@ class Input:
     action: str = "read"
     #: If it is a folder, the file in it that the action is on.
     member: str | None = None
+    #: For one of the user's folders: a key of `GLOBS` by which its files are named, and keys of `EXCLUDED`.
+    glob: str | None = None
+    exclude: tuple[str, ...] = ()
+    #: It is taken as a `remote` input, with the mode "copy".
+    remote: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,8 @@ class Run:
     cleanup: bool = False
     #: Before it, the site deletes these of the last run: a job's name, and a key of `commands.PRODUCTS`.
     purged: tuple[tuple[str, str], ...] = ()
+    #: Before it, the site does this to the input cache: "nothing", "purges half", "cuts half short" or "removes it".
+    to_the_cache: str = "nothing"
 
     def job(self, name):
         return next(job for job in self.jobs if job.name == name)
@@ -96,3 +108,4 @@ class Pipeline:
     way: str
     #: It counts as too large to list, so that its jobs and results are kept in the stage's folder.
     paged: bool
+    cache_days: int = 7

@@ -19,7 +19,7 @@ from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider.hooks.local import LocalHook
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
-from tests.pipelines import commands, trees, user
+from tests.pipelines import commands, selection, trees, user
 from tests.pipelines.dags import dag_of
 from tests.pipelines.pipeline import RETRIED, SLICED
 from tests.ui.scene import view_in
@@ -54,6 +54,7 @@ class Site:
         trees.write(self.target, pipeline.in_target)
         user.own(self.shared.parent)
         extra = {"work_dir": str(folder / "cluster/work"), "min_poll_interval": 0.1, "grace_period": 1}
+        extra["cache_days"] = pipeline.cache_days
         if scheduler == "local":
             extra |= {"cpus": 4, "commands": {"python3": python}}
         else:
@@ -63,7 +64,9 @@ class Site:
 
     def run(self, run):
         trees.write(self.sources, {name: f for name, f in run.sources.items() if self._is_stale(name, f)})
+        user.own(self.sources)
         self._purge(run)
+        selection.trouble_the_cache(self.folder / "cluster/work", run.to_the_cache)
         self._trace.write_text("")
         jobs = [self._declared(job, run) for job in run.jobs]
         policy = {"poll_interval": 0.2, "retry_max": 1, "retry_on": [RETRIED], "continue_on": [SLICED]}
@@ -99,7 +102,7 @@ class Site:
             if each.parent:
                 origin = {"job": each.parent, "source": commands.path_of(run.job(each.parent), each.source)}
             else:
-                origin = {"source": str(self.sources / each.source)}
+                origin = selection.declared(each, self.sources)
             return origin | {"path": each.path} | ({"mode": each.mode} if each.mode else {})
 
         def output_of(key):

@@ -4,7 +4,7 @@ import fnmatch
 import json
 from dataclasses import dataclass, field
 
-from tests.pipelines import commands, trees, user
+from tests.pipelines import commands, selection, trees, user
 from tests.pipelines.pipeline import LIMITS, RETRIED, SLICED, File
 
 
@@ -38,7 +38,8 @@ def _inputs(job, run, expected):
     for each in job.inputs:
         files = expected[each.parent].left if each.parent else run.sources
         source = commands.path_of(run.job(each.parent), each.source) if each.parent else each.source
-        inputs[each] = {each.path + name.removeprefix(source): f for name, f in trees.within(files, source).items()}
+        chosen = selection.chosen(each, source, trees.within(files, source))
+        inputs[each] = {each.path + name.removeprefix(source): file for name, file in chosen.items()}
     return inputs
 
 

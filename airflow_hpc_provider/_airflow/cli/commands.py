@@ -108,6 +108,8 @@ def _sweep(hook: BaseHpcHook, args: Namespace) -> Report:
     cancelled = sweeping.cancel(hook._watcher, orphans) if args.yes else {}
     try:
         sweeping.remove_secrets(hook._watcher, survey.stages if args.yes else [])
+        if args.yes:
+            sweeping.evict(hook._watcher)
     except HpcError as error:
         survey.errors.append(str(error))
     removed = sweeping.remove(hook._watcher, old, cancelled) if args.yes else {}

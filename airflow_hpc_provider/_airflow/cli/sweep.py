@@ -18,6 +18,7 @@ from airflow_hpc_provider._core.engine.watch.tracker import Tracker
 from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider._core.transports.shell import join
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
@@ -108,6 +109,11 @@ def remove_secrets(watcher: Watcher, stages: Sequence[OwnStage]) -> None:
         reply = portal.run(folder.transport.run(f"printf '%s\\0' {join(spent)} | xargs -0 rm -f --"))
         if reply.code:
             raise HpcError(f"Could not remove the secrets of tasks that have ended: {reply.complaint}")
+
+
+def evict(watcher: Watcher) -> None:
+    if isinstance(folder := watcher.scheduler.staging, SharedFolder):
+        portal.run(folder.evict())
 
 
 def _remove(watcher: Watcher, stage: OwnStage) -> Outcome:

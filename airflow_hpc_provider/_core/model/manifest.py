@@ -3,10 +3,11 @@
 import hashlib
 import itertools
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 
+from airflow_hpc_provider._core.model.fingerprint import Fingerprint
 from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider.exceptions import InvalidStage
 
@@ -51,6 +52,8 @@ class InputFile:
     #: Where its source has them.
     mode: int | None = None
     mtime_ns: int | None = None
+    #: Of a local file, for the worker that has read it.
+    fingerprint: Annotated[Fingerprint | None, Field(exclude=True)] = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

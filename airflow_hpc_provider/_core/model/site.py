@@ -57,6 +57,9 @@ class Site(Settings):
     encoding: Annotated[Encoding, AfterValidator(_of_logs)] | None = shown(
         None, "Encoding", "Of the logs and files that jobs write, such as gbk. Default: UTF-8"
     )
+    cache_days: Annotated[float, Field(ge=0, le=36500)] = shown(
+        7, "Cache days", "How long uploads are kept under work_dir after their last use; 0 keeps none"
+    )
     job_url: Line | None = shown(None, "Job page", "A link to each job's own page, with {id} for the scheduler's id")
 
 

@@ -70,6 +70,12 @@ def _inside(value: str) -> str:
     return str(path)
 
 
+def _pattern(value: str) -> str:
+    if value.startswith("!") or ".." in value.split("/") or not value.strip("./"):
+        raise ValueError(f'{value!r} cannot be left out; give a name or glob within the folder, such as "*.tmp"')
+    return value
+
+
 def _variable(value: str) -> str:
     if not _VARIABLE.fullmatch(value):
         raise ValueError("is not a variable name; use letters, digits and underscores")
@@ -203,6 +209,7 @@ class InputSpec(Strict):
     job: Line | None = None
     remote: Location | None = None
     mode: Literal["copy", "link"] | None = None
+    exclude: Annotated[tuple[Annotated[Location, AfterValidator(_pattern)], ...], BeforeValidator(as_list)] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -220,6 +227,8 @@ class InputSpec(Strict):
             raise ValueError("an input from a job needs a source: the name of a file or folder in its working folder")
         if self.text is not None and self.path in (None, "."):
             raise ValueError("inline text needs a path to be written to")
+        if self.exclude and (self.text is not None or self.job is not None):
+            raise ValueError("exclude is for an upload or a remote input; of a job's files, name those that you want")
         return self
 
 

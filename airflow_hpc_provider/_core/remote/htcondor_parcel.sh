@@ -24,7 +24,11 @@ hpc_list() {
         for hpc_bundle in "${hpc_inputs[@]}" "${hpc_carried[@]}" ${hpc_source:+"$hpc_source"}; do
             hpc_files+=,$hpc_revision/bundles/$hpc_bundle
             while read -r -d '' _ && read -r -d '' hpc_blob && read -r -d '' _; do
-                hpc_files+=,${hpc_blob#../../}
+                hpc_file=$hpc_revision/pieces/${hpc_blob##*/}
+                [ -e "$hpc_file" ] || { hpc_files+=,${hpc_blob#../../} && continue; }
+                hpc_files+=,$hpc_file
+                [ ! -e "$hpc_file.times" ] || hpc_files+=,$hpc_file.times
+                while read -r hpc_blob; do hpc_files+=,blobs/$hpc_blob; done <"$hpc_file"
             done <"$hpc_revision/bundles/$hpc_bundle" || return
         done
         printf '%s\n' "$hpc_files"

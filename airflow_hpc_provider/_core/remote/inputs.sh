@@ -41,10 +41,35 @@ hpc_set_mode_and_time() {
     chmod "$1" "$3" && { [ "$2" = - ] || touch -d "@$2" "$3" 2>/dev/null || touch -d "@${2%.*}" "$3"; }
 }
 
+# An upload may lie in pieces, which this file then lists.
+hpc_find_pieces() { hpc_pieces=$hpc_revision/pieces/${1##*/} && [ -e "$hpc_pieces" ]; }
+
+hpc_read_pieces() { (cd "$hpc_revision/../../blobs" && xargs cat) <"$hpc_pieces"; }
+
+hpc_copy_upload() { if hpc_find_pieces "$1"; then hpc_read_pieces >"$2"; else hpc_cp "$1" "$2"; fi; }
+
+# Pieces from the cache have the times with which they were first sent. The fields are as in staging/input_pieces.py.
+hpc_correct_times() {
+    local hpc_field hpc_time hpc_paths=()
+    while IFS= read -r -d '' hpc_field || [ "${#hpc_paths[@]}" != 0 ]; do
+        if [[ ${#hpc_paths[@]} = 500 || (${#hpc_paths[@]} != 0 && $hpc_field != ./*) ]]; then
+            touch -c -d "$hpc_time" "${hpc_paths[@]}" 2>/dev/null || touch -c -d "${hpc_time%.*}" "${hpc_paths[@]}" || return
+            hpc_paths=()
+        fi
+        if [[ $hpc_field = ./* ]]; then hpc_paths+=("$1/$hpc_field"); else hpc_time=$hpc_field; fi
+    done <"$hpc_pieces.times"
+}
+
+hpc_untar() {
+    hpc_find_pieces "$1" || { tar -xpo -f "$1" -C "$2"; return; }
+    set -o pipefail
+    hpc_read_pieces | tar -xpo -f - -C "$2" && { [ ! -e "$hpc_pieces.times" ] || hpc_correct_times "$2"; }
+}
+
 # tar remarks on each file that is newer than this node's clock, which is no fault.
 hpc_extract() {
     local hpc_said
-    { [ -d "$2" ] || mkdir -p "$2"; } && hpc_said=$(tar -xpo -f "$1" -C "$2" 2>&1) && return
+    { [ -d "$2" ] || mkdir -p "$2"; } && hpc_said=$(hpc_untar "$1" "$2" 2>&1) && return
     echo "$hpc_said" >&2
     return 1
 }
@@ -92,13 +117,14 @@ hpc_unpack() {
         case ${hpc_words[0]} in
         tar) hpc_extract "$hpc_blob" "$hpc_into" ;;
         copy)
-            hpc_place_for "$hpc_path" && hpc_cp "$hpc_blob" "$hpc_to" &&
+            hpc_place_for "$hpc_path" && hpc_copy_upload "$hpc_blob" "$hpc_to" &&
                 hpc_set_mode_and_time "${hpc_words[@]:1}" "$hpc_to"
             ;;
         link) hpc_link_file "$hpc_blob" "$hpc_path" "${hpc_words[@]:1}" ;;
         part) hpc_parts+=("$hpc_blob" "$hpc_path" "${hpc_words[@]:1}") ;;
         tree)
             [ -e "${hpc_blob%.tar}.stamp" ] || (
+                mkdir -p "${hpc_blob%/*}"
                 hpc_lock "$hpc_blob.lock" "$hpc_job$hpc_member" hpc_may_still_work || exit
                 trap 'rm -f "$hpc_blob.lock"' EXIT
                 hpc_grow "$hpc_blob" "${hpc_blob%.tar}"

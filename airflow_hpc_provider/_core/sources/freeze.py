@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from airflow_hpc_provider._core.model import text_limits
+from airflow_hpc_provider._core.model import globs, text_limits
 from airflow_hpc_provider._core.model.defaults import require_stage_size
 from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Link, Payload, Request, digest_of
 from airflow_hpc_provider._core.model.sizes import MOST_JOBS
 from airflow_hpc_provider._core.model.specs import MAX_PARAMS_IN_ALL, InputSpec, JobSpec
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.sources import functions
-from airflow_hpc_provider._core.sources.inputs import INDEX, Inputs, empty_folders
+from airflow_hpc_provider._core.sources.fingerprints import INDEX
+from airflow_hpc_provider._core.sources.inputs import Inputs, empty_folders
+from airflow_hpc_provider._core.sources.remote_inputs import RemoteInputs
 from airflow_hpc_provider._core.sources.scripts import mended
 from airflow_hpc_provider._core.staging.reading import MAX_SCRIPT, RemoteInput
 from airflow_hpc_provider._core.staging.storage import Storage
@@ -82,6 +84,7 @@ def freeze(
             )
     if single and len(jobs) > 1:
         raise InvalidStage(f"The script's glob matches {len(jobs)} files, but job= is one job. Use jobs=[...].")
+    part.inputs.remember()
     part.spent["params"], part.spent["text"] = MAX_PARAMS_IN_ALL - room, text
     return jobs
 
@@ -92,6 +95,7 @@ class _Freezer:
         self._cluster = cluster
         self._empty: dict[str, list[str]] = {}
         self._inputs = inputs
+        self._remote = RemoteInputs(cluster.inputs)
         self._destinations: set[str] = set()
         self._requests: dict[int, Request] = {}
         self._functions: dict[tuple[Any, str | None], functions.Shipped] = {}
@@ -150,7 +154,7 @@ class _Freezer:
 
     def _payload(self, spec: JobSpec, kind: Any, text: bytes, function: str = "") -> Payload:
         inputs = tuple(self._inputs.bundle(each) for each in spec.inputs if not (each.job or each.remote))
-        links = tuple(self._link(each) for each in spec.inputs if each.job or each.remote)
+        links = tuple(link for each in spec.inputs if each.job or each.remote for link in self._links(each))
         if len(spec.inputs) > 1:
             _require_no_overlap(inputs, links)
         return Payload(
@@ -168,10 +172,12 @@ class _Freezer:
             secrets=tuple((key, each) for key, each in sorted(spec.secrets.items()) if each),
         )
 
-    def _link(self, spec: InputSpec) -> Link:
-        source = self._cluster.inputs[spec.remote].path if spec.remote else posixpath.normpath(str(spec.source))
+    def _links(self, spec: InputSpec) -> Sequence[Link]:
+        if spec.remote:
+            return self._remote.links(spec)
+        source = posixpath.normpath(str(spec.source))
         path = posixpath.basename(source) if spec.path in (None, ".") else str(spec.path)
-        return Link(source, path, spec.job, into=spec.path or ".", mode=spec.mode)
+        return [Link(source, path, spec.job, into=spec.path or ".", mode=spec.mode)]
 
     def _empty_folders(self, bundle: Bundle) -> list[str]:
         if bundle.key not in self._empty:
@@ -214,7 +220,7 @@ class _Freezer:
             *([payload.args] if payload.args else []),
             *([("secrets", payload.secrets)] if payload.secrets else []),
             *((link.source, link.path, link.job) for link in payload.links),
-            *(self._cluster.inputs[each.remote].stamp for each in spec.inputs if each.remote),
+            *(self._remote.stamp(each) for each in spec.inputs if each.remote),
         )
         newer: list[tuple[object, ...]] = []
         if image := spec.resources.image or self._cluster.default_image:
@@ -250,10 +256,11 @@ def _require_no_overlap(inputs: Sequence[Bundle], links: Sequence[Link]) -> None
     for path, origin in (*files, *((link.path, link) for link in links)):
         if origins.setdefault(path, origin) != origin:
             raise InvalidStage(f"two different inputs would both be {path!r}. Give one of them another path.")
-    for link in links:
-        if not link.job and link.mode != "copy" and (inner := [p for p in origins if p.startswith(f"{link.path}/")]):
+    plain = {link.path: link for link in links if not link.job and link.mode != "copy"}
+    for path in origins if plain else ():
+        for link in filter(None, map(plain.get, globs.above(path))):
             raise InvalidStage(
-                f"the input {inner[0]!r} would be written into {link.source}, to which {link.path!r} is a link. Give "
+                f"the input {path!r} would be written into {link.source}, to which {link.path!r} is a link. Give "
                 'one of them another path, or the remote one "mode": "copy".'
             )
 

@@ -1,26 +1,23 @@
 """Finds and digests a job's input files. Each is read once, however many jobs name it."""
 
 import glob
-import hashlib
 import os
-import stat
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from airflow_hpc_provider._core.model.exclusion import Exclusion
 from airflow_hpc_provider._core.model.globs import MAGIC
 from airflow_hpc_provider._core.model.manifest import Bundle, InputFile, InputFolder, digest_of
 from airflow_hpc_provider._core.model.specs import InputSpec
+from airflow_hpc_provider._core.sources.fingerprints import INDEX, Fingerprints
 from airflow_hpc_provider._core.staging.delivery import RECORDS
-from airflow_hpc_provider._core.staging.storage import Storage, is_url
+from airflow_hpc_provider._core.staging.storage import Storage, is_url, time_of_object
 from airflow_hpc_provider.exceptions import InvalidStage
 
-INDEX = b"HPC_JOB_INDEX"
-_CHUNK = 1024**2
-# Left out of a source_dir, together with whatever begins with a dot.
-_NOT_SOURCE = frozenset({"__pycache__", "node_modules", "venv"})
+_LARGEST_CODE = 1024**2
+_NOT_SOURCE = Exclusion([".*", "__pycache__", "node_modules", "venv"])
 
 
 def bundle_of(files: Iterable[InputFile], folders: Iterable[InputFolder] = (), mode: str | None = None) -> Bundle:
@@ -43,9 +40,14 @@ class Inputs:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._bundles: dict[InputSpec | str, Bundle] = {}
-        self._facts: dict[str, tuple[InputFile, bool]] = {}
+        self._files: dict[str, InputFile] = {}
+        self._fingerprints = Fingerprints()
         #: The digests of the files and bundles that mention ``INDEX``.
         self.indexed: set[str] = set()
+
+    def remember(self) -> None:
+        """Spare later runs the reading of the files that have been read so far."""
+        self._fingerprints.close()
 
     def bundle(self, spec: InputSpec) -> Bundle:
         if spec not in self._bundles:
@@ -55,7 +57,7 @@ class Inputs:
     def source_dir(self, location: str) -> Bundle:
         if location not in self._bundles:
             folder = self._storage.path(location)
-            inside = _walk(folder, source=True) if folder.is_dir() else ()
+            inside = _walk(_plain(folder), _NOT_SOURCE) if folder.is_dir() else ()
             if not (files := [self._file(path, name) for path, name, is_folder in inside if not is_folder]):
                 raise InvalidStage(f"source_dir {folder} is not a folder with files in it. Check the path.")
             self._bundles[location] = self._bundle_of(files)
@@ -92,80 +94,91 @@ class Inputs:
             content = (spec.text or "").encode(errors="surrogateescape")
             yield InputFile(str(spec.path), digest_of(content), len(content), content=content)
             return
-        found, globbed = self.matches(spec.source, "input")
-        # What a glob finds keeps its path below the glob's last fixed folder.
-        fixed = (
-            spec.source[: spec.source.rfind("/", 0, magic.start()) + 1] if (magic := MAGIC.search(spec.source)) else ""
-        )
-        start = str(self._storage.path(fixed or ".")).rstrip("/") + "/"
+        exclusion, found, globbed = Exclusion(spec.exclude), *self.matches(spec.source, "input")
+        start = ""
+        if globbed and (magic := MAGIC.search(spec.source)):
+            # What a glob finds keeps its path below the glob's last fixed folder.
+            fixed = spec.source[: spec.source.rfind("/", 0, magic.start()) + 1]
+            start = str(self._storage.path(fixed or ".")).rstrip("/") + "/"
         placed: dict[str, tuple[Any, bool]] = {}
         for match in found:
+            is_folder, below = match.is_dir(), f"{match}/".removeprefix(start)[:-1] if globbed else ""
             if globbed:
-                target = PurePosixPath(spec.path or ".", str(match).removeprefix(start))
-            elif spec.path in (None, ".") and not (spec.path and match.is_dir()):
-                target = PurePosixPath(match.resolve().name if match.name in ("", "..") else match.name)
+                if below and exclusion.covers(below, is_folder=is_folder):
+                    continue
+                target = str(PurePosixPath(spec.path or ".", below))
+            elif spec.path in (None, ".") and not (spec.path and is_folder):
+                target = match.resolve().name if match.name in ("", "..") else match.name
             else:
-                target = PurePosixPath(str(spec.path))
-            if target.is_absolute() or ".." in target.parts:
+                target = str(spec.path)
+            if target.startswith("/") or ".." in target.split("/"):
                 raise InvalidStage(f"The input {spec.source!r} would land outside the job's folder. Simplify the glob.")
-            inside = [(match, ".", True), *_walk(match)] if match.is_dir() else [(match, ".", False)]
-            placed.update((str(target / name), (path, is_folder)) for path, name, is_folder in inside)
-        placed.pop(".", None)
-        yield from (
-            _folder(path, name) if is_folder else self._file(path, name) for name, (path, is_folder) in placed.items()
-        )
+            placed[target] = _plain(match), is_folder
+            for path, name, kind in _walk(_plain(match), exclusion, below and f"{below}/") if is_folder else ():
+                placed[name if target in ("", ".") else f"{target}/{name}"] = path, kind
+        if not placed:
+            raise InvalidStage(f"exclude leaves nothing of the input {spec.source!r}. Check its globs.")
+        for name, (path, is_folder) in placed.items():
+            if name not in ("", "."):
+                yield _folder(path, name) if is_folder else self._file(path, name)
 
     def _file(self, path: Any, name: str) -> InputFile:
         source = str(path)
-        if source not in self._facts:
+        if source not in self._files:
             try:
-                self._facts[source] = _facts(path)
+                file, indexed = self._local(source, name) if isinstance(path, str) else _object(path, name)
             except OSError as error:
                 raise InvalidStage(f"The input {source} cannot be read: {error}. Check that it is a file.") from None
-        file, indexed = self._facts[source]
-        if indexed:
-            self.indexed.add(file.digest)
-        return replace(file, path=name)
+            self._files[source] = file
+            if indexed:
+                self.indexed.add(file.digest)
+        file = self._files[source]
+        return file if file.path == name else replace(file, path=name)
+
+    def _local(self, path: str, name: str) -> tuple[InputFile, bool]:
+        """The file, and whether it mentions ``INDEX``."""
+        status, found = self._fingerprints.of(path)
+        # Airflow may read it as one of a group, but the job will be its owner.
+        executable, mode = bool(status.st_mode & 0o100), status.st_mode & 0o777 | 0o400
+        digest = digest_of(found.sha256, executable)
+        file = InputFile(name, digest, status.st_size, executable, path, None, mode, status.st_mtime_ns, found)
+        return file, found.indexed
 
 
-def _facts(path: Any) -> tuple[InputFile, bool]:
-    """A file that has no path yet, and whether it mentions ``INDEX``."""
+def _object(path: Any, name: str) -> tuple[InputFile, bool]:
+    """An object store knows when an object has changed, which spares downloading twice what is too big for code."""
     status = path.stat()
-    if not isinstance(path, Path):
-        # An object store knows when an object has changed, which spares downloading twice what is too big for code.
-        indexed = status.st_size <= _CHUNK and INDEX in path.read_bytes()
-        seconds = status.st_mtime.timestamp() if isinstance(status.st_mtime, datetime) else status.st_mtime
-        digest, mtime_ns = digest_of(str(path), path.fs.ukey(path.path)), int((seconds or 0) * 10**9) or None
-        return InputFile("", digest, int(status.st_size), False, str(path), mtime_ns=mtime_ns), indexed
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError("it is not a regular file")
-    executable = bool(status.st_mode & 0o100)
-    content, indexed, edge = hashlib.sha256(), False, b""
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            content.update(chunk)
-            indexed, edge = indexed or INDEX in edge + chunk, chunk[-len(INDEX) :]
-    # Airflow may read it as one of a group, but the job will be its owner.
-    digest, mode = digest_of(content.digest(), executable), status.st_mode & 0o777 | 0o400
-    return InputFile("", digest, status.st_size, executable, str(path), None, mode, status.st_mtime_ns), indexed
+    indexed = status.st_size <= _LARGEST_CODE and INDEX in path.read_bytes()
+    digest = digest_of(str(path), path.fs.ukey(path.path))
+    return InputFile(name, digest, int(status.st_size), False, str(path), mtime_ns=time_of_object(status)), indexed
+
+
+def _plain(path: Any) -> Any:
+    """A local path as text, with which a walk takes a third of the time."""
+    return str(path) if isinstance(path, Path) else path
 
 
 def _folder(path: Any, name: str) -> InputFolder:
-    status = path.stat() if isinstance(path, Path) else None
+    status = Path(path).stat() if isinstance(path, str) else None
     return InputFolder(name, status.st_mode & 0o777, status.st_mtime_ns) if status else InputFolder(name)
 
 
-def _walk(folder: Any, *, source: bool = False, above: tuple[Path, ...] = ()) -> Iterator[tuple[Any, str, bool]]:
-    """All in ``folder``, its relative path, and whether it is a folder. Links are followed, but not in circles."""
-    if isinstance(folder, Path):
-        above = (*above, folder.resolve())
-    for child in folder.iterdir():
-        if source and (child.name.startswith(".") or child.name in _NOT_SOURCE):
+def _walk(
+    folder: Any, exclusion: Exclusion, below: str = "", above: tuple[str, ...] = ()
+) -> Iterator[tuple[Any, str, bool]]:
+    """All in ``folder``, its relative path, and whether it is a folder. Links are followed, but not in circles.
+
+    ``exclusion`` knows the folder as ``below``.
+    """
+    if is_local := isinstance(folder, str):
+        above = (*above, os.path.realpath(folder))
+    for child in list(os.scandir(folder)) if is_local else folder.iterdir():
+        path, name, is_folder = child.path if is_local else child, child.name, child.is_dir()
+        if exclusion and exclusion.names(below + name, is_folder=is_folder):
             continue
-        if not child.is_dir():
-            yield child, child.name, False
-        elif child.name != RECORDS and not (isinstance(child, Path) and child.resolve() in above):
-            yield child, child.name, True
-            yield from (
-                (path, f"{child.name}/{name}", kind) for path, name, kind in _walk(child, source=source, above=above)
-            )
+        if not is_folder:
+            yield path, name, False
+        elif name != RECORDS and not (is_local and os.path.realpath(path) in above):
+            yield path, name, True
+            inside = _walk(path, exclusion, f"{below}{name}/", above)
+            yield from ((each, f"{name}/{inner}", kind) for each, inner, kind in inside)

@@ -1,7 +1,7 @@
 """How a job's files get to its node and its results come back. Each scheduler names one way."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest
@@ -45,8 +45,8 @@ class Staging(ABC):
         """For each ``remote_script`` path or glob, the matching files by absolute path."""
         raise InvalidStage("This scheduler has no files of its own to run. Use script instead of remote_script.")
 
-    async def find_inputs(self, paths: Sequence[str]) -> Mapping[str, RemoteInput]:
-        """Asked only if it ``shares_files``."""
+    async def find_inputs(self, paths: Sequence[str], listed: Container[str]) -> Mapping[str, RemoteInput]:
+        """Asked only if it ``shares_files``. Those that are ``listed`` come with their members."""
         raise NotImplementedError
 
     async def preview(

@@ -9,50 +9,47 @@ A bundle is a file of rows, each of three fields that end in NUL: what to do, wi
     tree                link to a folder, which the first job unpacks from an archive
 """
 
-import tarfile
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from airflow_hpc_provider._core.model import globs
-from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, InputFile, InputFolder
-from airflow_hpc_provider._core.staging import layout
-from airflow_hpc_provider._core.staging.storage import Storage
+from airflow_hpc_provider._core.model import fingerprint, globs
+from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, InputFile, InputFolder, digest_of
+from airflow_hpc_provider._core.staging import layout, tar_format
+from airflow_hpc_provider._core.staging.storage import Storage, in_thread, is_url
 
-#: From this size on, a file is sent by itself, resumably, and once for all tries.
+#: From this size on, a file is sent resumably, and once for all tries, even if it cannot be cached.
 LARGE = 16 * 1024**2
 # In a bundle of few files, those of this size stand alone, so that each is sent once under however many names.
 _FEW, _ALONE_FROM = 8, 64 * 1024
-_BLOCK = tarfile.BLOCKSIZE
 
 
 class Archive:
-    """A tar file that is made as it is read. tarfile cannot do that, so only its headers are used."""
+    """A tar file that is made as it is read."""
 
     def __init__(self, members: Iterable[InputFile | InputFolder]) -> None:
         self.members, self._now = list(members), time.time_ns()
-        sizes = (each.size + -each.size % _BLOCK for each in self.members if isinstance(each, InputFile))
-        self.size = sum(sizes) + sum(len(self._header(each)) for each in self.members) + 2 * _BLOCK
+        self.sizes = [len(self._header(each, "pax")) + _padded_size(each) for each in self.members]
+        self.size = sum(self.sizes) + len(tar_format.END)
 
-    async def chunks(self, storage: Storage) -> AsyncIterator[bytes]:
-        for each in self.members:
-            yield self._header(each)
+    def read(self, storage: Storage) -> Iterator[bytes]:
+        yield from self.read_some(storage, self.members, "pax")
+        yield tar_format.END
+
+    def read_some(self, storage: Storage, members: Iterable[InputFile | InputFolder], label: str) -> Iterator[bytes]:
+        for each in members:
+            yield self._header(each, label)
             if isinstance(each, InputFile):
-                async for chunk in storage.chunks(each):
-                    yield chunk
-                yield bytes(-each.size % _BLOCK)
-        yield bytes(2 * _BLOCK)
+                yield from storage.read(each)
+                yield tar_format.padding(each.size)
 
-    def _header(self, member: InputFile | InputFolder) -> bytes:
-        header = tarfile.TarInfo(member.path)
-        header.pax_headers = {"mtime": _seconds(self._now if member.mtime_ns is None else member.mtime_ns)}
+    def _header(self, member: InputFile | InputFolder, label: str) -> bytes:
+        mtime_ns = self._now if member.mtime_ns is None else member.mtime_ns
         if isinstance(member, InputFile):
-            header.size, header.mode = member.size, _mode(member)
-        else:
-            # The job must be able to work in it, and we to remove it.
-            header.type, header.mode = tarfile.DIRTYPE, member.mode | 0o700
-        return header.tobuf(encoding="utf-8")
+            return tar_format.header(member.path, member.size, _mode(member), mtime_ns, tar_format.FILE, label)
+        # The job must be able to work in it, and we to remove it.
+        return tar_format.header(f"{member.path}/", 0, member.mode | 0o700, mtime_ns, tar_format.FOLDER, label)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,18 +58,33 @@ class Entry:
 
     path: str
     content: bytes | InputFile | Archive
+    #: Jobs link to it, or may clone it, so its pieces cannot stand for it.
+    is_needed_whole: bool = False
 
     @property
     def size(self) -> int:
         return len(self.content) if isinstance(self.content, bytes) else self.content.size
 
+    def read(self, storage: Storage) -> Iterator[bytes]:
+        if isinstance(self.content, bytes):
+            return iter([self.content])
+        return self.content.read(storage) if isinstance(self.content, Archive) else storage.read(self.content)
+
     async def chunks(self, storage: Storage) -> AsyncIterator[bytes]:
         if isinstance(self.content, bytes):
             yield self.content
         else:
-            content = self.content
-            async for chunk in content.chunks(storage) if isinstance(content, Archive) else storage.chunks(content):
+            async for chunk in in_thread(self.read(storage)):
                 yield chunk
+
+
+def can_be_cached(file: InputFile) -> bool:
+    """Inline text may hold a secret. An object that has no time might change unseen."""
+    return file.fingerprint is not None or (file.mtime_ns is not None and is_url(file.source or ""))
+
+
+def blob_name(file: InputFile) -> str:
+    return f"{file.size}-{file.digest if file.fingerprint else digest_of(file.digest, file.mtime_ns)}"
 
 
 def entries(revision: str, jobs: Iterable[FrozenJob], known: Container[str] = ()) -> Iterator[Entry]:
@@ -93,7 +105,10 @@ def entries(revision: str, jobs: Iterable[FrozenJob], known: Container[str] = ()
 
 
 def _rows(here: str, bundle: Bundle) -> Iterator[tuple[str, Entry, str]]:
-    linked, alone_from = set(bundle.linked), _ALONE_FROM if len(bundle.files) < _FEW else LARGE
+    linked, alone_from = (
+        set(bundle.linked),
+        min(fingerprint.IN_PIECES, _ALONE_FROM if len(bundle.files) < _FEW else LARGE),
+    )
     members: dict[str, list[InputFile | InputFolder]] = defaultdict(list)
     singles: dict[str, list[InputFile]] = defaultdict(list)
     everything: list[InputFile | InputFolder] = [*bundle.folders, *bundle.files]
@@ -109,12 +124,14 @@ def _rows(here: str, bundle: Bundle) -> Iterator[tuple[str, Entry, str]]:
 
     def single(how: str, file: InputFile) -> tuple[str, Entry, str]:
         mode = _mode(file) if how == "copy" else _mode(file) & ~0o222
-        facts = f"{mode:o} {'-' if file.mtime_ns is None else _seconds(file.mtime_ns)}"
+        facts = f"{mode:o} {'-' if file.mtime_ns is None else tar_format.seconds(file.mtime_ns)}"
         # What jobs can reach through a link is never the source of a copy.
-        name = file.digest if how == "copy" else f"{file.digest}-{facts.replace(' ', '-')}"
+        name = blob_name(file) if how == "copy" else f"{file.digest}-{facts.replace(' ', '-')}"
+        lasts = file.size >= LARGE or (how == "copy" and can_be_cached(file))
+        whole = how != "copy" or (bundle.mode == "copy" and file.size >= LARGE)
         return (
             f"{how} {facts}",
-            Entry(layout.large_blob(name) if file.size >= LARGE else f"{here}/blobs/{name}", file),
+            Entry(layout.large_blob(name) if lasts else f"{here}/blobs/{name}", file, whole),
             file.path,
         )
 
@@ -123,8 +140,8 @@ def _rows(here: str, bundle: Bundle) -> Iterator[tuple[str, Entry, str]]:
         ordered = sorted(members[root], key=lambda each: each.path.split("/"))
         archive = Entry(f"{here}/blobs/{bundle.key}-{number}.tar", Archive(ordered))
         if root == ".":
-            yield from [("tar", archive, root)] if ordered else []
             yield from (single("link" if file.path in linked else "copy", file) for file in singles[root])
+            yield from [("tar", archive, root)] if ordered else []
         else:
             yield from (single("part", file) for file in singles[root])
             yield "tree", archive, root
@@ -134,5 +151,5 @@ def _mode(file: InputFile) -> int:
     return (0o755 if file.executable else 0o644) if file.mode is None else file.mode
 
 
-def _seconds(nanoseconds: int) -> str:
-    return "{}.{:09}".format(*divmod(max(nanoseconds, 0), 10**9))
+def _padded_size(member: InputFile | InputFolder) -> int:
+    return member.size + -member.size % tar_format.BLOCK if isinstance(member, InputFile) else 0

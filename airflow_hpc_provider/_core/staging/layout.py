@@ -5,7 +5,8 @@
     format-1                        the layout's version
     origin.json                     which stage and task it belongs to
     revisions/<revision>/           one try's wrapper, job definitions and small inputs
-    blobs/<digest>                  large inputs, shared by all tries
+    revisions/<revision>/pieces/    for an input that lies in pieces: their names, and its files' times if they differ
+    blobs/                          larger inputs and their pieces, shared by all tries and with the input cache
     tokens/<token>/                 one submission: plan, launch.sh, owner, cancelled, <element>.log, ends/<element>
     secrets/<token>                 the stage's secrets, while a job of that submission can start
     completed-<task>                the jobs that later runs of the task may reuse
@@ -32,6 +33,7 @@ LAUNCHER = "launch.sh"
 #: A line for each element that must not start, or the line ``all``.
 CANCELLED = "cancelled"
 SECRETS = "secrets"
+BLOBS = "blobs"
 
 
 class FolderNotes(Notes):
@@ -62,8 +64,12 @@ def wrapper(revision: str) -> str:
     return f"{revision_dir(revision)}/wrapper.sh"
 
 
-def large_blob(digest: str) -> str:
-    return f"blobs/{digest}"
+def large_blob(name: str) -> str:
+    return f"{BLOBS}/{name}"
+
+
+def pieces_dir(revision: str) -> str:
+    return f"{revision_dir(revision)}/pieces"
 
 
 def token_dir(token: str) -> str:

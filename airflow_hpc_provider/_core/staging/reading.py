@@ -1,6 +1,7 @@
 """Reads users' scripts, and running jobs' logs, on a cluster."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest
@@ -36,27 +37,65 @@ async def read_scripts(transport: Transport, patterns: Sequence[str]) -> dict[st
     return {pattern: {path: found[path] for path in group} for pattern, group in zip(patterns, matches, strict=False)}
 
 
+class RemoteMember(NamedTuple):
+    path: str
+    is_folder: bool
+    size_and_time: str
+
+
 class RemoteInput(NamedTuple):
-    #: Absolute.
+    #: Absolute. For a glob, its last fixed folder.
     path: str
     #: Changes with the size or time of any file in it.
     stamp: str
+    #: Below ``path``: what a glob names; and, where it was asked for, that and all in it.
+    matches: Sequence[str] = ()
+    members: Sequence[RemoteMember] = ()
 
 
-async def find_inputs(transport: Transport, paths: Sequence[str]) -> dict[str, RemoteInput]:
-    """Relative ones start from the home folder. One that cannot be read has no stamp."""
-    reply = await transport.run(
-        f"cd ~; for path in {' '.join(map(quote_path, paths))}; do\n"
-        "    [[ $path = /* ]] || path=$PWD/$path\n"
-        '    [ ! -r "$path" ] || find -L "$path" -type f -printf \'%P %s %T@\\n\' | LC_ALL=C sort | cksum\n'
-        "    printf '\\0%s\\0' \"$path\"\n"
-        "done"
-    )
-    fields = reply.out.decode(errors="surrogateescape").split("\0")
-    if len(fields) != 2 * len(paths) + 1:
+# For each input: its path, its stamp, its matches and an empty field, its members and an empty field.
+_FIND = r"""
+cd ~; shopt -s nullglob globstar 2>/dev/null; IFS=
+hpc_each() { printf '%s\0' "${hpc_matches[@]}" | xargs -0 sh -c 'find -L "$@" '"$1"' -printf "$0"' "$2"; }
+hpc_find() {
+    local hpc_path=$1 hpc_top=${1%%[*?[]*} hpc_matches=()
+    [[ $1 = /* ]] || hpc_path=$PWD/$1 hpc_top=$PWD/$hpc_top
+    if [ -r "$hpc_path" ]; then
+        printf '%s\0' "$hpc_path"
+        find -L "$hpc_path" -type f -printf '%P %s %T@\n' | LC_ALL=C sort | cksum
+        printf '\0\0'
+        [ -z "$2" ] || find -L "$hpc_path" -mindepth 1 -printf '%y %s %T@ ./%P\0'
+    elif hpc_top=${hpc_top%/*}/ && [ ! -e "$hpc_path" ] && cd "$hpc_top" 2>/dev/null &&
+        for hpc_match in ./${hpc_path#"$hpc_top"}; do [ ! -r "$hpc_match" ] || hpc_matches+=("${hpc_match%/}"); done &&
+        [ "${#hpc_matches[@]}" != 0 ]; then
+        printf '%s\0' "$hpc_top"
+        hpc_each '-type f' '%p %s %T@\n' | LC_ALL=C sort | cksum
+        printf '\0%s' "${hpc_matches[@]}" ''; printf '\0'
+        [ -z "$2" ] || hpc_each '' '%y %s %T@ %p\0'
+    else
+        printf '%s\0' "$hpc_path" '' ''
+    fi
+    printf '\0'; cd ~
+}
+"""
+
+
+async def find_inputs(transport: Transport, paths: Sequence[str], listed: Container[str]) -> dict[str, RemoteInput]:
+    """Paths or globs, of which relative ones start from the home folder. One that names nothing has no stamp."""
+    calls = "".join(f"hpc_find {quote_path(path)} {'1' * (path in listed)}\n" for path in paths)
+    reply = await transport.run(f"{_FIND}{calls}printf end")
+    if not reply.out.endswith(b"\0end"):
         raise ClusterUnreachable(f"{transport.where} could not be asked for the remote inputs: {reply.complaint}")
-    found = [RemoteInput(path.rstrip("/"), stamp) for stamp, path in zip(fields[::2], fields[1::2], strict=False)]
-    return dict(zip(paths, found, strict=True))
+    fields = iter(reply.out.decode(errors="surrogateescape").split("\0"))
+
+    def following() -> RemoteInput:
+        path, stamp = next(fields).rstrip("/"), next(fields)
+        matches = [each.removeprefix("./") for each in itertools.takewhile(bool, fields) if each != "."]
+        rows = (each.split(" ", 3) for each in itertools.takewhile(bool, fields))
+        members = [RemoteMember(name[2:], kind == "d", f"{size} {time}") for kind, size, time, name in rows if name[2:]]
+        return RemoteInput(path, stamp, matches, members)
+
+    return {path: following() for path in paths}
 
 
 async def read_logs(

@@ -1,15 +1,16 @@
 """Staging through a folder that the login node and the compute nodes both see."""
 
+import asyncio
 import itertools
 import json
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Container, Mapping, Sequence
 
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat, require_format
-from airflow_hpc_provider._core.model.manifest import InputFile
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest
 from airflow_hpc_provider._core.model.references import StageRef
 from airflow_hpc_provider._core.model.secrets import Mask
-from airflow_hpc_provider._core.staging import layout, reading, records
+from airflow_hpc_provider._core.model.site import Site
+from airflow_hpc_provider._core.staging import input_cache, layout, reading, records
 from airflow_hpc_provider._core.staging.base import Staging, Workspace
 from airflow_hpc_provider._core.staging.bundles import Entry
 from airflow_hpc_provider._core.staging.collect import collect
@@ -21,13 +22,13 @@ from airflow_hpc_provider._core.staging.packs.queues import PackQueues
 from airflow_hpc_provider._core.staging.reading import RemoteInput
 from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.storage import CHUNK, NO_STORAGE
-from airflow_hpc_provider._core.staging.upload import archive, require_written, resuming, send_large
+from airflow_hpc_provider._core.staging.upload import archive, require_written, resuming
 from airflow_hpc_provider._core.transports.base import Reply, Transport
 from airflow_hpc_provider._core.transports.shell import join, quote, quote_path
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 VOID = "void"
-_GONE, _ELSEWHERE = 96, 97
+_MADE_ROOM, _GONE, _ELSEWHERE = 95, 96, 97
 
 # One line: the host, then a word for each folder. A folder whose work_dir's parent is missing too has not
 # been deleted: its file system is away.
@@ -48,46 +49,53 @@ echo
 class SharedFolder(Staging):
     keeps_payloads = shares_files = True
 
-    def __init__(self, transport: Transport, work_dir: str, grace: float, encoding: str | None) -> None:
+    def __init__(self, transport: Transport, work_dir: str, grace: float, site: Site) -> None:
         self.transport, self.work_dir, self.grace = transport, work_dir, grace
-        self.encoding = encoding
+        self.encoding, self.cache_days = site.encoding, site.cache_days
         self.packs = PackQueues(transport, self.write_in)
         self._hints = CompletionHints(transport)
 
     async def fill(
         self, workspace: Workspace, revision: str, entries: Sequence[Entry], *, bind: bool = False, then: str = ":"
     ) -> str:
-        """Make the folder if need be and add a revision, in one round trip. Returns what ``then`` printed in it.
+        """Make the folder if need be and add a revision. Returns what ``then`` printed in it.
 
         With ``bind``, only this host may look after the stage.
         """
         stage, here = workspace.stage, layout.revision_dir(revision)
         place = FolderNotes.of(stage).folder or f"{self.work_dir}/{folder_name(stage.stage_name, stage.stage_id)}"
-        small = [entry for entry in entries if entry.path.startswith(here)]
-        script = f"""
-            cd ~; hpc_root={quote_path(place)}
-            mkdir -p -- "${{hpc_root%/*}}" &&
+        upload = await asyncio.to_thread(input_cache.Upload, revision, entries, self.cache_days)
+        script = f"""{input_cache.functions(self.cache_days)}
+            cd ~; hpc_root={quote_path(place)}; [[ $hpc_root = /* ]] || hpc_root=$PWD/$hpc_root
+            hpc_work_dir=${{hpc_root%/*}}
+            mkdir -p -- "$hpc_work_dir" &&
             {{ [ -d "$hpc_root" ] || mkdir -m 700 -- "$hpc_root"; }} &&
-            CDPATH= cd -- "$hpc_root" && mkdir -p revisions incoming.$$ &&
+            cd -- "$hpc_root" && mkdir -p revisions incoming.$$ &&
             {{ [ -s {layout.ORIGIN} ] || printf %s {quote(json.dumps(stage.identity))} >{layout.ORIGIN}; }} &&
-            : >{layout.MARKER} || exit
+            : >{layout.MARKER} &&
             tar -xzmo -f - -C incoming.$$ && {{ [ -d {here} ] || mv incoming.$$/{here} {here}; }}
-            hpc_code=$?; rm -rf incoming.$$; [ $hpc_code = 0 ] || exit $hpc_code
+            hpc_code=$?; rm -rf "$hpc_root/incoming.$$"
+            [ $hpc_code = 0 ] || {{ hpc_make_room && exit {_MADE_ROOM}; exit $hpc_code; }}
             pwd; uname -n
+            {upload.first_look}
+            printf '\\0'
             ({then}
             ) </dev/null 2>&1; exit 0
         """
-        async for attempt in resuming():
-            with attempt:
-                reply = await self.transport.run(script, archive(small, workspace.storage))
+        for _ in range(2):
+            async for attempt in resuming():
+                with attempt:
+                    reply = await self.transport.run(script, archive(upload.inline, workspace.storage))
+            if reply.code != _MADE_ROOM:
+                break
         require_written(reply, f"{self.transport.where}:{place}")
-        root, host, said = reply.text.split("\n", 2)
+        root, host, rest = reply.text.split("\n", 2)
+        seen, _, said = rest.partition("\0")
         with FolderNotes.editing(stage) as notes:
             notes.folder, notes.host = root, host if bind else notes.host
-        for entry in entries:
-            if isinstance(entry.content, InputFile) and not entry.path.startswith(here):
-                workspace.save()
-                await send_large(self.transport, root, entry, entry.content, workspace.storage)
+        if upload.is_in_steps:
+            workspace.save()
+            await upload.finish(self.transport, root, workspace.storage, seen)
         return said
 
     async def foresee(self, stage: StageRef) -> None:
@@ -177,8 +185,8 @@ class SharedFolder(Staging):
     async def read_scripts(self, patterns: Sequence[str]) -> Mapping[str, Mapping[str, bytes]]:
         return await reading.read_scripts(self.transport, patterns)
 
-    async def find_inputs(self, paths: Sequence[str]) -> Mapping[str, RemoteInput]:
-        return await reading.find_inputs(self.transport, paths)
+    async def find_inputs(self, paths: Sequence[str], listed: Container[str]) -> Mapping[str, RemoteInput]:
+        return await reading.find_inputs(self.transport, paths, listed)
 
     async def preview(
         self, stage: StageRef, attempts: Sequence[Attempt], mask: Mask | None = None
@@ -215,6 +223,13 @@ class SharedFolder(Staging):
 
     async def folders(self, stages: Sequence[StageRef]) -> list[StageFolder]:
         return await list_folders(self.transport, self.work_dir, filter(None, map(root_of, stages)))
+
+    async def evict(self) -> None:
+        """Remove what has been in the input cache for too long. Stages do so too, once an hour."""
+        enter = f"cd ~; CDPATH= cd -- {quote_path(self.work_dir)} 2>/dev/null || exit 0; hpc_work_dir=$PWD"
+        reply = await self.transport.run(f"{input_cache.functions(self.cache_days)}\n{enter}; hpc_busy hpc_evict")
+        if reply.code:
+            raise HpcError(f"Could not tidy the input cache in {self.work_dir}: {reply.complaint}")
 
     async def remove(self, stage: StageRef) -> None:
         """Only a folder that names this stage as its origin, since a ledger can be edited."""

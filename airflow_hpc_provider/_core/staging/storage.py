@@ -1,14 +1,18 @@
 """Files on Airflow's side: local paths, and URLs that whoever uses the engine knows how to open."""
 
 import asyncio
+import contextlib
 import hashlib
 import io
+import os
 import re
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
+from airflow_hpc_provider._core.model.fingerprint import piece_name, piece_size, stamp_of
 from airflow_hpc_provider._core.model.manifest import InputFile, digest_of
 from airflow_hpc_provider._core.model.secrets import Vault
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
@@ -45,39 +49,101 @@ class Storage:
             ) from None
         return path
 
-    def open(self, file: InputFile) -> IO[bytes]:
-        source: IO[bytes]
-        source = io.BytesIO(file.content or b"") if file.source is None else self.path(file.source).open("rb")
-        return source
-
-    async def chunks(self, file: InputFile, offset: int = 0) -> AsyncIterator[bytes]:
-        """Exactly the bytes that the manifest counted, from ``offset`` on."""
+    def read(self, file: InputFile, offset: int = 0) -> Iterator[bytes]:
+        """Exactly the bytes that the manifest counted, from ``offset`` on. It blocks."""
         if file.source is None:
             yield (file.content or b"")[offset:]
             return
-        try:
-            with await asyncio.to_thread(self.open, file) as source:
-                if offset:
-                    source.seek(offset)
-                while chunk := await asyncio.to_thread(source.read, CHUNK):
-                    offset += len(chunk)
-                    if offset > file.size:
-                        break
-                    yield chunk
-            changed = offset != file.size or await asyncio.to_thread(self._has_changed, file)
-        except Exception as error:
-            # Each object store has errors of its own.
-            raise HpcError(f"Could not read the input {file.source}: {error}") from error
-        if changed:
-            raise HpcError(f"The input {file.source} changed while it was being sent. Run the task again.")
+        with _reading(file), self._open(file) as source:
+            if offset:
+                source.seek(offset)
+            # The last chunk is held back, so that a file which has changed never arrives whole.
+            chunk = source.read(min(file.size + 1, CHUNK))
+            while (offset := offset + len(chunk)) <= file.size and (more := source.read(min(file.size + 1, CHUNK))):
+                yield chunk
+                chunk = more
+            is_intact = offset == file.size and not self._has_changed(file, source)
+        _require(is_intact, file)
+        yield chunk
 
-    def _has_changed(self, file: InputFile) -> bool:
+    def read_piece(self, file: InputFile, offset: int, name: str) -> bytes:
+        size = piece_size(name)
+        with _reading(file):
+            if file.fingerprint:
+                with self._open(file) as source:
+                    data = os.pread(source.fileno(), size, offset)
+                    is_intact = _has_its_stamp(file, source) or piece_name(data) == name
+            else:
+                path = self.path(str(file.source))
+                data = path.fs.cat_file(path.path, offset, offset + size)
+                is_intact = _is_same_object(file, path)
+        _require(is_intact and len(data) == size, file)
+        return data
+
+    def _open(self, file: InputFile) -> IO[bytes]:
+        source: IO[bytes] = io.FileIO(str(file.source)) if file.fingerprint else self.path(str(file.source)).open("rb")
+        return source
+
+    def _has_changed(self, file: InputFile, source: IO[bytes]) -> bool:
         """Since its digest was taken. A checkout renews the time of a file that has stayed the same."""
-        path = self.path(str(file.source))
-        if not isinstance(path, Path) or file.mtime_ns in (None, path.stat().st_mtime_ns):
+        if file.mtime_ns is None or _has_its_stamp(file, source):
             return False
-        with path.open("rb") as source:
-            return digest_of(hashlib.file_digest(source, "sha256").digest(), file.executable) != file.digest
+        if is_url(str(file.source)):
+            return not _is_same_object(file, self.path(str(file.source)))
+        with io.FileIO(str(file.source)) as again:
+            if file.fingerprint is None and os.fstat(again.fileno()).st_mtime_ns == file.mtime_ns:
+                return False
+            return digest_of(hashlib.file_digest(again, "sha256").digest(), file.executable) != file.digest
+
+
+def time_of_object(status: Any) -> int | None:
+    seconds = status.st_mtime.timestamp() if isinstance(status.st_mtime, datetime) else status.st_mtime
+    return int((seconds or 0) * 10**9) or None
+
+
+async def in_thread(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Reads ahead, and joins small chunks, since each turn of a thread costs as much as reading a small file."""
+
+    def take() -> bytes:
+        taken, size = [], 0
+        for chunk in chunks:
+            taken.append(chunk)
+            if (size := size + len(chunk)) >= CHUNK:
+                break
+        return b"".join(taken)
+
+    loop = asyncio.get_running_loop()
+    ahead = loop.run_in_executor(None, take)
+    try:
+        while chunk := await ahead:
+            ahead = loop.run_in_executor(None, take)
+            yield chunk
+    finally:
+        ahead.cancel()
+
+
+def _has_its_stamp(file: InputFile, source: IO[bytes]) -> bool:
+    return file.fingerprint is not None and file.fingerprint.stamp == stamp_of(os.fstat(source.fileno()))
+
+
+def _is_same_object(file: InputFile, path: Any) -> bool:
+    path.fs.invalidate_cache(path.path)
+    status = path.stat()
+    return (status.st_size, time_of_object(status)) == (file.size, file.mtime_ns)
+
+
+def _require(is_intact: bool, file: InputFile) -> None:
+    if not is_intact:
+        raise HpcError(f"The input {file.source} changed while it was being sent. Run the task again.")
+
+
+@contextlib.contextmanager
+def _reading(file: InputFile) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Each object store has errors of its own.
+        raise HpcError(f"Could not read the input {file.source}: {error}") from error
 
 
 #: For a preview, which downloads nothing.

@@ -1,23 +1,22 @@
 """Sends files into a stage folder over a transport."""
 
 import random
-import tarfile
 import time
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception
 
 from airflow_hpc_provider._core.model.manifest import InputFile
+from airflow_hpc_provider._core.staging import tar_format
 from airflow_hpc_provider._core.staging.bundles import Entry
-from airflow_hpc_provider._core.staging.storage import CHUNK, Storage
+from airflow_hpc_provider._core.staging.storage import CHUNK, Storage, in_thread
 from airflow_hpc_provider._core.transports.base import Reply, Transport
 from airflow_hpc_provider._core.transports.shell import quote
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 _FRUITLESS_TRIES = 4
 _GZIP = 31
-_BLOCK = tarfile.BLOCKSIZE
 
 
 def resuming(progress: Callable[[], int] = lambda: 0) -> AsyncRetrying:
@@ -36,29 +35,32 @@ def resuming(progress: Callable[[], int] = lambda: 0) -> AsyncRetrying:
     )
 
 
-def require_written(reply: Reply, where: str) -> None:
-    if reply.code:
-        raise HpcError(
+def require_written(reply: Reply, where: str, error: type[HpcError] = HpcError, *, failed: bool = False) -> None:
+    if reply.code or failed:
+        raise error(
             f"Could not write to {where}: {reply.complaint}. Check the free space, the quota and the "
             "permissions there, or set another work_dir in the connection."
         )
 
 
-async def archive(entries: Iterable[Entry], storage: Storage) -> AsyncIterator[bytes]:
-    """Stream a .tar.gz. tarfile cannot be read from as it writes, so only its headers are used."""
+def archive(entries: Iterable[Entry], storage: Storage) -> AsyncIterator[bytes]:
+    """Stream a .tar.gz, whose files are dated now."""
+
+    def chunks() -> Iterator[bytes]:
+        now = int(time.time()) * 10**9
+        for entry in entries:
+            yield tar_format.header(entry.path, entry.size, 0o644, now)
+            yield from entry.read(storage)
+            yield tar_format.padding(entry.size)
+        yield tar_format.END
+
+    return in_thread(compressed(chunks()))
+
+
+def compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
     packer = zlib.compressobj(1, wbits=_GZIP)
-    now = int(time.time())
-    for entry in entries:
-        header = tarfile.TarInfo(entry.path)
-        header.size, header.mtime = entry.size, now
-        packed = packer.compress(header.tobuf())
-        async for chunk in entry.chunks(storage):
-            if packed := packed + packer.compress(chunk):
-                yield packed
-                packed = b""
-        if packed := packed + packer.compress(bytes(-entry.size % _BLOCK)):
-            yield packed
-    yield packer.compress(bytes(2 * _BLOCK)) + packer.flush()
+    yield from filter(None, map(packer.compress, chunks))
+    yield packer.flush()
 
 
 async def send_large(transport: Transport, root: str, entry: Entry, file: InputFile, storage: Storage) -> None:
@@ -79,6 +81,6 @@ async def send_large(transport: Transport, root: str, entry: Entry, file: InputF
             reply = await transport.run(
                 f'{names}; mkdir -p "${{final%/*}}" && dd of="$draft" bs={CHUNK} seek={blocks} conv=notrunc && '
                 f'[ $(wc -c <"$draft") = {entry.size} ] && mv -f "$draft" "$final"',
-                storage.chunks(file, blocks * CHUNK),
+                in_thread(storage.read(file, blocks * CHUNK)),
             )
             require_written(reply, f"{transport.where}:{root}")

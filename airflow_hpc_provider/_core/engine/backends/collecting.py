@@ -119,7 +119,7 @@ def _at_home(scheduler: Scheduler, ledger: Ledger) -> tuple[SharedFolder, Ledger
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     here = Ledger(stage_id=ledger.stage_id, stage_name=ledger.stage_name, scheduler=ledger.scheduler)
     FolderNotes(folder=str(root)).put(here)
-    return SharedFolder(LocalTransport(Endpoint()), str(root), 0, scheduler.site.encoding), here
+    return SharedFolder(LocalTransport(Endpoint()), str(root), 0, scheduler.site), here
 
 
 def _unpack(archive: Path, root: Path, slot: int) -> None:

@@ -125,7 +125,8 @@ async def _look_up(specs: Sequence[JobSpec], scheduler: Scheduler, default_image
         )
     # An image that only the nodes can see has no stamp.
     images = set(filter(None, map(image_path, specs))) if staging.shares_files and not scheduler.starts_images else ()
-    found = await staging.find_inputs([*paths, *images]) if paths or images else {}
+    listed = {each.remote for spec in specs for each in spec.inputs if each.remote and each.exclude} if paths else ()
+    found = await staging.find_inputs([*paths, *images], listed) if paths or images else {}
     if absent := [found[path].path for path in paths if not found[path].stamp]:
         raise InvalidStage(
             f"The remote input {absent[0]} is not there, or cannot be read, for {scheduler.title}. Check the path; "

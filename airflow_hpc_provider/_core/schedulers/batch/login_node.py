@@ -40,7 +40,7 @@ class LoginNode:
         self.transport = transport_for(endpoint)
         self.title = f"{dialect.title} on {self.transport.where}"
         self.login = Login(self.settings, self.transport, dialect.programs)
-        self.folder = SharedFolder(self.transport, self.settings.work_dir, grace, endpoint.settings(Site).encoding)
+        self.folder = SharedFolder(self.transport, self.settings.work_dir, grace, endpoint.settings(Site))
         # Not the loop's own pool, where a poll would queue behind every task's calls to Airflow.
         self._thread = ThreadPoolExecutor(1, "airflow-hpc-poller")
 

@@ -27,7 +27,7 @@ class Bridge:
         self.transport = transport_for(endpoint)
         self.title = f"clusterx on {self.transport.where}"
         # A stage keeps the folder that it has, whatever the connection says by now.
-        self.folder = SharedFolder(self.transport, settings.work_dir or "", grace, endpoint.settings(Site).encoding)
+        self.folder = SharedFolder(self.transport, settings.work_dir or "", grace, endpoint.settings(Site))
         setup = quote("\n".join(settings.login_setup))
         self._script = f"eval {setup} </dev/null >&2\n{quote_path(settings.python)} -c "
 

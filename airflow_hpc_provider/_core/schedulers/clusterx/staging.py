@@ -7,7 +7,7 @@ import io
 import tarfile
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import IO, Any
 
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest
@@ -46,8 +46,8 @@ class ClusterxStaging(Staging):
     async def read_scripts(self, patterns: Sequence[str]) -> Mapping[str, Mapping[str, bytes]]:
         return await self._folder.read_scripts(patterns)
 
-    async def find_inputs(self, paths: Sequence[str]) -> Mapping[str, RemoteInput]:
-        return await self._folder.find_inputs(paths)
+    async def find_inputs(self, paths: Sequence[str], listed: Container[str]) -> Mapping[str, RemoteInput]:
+        return await self._folder.find_inputs(paths, listed)
 
     async def preview(
         self, stage: StageRef, attempts: Sequence[Attempt], mask: Mask | None = None
