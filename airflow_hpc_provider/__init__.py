@@ -4,6 +4,7 @@ from airflow_hpc_provider.exceptions import StopStage
 from airflow_hpc_provider.models.declarations import Job, Policy, Resources
 from airflow_hpc_provider.models.plans import PlannedSubmission
 from airflow_hpc_provider.models.results import JobStatus, Progress, StageExecutionResult, StageStatus
+from airflow_hpc_provider.upstream import output_file, output_files
 
 __all__ = [
     "Job",
@@ -15,4 +16,6 @@ __all__ = [
     "StageExecutionResult",
     "StageStatus",
     "StopStage",
+    "output_file",
+    "output_files",
 ]

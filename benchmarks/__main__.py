@@ -14,6 +14,7 @@ from benchmarks.campaigns import adding, campaigns, chain
 from benchmarks.mapped import mapped
 from benchmarks.overheads import instant, overheads
 from benchmarks.packing import million, packing
+from benchmarks.past_results import results
 from benchmarks.transfers import transfers
 from tests.rigs.slurm import RELEASE
 
@@ -24,6 +25,7 @@ _ROWS = {
         *(rows.submit, rows.complete, rows.notice, rows.watch, rows.growth),
         *(campaigns, adding, chain, packing, million, overheads, instant, mapped),
         transfers,
+        results,
     )
 }
 

@@ -12,12 +12,14 @@ from typing import Any
 from airflow.sdk import BaseHook, ObjectStoragePath
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
 from airflow_hpc_provider._core.engine.watch.tracker import Log
 from airflow_hpc_provider._core.model.faults import UnknownExtra
 from airflow_hpc_provider._core.model.site import Endpoint, Site
 from airflow_hpc_provider._core.registry import unknown_extras
+from airflow_hpc_provider._core.staging.relay import Relay
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage
 
@@ -109,4 +111,4 @@ def _lookups(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
 
 
 def storage_at(base: Path) -> Storage:
-    return Storage(base, ObjectStoragePath, AirflowVault(renders=True))
+    return Storage(base, ObjectStoragePath, AirflowVault(renders=True), relay=Relay(async_endpoint_of, portal.start))

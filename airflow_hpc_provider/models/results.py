@@ -51,10 +51,11 @@ class StageExecutionResult(BaseModel):
     success: bool
     error_message: str | None = None
     artifacts: dict[str, Any] = Field(default_factory=dict)
-    #: Null for a stage of over 50,000 jobs, which alone has ``failures`` and ``counts``.
+    #: Null for a stage of over 50,000 jobs, which alone has ``failures``, ``counts`` and ``conn_id``.
     job_statuses: list[JobStatus] | None = Field(default_factory=list)
     failures: list[JobStatus] | None = Field(default=None, exclude_if=lambda value: value is None)
     counts: dict[str, int] | None = Field(default=None, exclude_if=lambda value: value is None)
+    conn_id: str | None = Field(default=None, exclude_if=lambda value: value is None)
     #: For ``iter_results``. There is none without a shared folder, or once ``cleanup`` has removed that.
     results_location: str | None = Field(default=None, exclude_if=lambda value: value is None)
 

@@ -17,7 +17,7 @@ from airflow_hpc_provider._airflow.compat import openlineage, supervisor, task_h
 from airflow_hpc_provider._airflow.display import xcom
 from airflow_hpc_provider._airflow.errors import for_airflow
 from airflow_hpc_provider._airflow.secrets import template_secrets
-from airflow_hpc_provider._airflow.task import defer_race, rendering, trigger_ledger
+from airflow_hpc_provider._airflow.task import defer_race, rendering, trigger_ledger, upstream
 from airflow_hpc_provider._airflow.task.lineage import Lineage
 from airflow_hpc_provider._airflow.task.worker_session import WorkerSession
 from airflow_hpc_provider._core.engine.decide.progress import progress_of
@@ -226,7 +226,8 @@ class BaseHpcOperator(BaseOperator):
     def _proceed(self, context: Context, session: WorkerSession, event: dict[str, Any] | None) -> Any:
         ledger = session.stage.ledger
         ledger.templated = sorted(set(ledger.templated).union(*(self._templated or {}).values()))
-        result = session.run(self._declare, event)
+        ledger.is_taken = upstream.is_taken_from(self)
+        result = session.run(functools.partial(self._declare, context), event)
         ledger = session.stage.ledger
         if result is None:
             deadline = ledger.current.deadline
@@ -251,12 +252,13 @@ class BaseHpcOperator(BaseOperator):
             self._lineage.describe_outlets(self.outlets, context["outlet_events"])
         return self._return_value(result)
 
-    def _declare(self) -> Declaration:
+    def _declare(self, context: Context) -> Declaration:
         if self._render_error is not None:
             raise self._render_error
         jobs, single = self._declared_jobs()
+        results_of = functools.partial(upstream.results_of, context)
         return Declaration(
-            jobs, self.job_defaults, self.policy, single, self.reuse_completed, self.propose, self.jobs_from
+            jobs, self.job_defaults, self.policy, single, self.reuse_completed, self.propose, self.jobs_from, results_of
         )
 
     def _declared_jobs(self) -> tuple[object, bool]:

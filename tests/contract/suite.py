@@ -14,6 +14,7 @@ from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 from tests.conftest import QUICK
 from tests.contract.campaigns import Campaigns
 from tests.contract.packing import Packing
+from tests.files.later_stage import one, run_after, some
 from tests.rigs.waiting import wait_for
 
 AWKWARD = 'it\'s "odd" $(touch pwned) `id` ${HOME} \\n; & é 景 * %j !x'
@@ -355,6 +356,13 @@ class Contract(Campaigns, Packing):
         location, conn_id = files["r2.txt"]["location"], files["r2.txt"]["conn_id"]
         assert conn_id == (None if hook.conn_type in ("bohrium", "panda") else hook.conn_id)
         assert location is None if hook.conn_type == "panda" else Path(location).read_text() == "2\n"
+        later = run_after(
+            result,
+            hook,
+            [Job(command="cat r2.txt; wc -c < job_0/raw.bin", inputs=[one("r2.txt"), some("*.bin")])],
+            FAST,
+        )
+        assert later.job_statuses[0].stdout == "2\n2\n", later.error_message
 
     def test_missing_and_unusable_results_fail_their_job_alone(self, site, make_hook):
         hook = make_hook(site.hook_class, site.connection(**QUICK | {"grace_period": 2}))

@@ -44,6 +44,22 @@ def of_answers(outcome):
             yield f"two counts: {where} has {counts}, and the jobs are {dict(counted)}"
 
 
+def of_later_stage(expected, outcome):
+    if isinstance(outcome.handed_on, str):
+        yield f"false refusal of the later stage: {outcome.handed_on}"
+    elif outcome.handed_on is not None:
+        completed = [name for name, job in outcome.jobs.items() if job.status == "completed"]
+        wanted = {
+            f"{name}/{path}": f
+            for name in completed
+            for some in expected[name].outputs.values()
+            for path, f in some.items()
+        }
+        for path in sorted(wanted.keys() | outcome.handed_on.keys()):
+            if (got := outcome.handed_on.get(path)) != wanted.get(path):
+                yield f"wrong input: the later stage got {path} as {got}, not {wanted.get(path)}"
+
+
 def _of_values(name, wanted, got):
     if got.objectives != wanted.objectives:
         yield f"wrong value: {name} gave\n      {got.objectives}\n  not {wanted.objectives}"
@@ -51,6 +67,12 @@ def _of_values(name, wanted, got):
     files = {path: f.content for some in wanted.outputs.values() for path, f in some.items() if f.content is not None}
     if got.outputs.keys() != files.keys():
         yield f"wrong outputs: {name} lists {sorted(got.outputs)}, not {sorted(files)}"
+    if got.files.keys() != files.keys():
+        yield f"wrong outputs: {name} has the files {sorted(got.files)}, not {sorted(files)}"
+    for path, each in got.files.items():
+        place = each["location"] and Path(each["location"])
+        if place and (not place.exists() or place.read_bytes() != files.get(path)):
+            yield f"lost output: {name}'s files say that {path} is at {place}"
     for path in sorted(got.outputs.keys() & files.keys()):
         if isinstance(value := got.outputs[path], str):
             content = value.encode()

@@ -48,6 +48,7 @@ def generate(seed):
     packed = dice.random() < 0.4
     way = dice.choice(["task", "deferred task"] if reuses else ["run_stage", "as_completed", "check_stage_status"])
     paged = packed and dice.random() < 0.5
+    runs = [replace(run, is_taken_from=dice.random() < 0.4 and not run.cleanup) for run in runs]
     return selection.varied(Pipeline(tuple(runs), packed, reuses, _IN_FOLDER, in_target, way, paged), seed)
 
 

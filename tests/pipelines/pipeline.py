@@ -84,6 +84,8 @@ class Run:
     purged: tuple[tuple[str, str], ...] = ()
     #: Before it, the site does this to the input cache: "nothing", "purges half", "cuts half short" or "removes it".
     to_the_cache: str = "nothing"
+    #: A later stage takes all its outputs.
+    is_taken_from: bool = False
 
     def job(self, name):
         return next(job for job in self.jobs if job.name == name)

@@ -16,9 +16,11 @@ from unittest import mock
 from structlog.testing import capture_logs
 
 from airflow_hpc_provider._core.model import sizes
+from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.local import LocalHook
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
+from tests.files import later_stage
 from tests.pipelines import commands, selection, trees, user
 from tests.pipelines.dags import dag_of
 from tests.pipelines.pipeline import RETRIED, SLICED
@@ -39,6 +41,8 @@ class Outcome:
     told: list[JobStatus]
     #: Each count by status that was given at the end, by where.
     counts: dict[str, dict[str, int]]
+    #: What a later stage got of the completed jobs' outputs, or why it got nothing. None if there was no such stage.
+    handed_on: dict | str | None = None
 
 
 class Site:
@@ -83,8 +87,21 @@ class Site:
         elif result:
             self._last = {job.name: job for job in result.job_statuses}
             self._told += hook.iter_results(result.results_location) if result.results_location else []
+        has_files = any(job.status == "completed" for job in self._last.values())
+        handed_on = self._hand_on(hook, result, policy) if run.is_taken_from and has_files and not error else None
         hook._close()
-        return Outcome(self._last, error, Counter(self._trace.read_text().split()), self._told, self._counts)
+        starts = Counter(self._trace.read_text().split())
+        return Outcome(self._last, error, starts, self._told, self._counts, handed_on)
+
+    def _hand_on(self, hook, result, policy):
+        """The later job shows what it was given, and then spoils that."""
+        command = "mkdir got && cp -RLp in/. got && find in -type f -exec sh -c 'echo spoilt >\"$1\"' sh {} ';'"
+        job = {"command": command, "inputs": later_stage.some() | {"path": "in"}}
+        try:
+            later = later_stage.run_after(result, hook, [job], policy | {"cleanup": "never"})
+        except HpcError as error:
+            return str(error)
+        return later.error_message or trees.read(Path(later.job_statuses[0].work_dir, "got"))
 
     def _is_stale(self, name, file):
         return not (path := self.sources / name).exists() or (file.content and path.read_bytes() != file.content)

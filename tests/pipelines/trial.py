@@ -18,10 +18,12 @@ def play(pipeline, folder, scheduler, python):
         faults = [
             *comparison.of_jobs(run, expected, outcome, may_be_reused=may_be_reused, is_contested=is_contested),
             *comparison.of_answers(outcome),
+            *comparison.of_later_stage(expected, outcome),
             *comparison.of_users_files(pipeline, run, site),
             *target.faults(run, expected, outcome),
         ]
         tally["refused"] += bool(outcome.error)
+        tally["handed on"] += outcome.handed_on is not None
         for name, job in outcome.jobs.items():
             tally[job.reason or ("completed" if outcome.starts[name] else "reused")] += 1
         if faults:

@@ -1,6 +1,7 @@
 """Runs a command: one report on standard output, all else on standard error, and an exit code."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -14,7 +15,9 @@ from typing import Any
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli import check as checking
 from airflow_hpc_provider._airflow.cli import display, transcript
+from airflow_hpc_provider._airflow.cli import logs as job_logs
 from airflow_hpc_provider._airflow.cli import rerun as rerunning
+from airflow_hpc_provider._airflow.cli import results as past
 from airflow_hpc_provider._airflow.cli import run as running
 from airflow_hpc_provider._airflow.cli import sweep as sweeping
 from airflow_hpc_provider._airflow.cli import usage as using
@@ -57,6 +60,17 @@ def wait(args: Namespace) -> None:
 
 def usage(args: Namespace) -> None:
     _report(args, {}, lambda: using.usage(args), using.csv_lines if args.output == "csv" else using.table_lines)
+
+
+def results(args: Namespace) -> None:
+    _run(args, past.results, past.csv_lines if args.output == "csv" else past.table_lines)
+
+
+def logs(args: Namespace) -> None:
+    args.output = "text"
+    sys.stdout.flush()
+    with contextlib.suppress(BrokenPipeError), os.fdopen(os.dup(1), "wb") as out:
+        _run(args, functools.partial(job_logs.logs, out), lambda _: iter(()))
 
 
 def rerun(args: Namespace) -> None:

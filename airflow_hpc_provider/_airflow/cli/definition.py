@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from airflow_hpc_provider._airflow.compat.cli_arguments import ActionCommand, Arg, GroupCommand, lazy_load_command
+from airflow_hpc_provider._core.model.outcomes import REASONS
 from airflow_hpc_provider._core.model.units import parse_duration
 
 _COMMANDS = "airflow_hpc_provider._airflow.cli.commands"
@@ -15,6 +16,12 @@ def _duration(text: str) -> int:
         return 0 if text.rstrip("smhd") == "0" else parse_duration(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 on")
+    return int(text)
 
 
 def commands() -> list[Any]:
@@ -69,10 +76,38 @@ def commands() -> list[Any]:
         Arg(("--failed",), action="store_true", help="Every job that did not complete"),
         shared[2],
     )
+    formats = Arg(
+        ("-o", "--output"), choices=("table", "json", "csv"), default="table", help="The format (default: table)"
+    )
+    stages = (
+        shared[1],
+        shared[3],
+        dag_id,
+        Arg(("-t", "--task-id"), help="Only this task"),
+        Arg(("-r", "--run-id"), help="Only this run"),
+        Arg(("--map-index",), type=int, help="Only this instance of a mapped task"),
+        Arg(("--stage",), metavar="NAME_OR_ID", help="Only this stage, such as a hook's"),
+    )
+    results = (
+        shared[0],
+        *stages,
+        Arg(("--name",), default="*", metavar="GLOB", help="Only the jobs with such a name"),
+        Arg(("--status",), choices=sorted({"completed", "failed", *REASONS}), metavar="STATUS", help="Or a reason"),
+        Arg(("--since",), type=_duration, metavar="AGE", help="Only the jobs that ended within this time, such as 7d"),
+        Arg(("--limit",), type=_count, metavar="N", help="Only the newest N jobs"),
+        formats,
+    )
+    logs = (
+        connection,
+        Arg(("job",), metavar="JOB", help="The job's name"),
+        *stages,
+        Arg(("--stderr",), action="store_true", help="Its standard error, and not its standard output"),
+        Arg(("--attempt",), type=_count, metavar="N", help="By default, the last"),
+    )
     usage = (
         Arg(("--since",), type=_duration, default="30d", metavar="AGE", help="How far back (default: 30d)"),
         Arg(("--by",), choices=("dag", "task", "account", "connection"), default="dag", help="(default: dag)"),
-        Arg(("-o", "--output"), choices=("table", "json", "csv"), default="table", help="The format (default: table)"),
+        formats,
     )
     actions = (
         ("check", "Test a connection: login, scheduler, accounting, limits and work folder", (*shared, *check)),
@@ -85,6 +120,8 @@ def commands() -> list[Any]:
         ("run", "Submit scripts and wait for them. Ctrl-C cancels them", run),
         ("wait", "Wait for the jobs of `run --detach`. Ctrl-C cancels them", (connection, stage_id, *waiting)),
         ("rerun", "Run some of a task's jobs again, with those that come after them, and keep the rest", rerun),
+        ("results", "List past jobs on a cluster, with their objectives and files", results),
+        ("logs", "Print a job's whole log", logs),
         ("usage", "Add up the core-hours and GPU-hours that tasks have asked for and used", usage),
     )
     subcommands = [

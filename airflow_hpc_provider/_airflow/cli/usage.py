@@ -1,23 +1,16 @@
 """``airflow hpc usage``: what this Airflow's tasks have asked for and used."""
 
-import csv
-import io
-import re
 import time
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from airflow_hpc_provider._airflow.cli.display import Report, printable, table
+from airflow_hpc_provider._airflow.cli import spreadsheet
+from airflow_hpc_provider._airflow.cli.display import Report, table
 from airflow_hpc_provider._airflow.compat import database
 from airflow_hpc_provider._core.engine.views.usage import FIGURES, USAGE, usage_in
 from airflow_hpc_provider._core.model.faults import UnknownFormat
-
-# Names that no spreadsheet takes for a formula, a number, a date or a truth value.
-_PLAIN = re.compile(
-    r"(?!(?:true|false)$|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\d\s,./-]*$)[^\W\d]|$", re.IGNORECASE
-)
 
 
 def usage(args: Namespace) -> Report:
@@ -58,11 +51,5 @@ def table_lines(report: Report) -> Iterator[str]:
 
 
 def csv_lines(report: Report) -> Iterator[str]:
-    by, text = report["by"], io.StringIO()
-    # Quoted, since some spreadsheets also split at a semicolon.
-    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([by, *FIGURES])
-    for row in report["usage"]:
-        name = printable(row[by])
-        writer.writerow([name if _PLAIN.match(name) else f"'{name}", *(row[figure] for figure in FIGURES)])
-    return iter(text.getvalue().split("\n")[:-1])
+    columns = [report["by"], *FIGURES]
+    return spreadsheet.lines(columns, ([row[each] for each in columns] for row in report["usage"]))

@@ -77,6 +77,8 @@ class Bundle:
     variant: str = ""
     #: The user's word on copying or linking it.
     mode: str | None = None
+    #: Its files' sources are paths on the cluster, from which a job takes them itself.
+    is_on_cluster: bool = False
 
     @property
     def key(self) -> str:

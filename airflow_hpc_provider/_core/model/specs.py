@@ -202,7 +202,28 @@ class ResourcesSpec(Strict):
     )
 
 
+class UpstreamSpec(Strict):
+    """What ``output_file`` or, with no ``path``, ``output_files`` was given."""
+
+    #: Jobs from ``jobs_from`` and ``propose`` are not rendered, so it may be an object whose text is the id.
+    task: Annotated[str, BeforeValidator(str)]
+    path: InnerPath | None = None
+    job: Line | None = None
+    pattern: InnerPath = "**"
+    jobs: Line = "*"
+
+
+class FileSpec(Strict):
+    """An entry of ``JobStatus.files`` that is on a cluster."""
+
+    location: Line
+    size: int
+    conn_id: str
+
+
 class InputSpec(Strict):
+    upstream: UpstreamSpec | None = None
+    file: FileSpec | None = None
     source: Location | None = None
     text: str | None = None
     path: InnerPath | None = None
@@ -216,18 +237,27 @@ class InputSpec(Strict):
     def _from_an_output(cls, value: Any) -> Any:
         if not isinstance(value, Mapping) or "location" not in value:
             return value
-        rest = {key: item for key, item in value.items() if key not in ("location", "size")}
-        return {"source" if "://" in str(value["location"]) else "remote": value["location"], **rest}
+        rest = {key: item for key, item in value.items() if key not in FileSpec.__pydantic_fields__}
+        if value["location"] is None:
+            raise ValueError("that file has gone with its node or its stage folder; take it with output_file")
+        if value.get("conn_id"):
+            return {"file": {key: item for key, item in value.items() if key not in rest}, **rest}
+        is_here = "conn_id" in value or "://" in str(value["location"])
+        return {"source" if is_here else "remote": value["location"], **rest}
+
+    @property
+    def is_from_a_stage(self) -> bool:
+        return bool(self.upstream or self.file)
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if [self.source, self.text, self.remote].count(None) != 2:
+        if [self.source, self.text, self.remote, self.upstream or self.file].count(None) != 3:
             raise ValueError("give either source or text, or remote for a file that is on the cluster")
         if self.job is not None and _inside(self.source or ".") == ".":
             raise ValueError("an input from a job needs a source: the name of a file or folder in its working folder")
         if self.text is not None and self.path in (None, "."):
             raise ValueError("inline text needs a path to be written to")
-        if self.exclude and (self.text is not None or self.job is not None):
+        if self.exclude and (self.text is not None or self.job is not None or self.is_from_a_stage):
             raise ValueError("exclude is for an upload or a remote input; of a job's files, name those that you want")
         return self
 

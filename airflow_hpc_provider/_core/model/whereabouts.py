@@ -36,8 +36,8 @@ class Written:
         self.place, self.original = place, self.original or self.place
 
 
-def described(written: Mapping[str, Written], conn_id: str | None) -> tuple[Entries, Entries]:
-    """``files`` and ``originals``, for a job on that connection."""
+def described(written: Mapping[str, Written], conn_id: str | None, *, has_travelled: bool) -> tuple[Entries, Entries]:
+    """``files`` and ``originals``, for a job on that connection. What ``has_travelled`` may have another time."""
 
     def at(place: Place | None) -> dict[str, Any]:
         return {"location": place and place.location, "conn_id": conn_id if place and place.is_on_cluster else None}
@@ -52,6 +52,8 @@ def described(written: Mapping[str, Written], conn_id: str | None) -> tuple[Entr
             original.update(at(each.original))
         if each.place and each.place.lasts:
             original["lasts"] = True
+        if has_travelled:
+            original["travelled"] = True
         if each.is_recoded:
             original["recoded"] = True
     return files, originals

@@ -121,6 +121,10 @@ hpc_unpack() {
                 hpc_set_mode_and_time "${hpc_words[@]:1}" "$hpc_to"
             ;;
         link) hpc_link_file "$hpc_blob" "$hpc_path" "${hpc_words[@]:1}" ;;
+        fetch)
+            # shellcheck disable=SC1090
+            . "$hpc_revision/upstream.sh" && . "$hpc_blob"
+            ;;
         part) hpc_parts+=("$hpc_blob" "$hpc_path" "${hpc_words[@]:1}") ;;
         tree)
             [ -e "${hpc_blob%.tar}.stamp" ] || (

@@ -69,7 +69,7 @@ class Scheduler(ABC):
     cannot_pack: str | None = None
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self.site = endpoint.settings(Site)
+        self.endpoint, self.site = endpoint, endpoint.settings(Site)
 
     @abstractmethod
     def admit(self, job: FrozenJob) -> None:

@@ -41,6 +41,8 @@ class Cluster(NamedTuple):
     images: Mapping[str, str] = {}
     #: Where a job names none.
     default_image: str | None = None
+    #: For the inputs that other stages have written.
+    upstream: Mapping[InputSpec, Sequence[Bundle]] = {}
 
 
 def image_path(spec: JobSpec) -> str | None:
@@ -153,7 +155,7 @@ class _Freezer:
         return self._functions[key]
 
     def _payload(self, spec: JobSpec, kind: Any, text: bytes, function: str = "") -> Payload:
-        inputs = tuple(self._inputs.bundle(each) for each in spec.inputs if not (each.job or each.remote))
+        inputs = tuple(one for each in spec.inputs if not (each.job or each.remote) for one in self._bundles(each))
         links = tuple(link for each in spec.inputs if each.job or each.remote for link in self._links(each))
         if len(spec.inputs) > 1:
             _require_no_overlap(inputs, links)
@@ -171,6 +173,9 @@ class _Freezer:
             links=links,
             secrets=tuple((key, each) for key, each in sorted(spec.secrets.items()) if each),
         )
+
+    def _bundles(self, spec: InputSpec) -> Sequence[Bundle]:
+        return self._cluster.upstream[spec] if spec.is_from_a_stage else [self._inputs.bundle(spec)]
 
     def _links(self, spec: InputSpec) -> Sequence[Link]:
         if spec.remote:

@@ -6,6 +6,7 @@ A bundle is a file of rows, each of three fields that end in NUL: what to do, wi
     copy MODE TIME      copy a file
     link MODE TIME      link to a file
     part MODE TIME      a large file of the next tree, by its path within that
+    fetch               take files that are on the cluster, by that script
     tree                link to a folder, which the first job unpacks from an archive
 """
 
@@ -16,7 +17,8 @@ from dataclasses import dataclass, replace
 
 from airflow_hpc_provider._core.model import fingerprint, globs
 from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, InputFile, InputFolder, digest_of
-from airflow_hpc_provider._core.staging import layout, tar_format
+from airflow_hpc_provider._core.staging import fetching, layout, tar_format
+from airflow_hpc_provider._core.staging.relay import is_relayed
 from airflow_hpc_provider._core.staging.storage import Storage, in_thread, is_url
 
 #: From this size on, a file is sent resumably, and once for all tries, even if it cannot be cached.
@@ -80,7 +82,8 @@ class Entry:
 
 def can_be_cached(file: InputFile) -> bool:
     """Inline text may hold a secret. An object that has no time might change unseen."""
-    return file.fingerprint is not None or (file.mtime_ns is not None and is_url(file.source or ""))
+    is_object = is_url(file.source or "") and not is_relayed(file.source)
+    return file.fingerprint is not None or (file.mtime_ns is not None and is_object)
 
 
 def blob_name(file: InputFile) -> str:
@@ -105,6 +108,9 @@ def entries(revision: str, jobs: Iterable[FrozenJob], known: Container[str] = ()
 
 
 def _rows(here: str, bundle: Bundle) -> Iterator[tuple[str, Entry, str]]:
+    if bundle.is_on_cluster:
+        yield "fetch", Entry(f"{here}/blobs/{bundle.key}.sh", fetching.script(bundle)), "."
+        return
     linked, alone_from = (
         set(bundle.linked),
         min(fingerprint.IN_PIECES, _ALONE_FROM if len(bundle.files) < _FEW else LARGE),

@@ -19,7 +19,7 @@ from airflow_hpc_provider._core.transports.shell import join, quote, quote_path
 _SPECS_PER_FILE = 250
 _LONGEST_WAIT_FOR_OUTPUTS = 10
 #: What handles a job's files on its node.
-FILE_SCRIPTS = ("files.sh", "inputs.sh", "outputs.sh", "working_dir.sh")
+FILE_SCRIPTS = ("files.sh", "inputs.sh", "outputs.sh", "upstream.sh", "working_dir.sh")
 
 
 @functools.cache
@@ -45,6 +45,7 @@ def revision_entries(
             lines[job.slot % _SPECS_PER_FILE] = spec(job, containers=containers)
         yield Entry(f"{here}/specs/{number}", ("\n".join(lines).rstrip() + "\n").encode())
 
+    yield Entry(f"{here}/{layout.INDEX}", layout.index_lines(jobs))
     yield from bundles.entries(revision, jobs)
 
 

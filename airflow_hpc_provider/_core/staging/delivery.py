@@ -259,6 +259,11 @@ def _move(source: Any, target: Any) -> None:
         Path(shutil.move(source, target.with_name(source.name))).replace(target)
 
 
+def job_folder(name: str) -> str:
+    """The name of the folder for a job's files, which cannot lead out of the one that it is in."""
+    return _shortened(_folder_name(name))
+
+
 def _folder_name(name: str) -> str:
     name = name.replace("%", "%25").replace("/", "%2F")
     return name.replace(".", "%2E") if name in (".", "..", RECORDS) else name

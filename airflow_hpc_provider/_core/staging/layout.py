@@ -4,6 +4,7 @@
 
     format-1                        the layout's version
     origin.json                     which stage and task it belongs to
+    jobs.tsv                        each job's name, and its folder
     revisions/<revision>/           one try's wrapper, job definitions and small inputs
     revisions/<revision>/pieces/    for an input that lies in pieces: their names, and its files' times if they differ
     blobs/                          larger inputs and their pieces, shared by all tries and with the input cache
@@ -22,13 +23,16 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 
+from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.references import Notes, StageRef
 
 FORMAT = 1
 MARKER = f"format-{FORMAT}"
 ANY_MARKER = "format-*"
 ORIGIN = "origin.json"
+INDEX = "jobs.tsv"
 LAUNCHER = "launch.sh"
 #: A line for each element that must not start, or the line ``all``.
 CANCELLED = "cancelled"
@@ -116,6 +120,11 @@ def all_results(revision: str) -> str:
     return f"results/{revision}.jsonl.gz"
 
 
+def index_lines(jobs: Iterable[FrozenJob]) -> bytes:
+    """They come in a revision's folder, under the index's name."""
+    return "".join(f"{job.name}\t{job_dir(job.slot)}\n" for job in jobs).encode(errors="replace")
+
+
 def job_dir(slot: int) -> str:
     return f"jobs/{slot}"
 
@@ -126,6 +135,11 @@ def work_dir(slot: int) -> str:
 
 def kept(slot: int) -> str:
     return f"jobs/{slot}/kept"
+
+
+def is_stage_file(path: str) -> bool:
+    """Whether an absolute path is that of a job's file in some stage folder."""
+    return bool(re.search(r"-[0-9a-f]{12}/jobs/\d+/(work|kept)/", path))
 
 
 def changed_mark(slot: int) -> str:

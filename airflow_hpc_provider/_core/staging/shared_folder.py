@@ -10,7 +10,7 @@ from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, Log
 from airflow_hpc_provider._core.model.references import StageRef
 from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.site import Site
-from airflow_hpc_provider._core.staging import input_cache, layout, reading, records
+from airflow_hpc_provider._core.staging import input_cache, job_index, layout, reading, records
 from airflow_hpc_provider._core.staging.base import Staging, Workspace
 from airflow_hpc_provider._core.staging.bundles import Entry
 from airflow_hpc_provider._core.staging.collect import collect
@@ -76,6 +76,7 @@ class SharedFolder(Staging):
             tar -xzmo -f - -C incoming.$$ && {{ [ -d {here} ] || mv incoming.$$/{here} {here}; }}
             hpc_code=$?; rm -rf "$hpc_root/incoming.$$"
             [ $hpc_code = 0 ] || {{ hpc_make_room && exit {_MADE_ROOM}; exit $hpc_code; }}
+            {job_index.merging(revision)}
             pwd; uname -n
             {upload.first_look}
             printf '\\0'

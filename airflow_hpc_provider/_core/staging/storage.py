@@ -15,6 +15,7 @@ from typing import IO, Any
 from airflow_hpc_provider._core.model.fingerprint import piece_name, piece_size, stamp_of
 from airflow_hpc_provider._core.model.manifest import InputFile, digest_of
 from airflow_hpc_provider._core.model.secrets import Vault
+from airflow_hpc_provider._core.staging.relay import Relay, is_relayed
 from airflow_hpc_provider.exceptions import HpcError, InvalidStage
 
 CHUNK = 1024**2
@@ -35,6 +36,8 @@ class Storage:
     vault: Vault | None = None
     #: The identity of the stage in whose name files are delivered.
     sender: Mapping[str, Any] = field(default_factory=dict)
+    #: For the files that are on a cluster.
+    relay: Relay | None = None
 
     def path(self, location: str) -> Any:
         if not is_url(location):
@@ -53,6 +56,9 @@ class Storage:
         """Exactly the bytes that the manifest counted, from ``offset`` on. It blocks."""
         if file.source is None:
             yield (file.content or b"")[offset:]
+            return
+        if self.relay and is_relayed(file.source):
+            yield from self.relay.read(file, offset)
             return
         with _reading(file), self._open(file) as source:
             if offset:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from airflow_hpc_provider._core.engine.backends.base import Backend
 from airflow_hpc_provider._core.engine.decide import resources
 from airflow_hpc_provider._core.engine.decide.progress import cancelling, live_slots, mark_cancelling
+from airflow_hpc_provider._core.engine.steps.upstream_inputs import UpstreamInputs
+from airflow_hpc_provider._core.engine.steps.upstream_outputs import ResultsOf
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker
 from airflow_hpc_provider._core.model.defaults import job_specs, require_stage_size, without_collecting
 from airflow_hpc_provider._core.model.faults import StageGone
@@ -44,6 +46,8 @@ class Declaration:
     propose: Callable[[Progress], object] | None = None
     #: Gives the jobs instead, each time that it is called.
     jobs_from: Callable[[], object] | None = None
+    #: For the inputs that name a task.
+    results_of: ResultsOf | None = None
 
     def rules(self, scheduler: Scheduler) -> Rules:
         policy = validated(PolicySpec, {} if self.policy is None else self.policy, "The policy")
@@ -61,6 +65,7 @@ class Declaration:
         scheduler, rules, limit = backend.scheduler, backend.ledger.rules, backend.most_jobs
         staging, jobs = scheduler.staging, list[FrozenJob]()
         part = Part(len(known), limit, Inputs(storage), Counter())
+        upstream = UpstreamInputs(scheduler, storage, self.results_of)
 
         def admit(job: FrozenJob) -> None:
             backend.admit(job)
@@ -92,6 +97,7 @@ class Declaration:
                         "scheduler's records. Remove secrets, and let the job read them from a store of the site's."
                     )
                 cluster = await _look_up(specs, scheduler, backend.default_image)
+                cluster = cluster._replace(upstream=await upstream.of(specs))
                 jobs += await asyncio.to_thread(freeze, specs, storage, cluster, admit, single=self.single, part=part)
             await asyncio.to_thread(relate)
         return jobs

@@ -109,7 +109,9 @@ def job_statuses(
             written = {path: each for path, each in left.written.items() if path in left.outputs or path.endswith("/")}
             # The files of jobs that were preassigned have been brought to the worker.
             conn_id = None if ledger.preassigns else ledger.conn_id
-            fields["files"], fields["originals"] = whereabouts.described(written, conn_id)
+            fields["files"], fields["originals"] = whereabouts.described(
+                written, conn_id, has_travelled=not scheduler.staging.shares_files
+            )
         rejected = outcome == "rejected"
         statuses.append(
             JobStatus(
@@ -161,6 +163,7 @@ def counted_result(
         job_statuses=None,
         failures=failed,
         counts=stage_status(ledger).counts,
+        conn_id=ledger.conn_id,
         results_location=location,
     )
 

@@ -44,6 +44,7 @@ class Definitions(contextlib.ExitStack):
 
     def add(self, jobs: Sequence[FrozenJob]) -> None:
         self.add_inputs(jobs)
+        (self.folder / layout.INDEX).write_bytes(layout.index_lines(jobs))
         self.add_lines((job.slot, definition(job)) for job in jobs)
 
     def add_inputs(self, jobs: Sequence[FrozenJob]) -> None:

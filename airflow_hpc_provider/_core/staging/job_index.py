@@ -1,0 +1,81 @@
+"""A stage folder's index of job names, and the logs to which it leads."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.staging.packs import events
+from airflow_hpc_provider._core.transports.base import Sink, Transport
+from airflow_hpc_provider._core.transports.shell import join, quote
+from airflow_hpc_provider.exceptions import HpcError
+
+# A name's new line takes the place of its old one.
+_MERGE = r"""awk -F '\t' 'NR == FNR { new[$1]; next } !($1 in new)'"""
+# Reads plans, and prints the attempt and the exit record that each has for the slot.
+_ATTEMPTS = r"""FNR == 1 { attempt = $1 }
+FNR == 2 { token = substr(FILENAME, 1, length(FILENAME) - length("plan")) }
+FNR == 2 { for (at = 1; at <= NF; at++) if ($at == slot) print attempt, token "ends/" at }"""
+
+
+class Log(NamedTuple):
+    path: str
+    offset: int = 0
+    #: None for all that the file has.
+    size: int | None = None
+
+
+def merging(revision: str) -> str:
+    """Shell text, for the stage folder, that moves a revision's own lines into the index. Jobs can run without that."""
+    new, index = f"{layout.revision_dir(revision)}/{layout.INDEX}", layout.INDEX
+    merged = f"{{ {_MERGE} {new} {index} && cat {new}; }} >{index}.$$ && mv -f {index}.$$ {index}"
+    return f"[ ! -s {new} ] || if [ -e {index} ]; then {merged}; rm -f {new} {index}.$$; else mv {new} {index}; fi"
+
+
+async def slots_of(transport: Transport, roots: Sequence[str], name: str) -> dict[str, int]:
+    """By stage folder, for those that have a job of this name."""
+    paths, start = (f"{root}/{layout.INDEX}" for root in roots), f"{name}\t{layout.job_dir(0)[:-1]}"
+    reply = await transport.run(
+        f"printf '%s\\0' {join(paths)} | LC_ALL=C xargs -0 grep -aHF -e {quote(start)} /dev/null 2>/dev/null"
+    )
+    text = reply.out.decode(errors="surrogateescape")
+    rows = (line.partition(f"/{layout.INDEX}:{start}") for line in text.split("\n"))
+    return {root: int(slot) for root, found, slot in rows if found and slot.isdecimal()}
+
+
+async def logs_of(transport: Transport, root: str, slot: int, stream: str) -> dict[int, Log]:
+    """By attempt. That of a packed job which has ended is a piece of its runner's log."""
+    suffix = layout.log(slot, 0, stream).rpartition(".")[2]
+    reply = await transport.run(
+        f"cd {quote(root)} || exit; shopt -s nullglob\n"
+        f'for file in {layout.job_dir(slot)}/*.{suffix}; do [ ! -f "$file" ] || echo "$file"; done\n'
+        f"awk -v slot={slot} {quote(_ATTEMPTS)} /dev/null {layout.plan('*')} |\n"
+        "while read -r attempt record; do\n"
+        '    if [ -e "$record" ] || compgen -G "$record-*" >/dev/null; then echo "$attempt"; fi\n'
+        "done\n"
+        f"LC_ALL=C grep -aH '^end [0-9a-f]* {slot} ' /dev/null {layout.run_dir('*')}/*.events |\n"
+        "while read -r runner token rest; do\n"
+        f"""    printf '%s %s %s\\t%s\\n' "$runner" "$token" "$rest" "$(cat {layout.queue_dir('"$token"')}/plan)"\n"""
+        "done"
+    )
+    logs: dict[int, Log] = {}
+    for line in reply.text.splitlines():
+        event, _, plan = line.partition("\t")
+        runner, _, event = event.partition(".events:")
+        if line.isdecimal():
+            # The wrapper removes a log that has stayed empty.
+            logs.setdefault(int(line), Log("/dev/null"))
+        elif (attempt := runner.rpartition("/")[2].removesuffix(f".{suffix}")).isdecimal() and not event:
+            logs[int(attempt)] = Log(f"{root}/{runner}")
+        for ending in events.endings(event.encode()) if plan else ():
+            offset, size = ending.places[4:6] if stream == "stdout" else ending.places[6:]
+            if size >= 0:
+                logs[json.loads(plan)["attempt"]] = Log(f"{root}/{runner}.log", offset, size)
+    return logs
+
+
+async def stream_log(transport: Transport, log: Log, sink: Sink) -> None:
+    end = "" if log.size is None else f" | head -c {log.size}"
+    reply = await transport.run(f"exec <{quote(log.path)} || exit; tail -c +{log.offset + 1}{end}", sink=sink)
+    if reply.code:
+        raise HpcError(f"{transport.where}:{log.path} cannot be read: {reply.complaint}.")
