@@ -123,7 +123,8 @@ class RemoteFiles:
 
         async for attempt in resuming(lambda: copied):
             with attempt:
-                script = f"tail -c +{copied + 1} {quote(self.locate(path))} | head -c {size - copied}"
+                file, rest = quote(self.locate(path)), f"head -c {size - copied}"
+                script = f"tail -c +{copied + 1} {file} | {rest}" if copied else f"{rest} <{file}"
                 reply = await self._transport.run(script if copied < size else ":", sink=count)
         if copied != size:
             raise HpcError(f"only {copied} of its {size} bytes could be read. {reply.err}".strip())

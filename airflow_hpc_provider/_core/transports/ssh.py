@@ -32,6 +32,8 @@ _ALGORITHMS = {
 }
 _DENIAL_STANDS = 30
 _MOST_HOPS = 10
+# asyncssh would begin with ChaCha20, which costs it three times the CPU.
+_FASTEST_FIRST = "^aes256-gcm@openssh.com,aes128-gcm@openssh.com"
 
 
 class SshTransport(Transport):
@@ -167,6 +169,8 @@ class SshTransport(Transport):
         if settings.ciphers:
             barred = settings.disabled_algorithms.get("ciphers", ())
             options["encryption_algs"] = ",".join(each for each in settings.ciphers if each not in barred)
+        elif "encryption_algs" not in options and not config.names_ciphers:
+            options["encryption_algs"] = _FASTEST_FIRST
         if password and not jump:
             options.update(password=password, client_factory=lambda: _Prompted(password))
 

@@ -37,6 +37,10 @@ class UserConfig:
         #: asyncssh will read the file a second time, and may then find other values.
         self._provisional = self._read.config.has_match_final() or bool(self._get("CanonicalizeHostname"))
 
+    @property
+    def names_ciphers(self) -> bool:
+        return self._provisional or bool(self._get("Ciphers"))
+
     def jump_hosts(self) -> list[Hop]:
         """Those that we cannot tell are left to asyncssh."""
         with contextlib.suppress(ValueError):
