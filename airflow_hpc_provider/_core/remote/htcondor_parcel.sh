@@ -12,6 +12,15 @@ hpc_revision=${0%/*} hpc_token=tokens/$2
     mapfile -t hpc_rest
 } <"$hpc_token/plan" || exit 1
 
+# Adds an upload to hpc_files, or the pieces in which it lies.
+hpc_add() {
+    local hpc_piece hpc_pieces=$hpc_revision/pieces/${1##*/}
+    [ -e "$hpc_pieces" ] || { hpc_files+=,$1; return; }
+    hpc_files+=,$hpc_pieces
+    [ ! -e "$hpc_pieces.times" ] || hpc_files+=,$hpc_pieces.times
+    while read -r hpc_piece; do hpc_files+=,blobs/$hpc_piece; done <"$hpc_pieces"
+}
+
 hpc_list() {
     local hpc_slot hpc_file hpc_loaded='' hpc_specs hpc_inputs hpc_carried hpc_source hpc_bundle hpc_blob hpc_always hpc_files
     hpc_always=$hpc_token/launch.sh,$hpc_token/plan
@@ -22,13 +31,10 @@ hpc_list() {
         hpc_loaded=$hpc_file hpc_inputs=() hpc_carried=() hpc_source='' hpc_files=$hpc_always,$hpc_file
         eval "${hpc_specs[hpc_slot % hpc_per_file]}"
         for hpc_bundle in "${hpc_inputs[@]}" "${hpc_carried[@]}" ${hpc_source:+"$hpc_source"}; do
+            [ -e "$hpc_revision/bundles/$hpc_bundle" ] || { hpc_add "$hpc_revision/blobs/$hpc_bundle-0.tar"; continue; }
             hpc_files+=,$hpc_revision/bundles/$hpc_bundle
             while read -r -d '' _ && read -r -d '' hpc_blob && read -r -d '' _; do
-                hpc_file=$hpc_revision/pieces/${hpc_blob##*/}
-                [ -e "$hpc_file" ] || { hpc_files+=,${hpc_blob#../../} && continue; }
-                hpc_files+=,$hpc_file
-                [ ! -e "$hpc_file.times" ] || hpc_files+=,$hpc_file.times
-                while read -r hpc_blob; do hpc_files+=,blobs/$hpc_blob; done <"$hpc_file"
+                hpc_add "${hpc_blob#../../}"
             done <"$hpc_revision/bundles/$hpc_bundle" || return
         done
         printf '%s\n' "$hpc_files"

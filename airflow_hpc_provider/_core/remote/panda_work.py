@@ -104,8 +104,10 @@ def move_into_sources(folder: str, bundle: Optional[str]) -> str:
     outer = root + "-launch"
     os.mkdir(outer)
     if bundle:
-        with open(os.path.join(folder, "bundles", bundle), "rb") as file:
-            fields = os.fsdecode(file.read()).split("\0")
+        fields = ["tar", "blobs/%s-0.tar" % bundle, "."]
+        if os.path.exists(os.path.join(folder, "bundles", bundle)):
+            with open(os.path.join(folder, "bundles", bundle), "rb") as file:
+                fields = os.fsdecode(file.read()).split("\0")
         for at in range(0, len(fields) - 1, 3):
             how, source, target = (
                 fields[at].split(),

@@ -38,7 +38,7 @@ def empty_folders(bundle: Bundle) -> list[str]:
 
 class Inputs:
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+        self._storage, self._base = storage, str(storage.base)
         self._bundles: dict[InputSpec | str, Bundle] = {}
         self._files: dict[str, InputFile] = {}
         self._fingerprints = Fingerprints()
@@ -93,6 +93,10 @@ class Inputs:
         if spec.source is None:
             content = (spec.text or "").encode(errors="surrogateescape")
             yield InputFile(str(spec.path), digest_of(content), len(content), content=content)
+            return
+        # A stage may have one for each job, for which pathlib would take longer than all the rest.
+        if _is_plain_file(source := os.path.join(self._base, spec.source)):  # noqa: PTH118
+            yield self._file(source, source.rpartition("/")[2] if spec.path in (None, ".") else str(spec.path))
             return
         exclusion, found, globbed = Exclusion(spec.exclude), *self.matches(spec.source, "input")
         start = ""
@@ -151,6 +155,10 @@ def _object(path: Any, name: str) -> tuple[InputFile, bool]:
     indexed = status.st_size <= _LARGEST_CODE and INDEX in path.read_bytes()
     digest = digest_of(str(path), path.fs.ukey(path.path))
     return InputFile(name, digest, int(status.st_size), False, str(path), mtime_ns=time_of_object(status)), indexed
+
+
+def _is_plain_file(path: str) -> bool:
+    return "~" not in path and os.path.normpath(path) == path and os.path.isfile(path)  # noqa: PTH113
 
 
 def _plain(path: Any) -> Any:

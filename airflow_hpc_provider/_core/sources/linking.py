@@ -57,6 +57,9 @@ def _linked(bundle: Bundle, uses: int, takers: Counter[object], copied: Sequence
     """A folder is linked whole only if it is still too large without its large files."""
     if bundle.mode == "copy" or not bundle.files:
         return ()
+    limit = links.limits(bundle.mode, uses)
+    if len(bundle.files) < limit.files and sum(file.size for file in bundle.files) < min(limit.size, links.LINK_FROM):
+        return ()
     folders = {folder.path for folder in bundle.folders}
     large: dict[str | None, list[str]] = defaultdict(list)
     sizes, counts = Counter[str | None](), Counter[str | None]()
@@ -65,11 +68,10 @@ def _linked(bundle: Bundle, uses: int, takers: Counter[object], copied: Sequence
             next((each for each in reversed([*globs.above(file.path)]) if each in folders), None) if folders else None
         )
         counts[root] += 1
-        if file.size >= links.limits(bundle.mode, takers[file.digest] or uses).size:
+        if file.size >= (links.limits(bundle.mode, takers[file.digest]) if file.digest in takers else limit).size:
             large[root].append(file.path)
         else:
             sizes[root] += file.size
-    limit = links.limits(bundle.mode, uses)
     paths: list[str] = []
     for root, count in counts.items():
         whole = root and root not in copied and (sizes[root] >= limit.size or count >= limit.files)

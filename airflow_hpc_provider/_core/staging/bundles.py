@@ -8,6 +8,8 @@ A bundle is a file of rows, each of three fields that end in NUL: what to do, wi
     part MODE TIME      a large file of the next tree, by its path within that
     fetch               take files that are on the cluster, by that script
     tree                link to a folder, which the first job unpacks from an archive
+
+One that is only an archive has no such file, since a stage may have one for each job.
 """
 
 import time
@@ -32,7 +34,10 @@ class Archive:
 
     def __init__(self, members: Iterable[InputFile | InputFolder]) -> None:
         self.members, self._now = list(members), time.time_ns()
-        self.sizes = [len(self._header(each, "pax")) + _padded_size(each) for each in self.members]
+        self.sizes = [
+            tar_format.length(e.path, e.size) if isinstance(e, InputFile) else tar_format.length(f"{e.path}/", 0)
+            for e in self.members
+        ]
         self.size = sum(self.sizes) + len(tar_format.END)
 
     def read(self, storage: Storage) -> Iterator[bytes]:
@@ -96,7 +101,7 @@ def entries(revision: str, jobs: Iterable[FrozenJob], known: Container[str] = ()
     payloads = (job.definition for job in jobs)
     used = {each.key: each for own in payloads for each in (*own.inputs, *own.carried, own.source_dir) if each}
     for key, bundle in used.items():
-        if (listing := f"{here}/bundles/{key}") in known:
+        if (listing := f"{here}/bundles/{key}") in known or f"{here}/blobs/{key}-0.tar" in known:
             continue
         text = ""
         for how, entry, path in _rows(here, bundle):
@@ -104,7 +109,8 @@ def entries(revision: str, jobs: Iterable[FrozenJob], known: Container[str] = ()
             if entry.path not in sent:
                 sent.add(entry.path)
                 yield entry
-        yield Entry(listing, text.encode(errors="surrogateescape"))
+        if text != f"tar\0../../{here}/blobs/{key}-0.tar\0.\0":
+            yield Entry(listing, text.encode(errors="surrogateescape"))
 
 
 def _rows(here: str, bundle: Bundle) -> Iterator[tuple[str, Entry, str]]:
@@ -155,7 +161,3 @@ def _rows(here: str, bundle: Bundle) -> Iterator[tuple[str, Entry, str]]:
 
 def _mode(file: InputFile) -> int:
     return (0o755 if file.executable else 0o644) if file.mode is None else file.mode
-
-
-def _padded_size(member: InputFile | InputFolder) -> int:
-    return member.size + -member.size % tar_format.BLOCK if isinstance(member, InputFile) else 0

@@ -4,6 +4,7 @@ BLOCK = 512
 END = bytes(2 * BLOCK)
 FILE, FOLDER = b"0", b"5"
 _LARGEST = 8**11 - 1
+_OF_THE_REST = sum(b"        ustar00")
 
 
 def header(path: str, size: int, mode: int, mtime_ns: int = 0, kind: bytes = FILE, label: str = "") -> bytes:
@@ -20,12 +21,19 @@ def header(path: str, size: int, mode: int, mtime_ns: int = 0, kind: bytes = FIL
     return _block(label.encode() or b"pax", len(records), 0o644, 0, b"x") + records + padding(len(records)) + block
 
 
+def length(path: str, size: int) -> int:
+    """Of a member whose header has a label."""
+    records = BLOCK if len(path) < 100 else len(header(path, size, 0, label="pax")) - 2 * BLOCK
+    return 2 * BLOCK + records + size + -size % BLOCK
+
+
 def padding(size: int) -> bytes:
     return bytes(-size % BLOCK)
 
 
 def seconds(nanoseconds: int) -> str:
-    return "{}.{:09}".format(*divmod(max(nanoseconds, 0), 10**9))
+    """Always of one length, so that a time cannot change the size of a header."""
+    return "{:011}.{:09}".format(*divmod(max(nanoseconds, 0), 10**9))
 
 
 def _record(key: bytes, value: bytes) -> bytes:
@@ -36,6 +44,6 @@ def _record(key: bytes, value: bytes) -> bytes:
 
 def _block(name: bytes, size: int, mode: int, mtime: int, kind: bytes) -> bytes:
     numbers = b"%07o\x000000000\x000000000\x00%011o\x00%011o\x00" % (mode, size, mtime)
-    checksum = sum(name + numbers + b"        " + kind + b"ustar00")
+    checksum = sum(name) + sum(numbers) + kind[0] + _OF_THE_REST
     fields = b"%b%b%06o\x00 %b" % (name.ljust(100, b"\0"), numbers, checksum, kind)
     return (fields.ljust(257, b"\0") + b"ustar\x0000").ljust(BLOCK, b"\0")

@@ -1,6 +1,7 @@
 """What is HTCondor's own, against the real thing."""
 
 import contextlib
+import os
 
 import pytest
 
@@ -84,6 +85,16 @@ def test_parcel_holds_only_its_own_inputs_and_runs_outside_the_stage_folder(parc
     assert [job.stdout for job in result.job_statuses] == ["a1\n", "b1\n"], result.error_message
     with pytest.raises(InvalidStage, match="working_dir"):
         parcels.run_stage("s", [Job(command="true", working_dir="here")])
+
+
+def test_a_parcel_has_the_pieces_of_its_inputs_also_from_the_cache(parcels, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, size in (("large", 5 * 2**20), ("medium", 100_000), ("small", 20_000)):
+        (tmp_path / "in" / name).write_bytes(bytes(size))
+    for second in (1000, 2000):
+        os.utime(tmp_path / "in/small", (second, second))
+        job = Job(command="cat in/* | wc -c; stat -c %Y in/small", inputs=tmp_path / "in")
+        assert parcels.run_stage("s", [job], FAST).job_statuses[0].stdout == f"{5 * 2**20 + 120_000}\n{second}\n"
 
 
 def test_parcels_take_along_checkpoints_and_their_parents_outputs(parcels):
