@@ -110,20 +110,24 @@ def time_of_object(status: Any) -> int | None:
 async def in_thread(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
     """Reads ahead, and joins small chunks, since each turn of a thread costs as much as reading a small file."""
 
-    def take() -> bytes:
-        taken, size = [], 0
+    def take() -> list[bytes]:
+        taken: list[bytes] = []
+        size = 0
         for chunk in chunks:
+            if len(chunk) >= CHUNK:
+                return [b"".join(taken), chunk] if size else [chunk]
             taken.append(chunk)
             if (size := size + len(chunk)) >= CHUNK:
                 break
-        return b"".join(taken)
+        return [b"".join(taken)] if size else []
 
     loop = asyncio.get_running_loop()
     ahead = loop.run_in_executor(None, take)
     try:
-        while chunk := await ahead:
+        while taken := await ahead:
             ahead = loop.run_in_executor(None, take)
-            yield chunk
+            for chunk in taken:
+                yield chunk
     finally:
         ahead.cancel()
 
