@@ -25,6 +25,7 @@ class _JobFields(TypedDict, total=False):
     inputs: Any
     outputs: Any
     working_dir: Any
+    scratch: Any
     python: Any
     source_dir: Any
     resources: Any

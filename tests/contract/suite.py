@@ -3,6 +3,7 @@
 import json
 import shlex
 import time
+import uuid
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -363,6 +364,22 @@ class Contract(Campaigns, Packing):
             FAST,
         )
         assert later.job_statuses[0].stdout == "2\n2\n", later.error_message
+
+    def test_a_job_in_scratch_publishes_or_is_refused_with_the_reason(self, site, hook):
+        work_dir = site.connection().get("extra", {}).get("work_dir")
+        output = {"path": "a b", "publish_to": f"{work_dir or '~'}/{uuid.uuid4().hex}", "save_as": "{job}.txt"}
+        command = "echo 1 >'a b'; chmod 640 'a b'; touch -d @1500000000 'a b'; : >litter"
+        jobs = [Job(command=command, scratch=True, outputs=output)]
+        if hook.conn_type in ("bohrium", "panda") or (hook.conn_type == "clusterx" and not work_dir):
+            with pytest.raises(InvalidStage, match="share none with us"):
+                hook.run_stage("s", jobs, FAST)
+            return
+        (job,) = hook.run_stage("s", jobs, FAST).job_statuses
+        published = Path(job.files["a b"]["location"])
+        status = published.stat()
+        assert (published.name, published.read_text()) == ("job_0.txt", "1\n")
+        assert (status.st_mode & 0o777, status.st_mtime) == (0o640, 1500000000)
+        assert not Path(job.work_dir, "litter").exists()
 
     def test_missing_and_unusable_results_fail_their_job_alone(self, site, make_hook):
         hook = make_hook(site.hook_class, site.connection(**QUICK | {"grace_period": 2}))

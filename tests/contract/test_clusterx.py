@@ -45,7 +45,16 @@ class TestBrainpp(TestClusterx):
 
 
 @only(
-    "in_order", "one_failure", "timeout", "lost_reply", "refusal", "functions", "huge_log", "remote_input", "encoding"
+    "in_scratch",
+    "in_order",
+    "one_failure",
+    "timeout",
+    "lost_reply",
+    "refusal",
+    "functions",
+    "huge_log",
+    "remote_input",
+    "encoding",
 )
 @cannot("outputs need a shared folder", "stays_behind", "saved_on_windows", "files_go_in", "missing_and_unusable")
 class TestWithoutSharedFolder(TestClusterx):

@@ -1,5 +1,6 @@
 """A delivered result is never damaged."""
 
+import asyncio
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,7 +10,11 @@ import pytest
 from airflow.sdk import ObjectStoragePath
 from airflow.sdk.io import attach
 
-from airflow_hpc_provider._core.staging.delivery import Delivery, Taken
+from airflow_hpc_provider._core.model.specs import OutputSpec
+from airflow_hpc_provider._core.staging.delivery import Arrival, Delivery
+from airflow_hpc_provider._core.staging.delivery import deliver as delivering
+from airflow_hpc_provider._core.staging.destinations import place_of
+from airflow_hpc_provider._core.staging.download_target import DownloadTarget
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.operators.local import LocalOperator
 from tests.compatibility.task import StateStore, context
@@ -93,14 +98,20 @@ def target(request, tmp_path):
     return tmp_path if request.param == "folder" else ObjectStoragePath(f"memory://bucket/{uuid.uuid4().hex}")
 
 
-def deliver(target, text, path="r[1]", **changes):
-    delivery = Delivery(target, TASK | changes, "job", "token", failed=False)
-    try:
-        with delivery.writing(path, None, None, overwrites=False) as file:
-            file.write(text.encode())
-        delivery.finish(failed=False)
-    finally:
-        delivery.discard()
+async def bring(folder, text, path, sender):
+    target, delivery = DownloadTarget(folder), Delivery(sender, "job", "token")
+    with target.writing(draft := target.new_draft(), None, None) as file:
+        file.write(text.encode())
+    place = place_of(OutputSpec(path=path), "job", path)
+    delivery.files[place.path] = Arrival(place, overwrites=False, draft=draft)
+    await delivering(target, [delivery])
+    target.discard()
+    return delivery.problem
+
+
+def deliver(folder, text, path="r[1]", **changes):
+    """Returns why it could not."""
+    return asyncio.run(bring(folder, text, path, TASK | changes))
 
 
 def held(target):
@@ -110,8 +121,7 @@ def held(target):
 def test_only_the_same_job_replaces_its_file(target):
     deliver(target, "first")
     for other in ({"map_index": 1}, {"task_id": "u"}, {"dag_id": "e"}):
-        with pytest.raises(Taken, match=r"job 'job' of task 'd.t' \(map index 0\)"):
-            deliver(target, "other", **other)
+        assert "job 'job' of task 'd.t' (map index 0)" in deliver(target, "other", **other)
     deliver(target, "beside", "s", map_index=1)
     deliver(target, "retry")
     deliver(target, "next day", run_id="tuesday", map_index=5)
@@ -131,11 +141,7 @@ def test_a_file_with_no_recorded_owner_is_backed_up(target):
 
 def test_of_mapped_tasks_that_deliver_at_once_one_has_the_file(tmp_path):
     def attempt(index):
-        try:
-            deliver(tmp_path, str(index), map_index=index)
-        except Taken:
-            return None
-        return str(index)
+        return None if deliver(tmp_path, str(index), map_index=index) else str(index)
 
     with ThreadPoolExecutor(6) as pool:
         (winner,) = filter(None, pool.map(attempt, range(6)))

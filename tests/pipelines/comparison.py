@@ -10,7 +10,7 @@ _WRITING = {"overwrite", "append", "force", "edit", "symlink", "hardlink", "dele
 
 
 def of_jobs(run, expected, outcome, *, may_be_reused, is_contested):
-    """`is_contested` means that it downloads to where another has delivered."""
+    """`is_contested` means that it delivers to where another has delivered."""
     if outcome.error and not is_contested and not _is_true_refusal(run, outcome):
         yield f"false refusal: {outcome.error}"
     if not outcome.error and outcome.jobs.keys() != expected.keys():
@@ -110,7 +110,7 @@ def _is_true_failure(job, run, expected, outcome, is_contested):
         # Only a job that lifts the protection can change a link's target.
         forced = {(e.parent, e.source) for j in run.jobs for e in expected[j.name].linkable if e.action == "force"}
         return any((each.parent, each.source) in forced for each in links)
-    return is_contested and bool(job.downloads) and "overwrite" in f"{got.message}"
+    return is_contested and bool(job.downloads or job.publishes) and "overwrite" in f"{got.message}"
 
 
 def of_users_files(pipeline, run, site):

@@ -47,9 +47,25 @@ def generate(seed):
     }
     packed = dice.random() < 0.4
     way = dice.choice(["task", "deferred task"] if reuses else ["run_stage", "as_completed", "check_stage_status"])
+    runs = _with_places(random.Random(f"places {seed}"), runs)
     paged = packed and dice.random() < 0.5
     runs = [replace(run, is_taken_from=dice.random() < 0.4 and not run.cleanup) for run in runs]
     return selection.varied(Pipeline(tuple(runs), packed, reuses, _IN_FOLDER, in_target, way, paged), seed)
+
+
+def _with_places(dice, runs):
+    """Where the jobs work, and where their outputs go."""
+    in_scratch, drawn = dice.choice([0, 0.5, 1]), {}
+    for job in runs[0].jobs:
+        drawn[job.name] = {
+            "publishes": tuple(key for key in job.outputs if dice.random() < 0.5),
+            "save_as": dice.choice([None, None, "{job} [{name}]", "всё/{job}/{path}"]),
+            "scratch": not job.shares and dice.random() < in_scratch,
+        }
+    return [
+        replace(run, jobs=tuple(replace(job, **drawn[job.name]) for job in run.jobs), unpublished=dice.random() < 0.3)
+        for run in runs
+    ]
 
 
 def _job(dice, name, earlier, *, shares):

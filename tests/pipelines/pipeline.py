@@ -51,9 +51,13 @@ class Job:
     name: str
     inputs: tuple[Input, ...] = ()
     after: tuple[str, ...] = ()
-    #: Keys of `commands.PRODUCTS`: those that it lists in `outputs`, and those of them that are downloaded.
+    #: Keys of `commands.PRODUCTS`: those that it lists in `outputs`, and those of them that are delivered.
     outputs: tuple[str, ...] = ("text",)
     downloads: tuple[str, ...] = ()
+    publishes: tuple[str, ...] = ()
+    save_as: str | None = None
+    #: It works on its node's own disk.
+    scratch: bool = False
     #: "completes", "fails", "writes nothing", "is retried" or "is sliced".
     behaviour: str = "completes"
     #: It works in the user's folder, and not in one of its own.
@@ -86,6 +90,8 @@ class Run:
     to_the_cache: str = "nothing"
     #: A later stage takes all its outputs.
     is_taken_from: bool = False
+    #: Before it, somebody deletes all that has been published.
+    unpublished: bool = False
 
     def job(self, name):
         return next(job for job in self.jobs if job.name == name)

@@ -51,11 +51,14 @@ class Site:
     def __init__(self, folder, scheduler, python, pipeline):
         self.folder, self._scheduler, self._pipeline = folder, scheduler, pipeline
         self.sources, self.shared, self.target = folder / "sources", folder / "cluster/shared", folder / "target"
+        self.published, self.disk = folder / "cluster/published", folder / "cluster/disk"
         self._trace, self._last = folder / "cluster/trace", {}
         self.shared.parent.mkdir(parents=True)
         self._trace.touch()
         trees.write(self.shared, pipeline.in_folder)
         trees.write(self.target, pipeline.in_target)
+        trees.write(self.published, pipeline.in_target)
+        self.disk.mkdir()
         user.own(self.shared.parent)
         extra = {"work_dir": str(folder / "cluster/work"), "min_poll_interval": 0.1, "grace_period": 1}
         extra["cache_days"] = pipeline.cache_days
@@ -124,7 +127,9 @@ class Site:
 
         def output_of(key):
             path = commands.GLOB if key == "log" else commands.path_of(job, key)
-            return {"path": path, "download_to": str(self.target) if key in job.downloads else None}
+            targets = {"download_to": str(self.target)} if key in job.downloads else {}
+            targets |= {"publish_to": str(self.published)} if key in job.publishes else {}
+            return {"path": path, **targets, "save_as": job.save_as if targets else None}
 
         return {
             "name": job.name,
@@ -133,6 +138,7 @@ class Site:
             "inputs": list(map(input_of, job.inputs)),
             "outputs": list(map(output_of, job.outputs)),
             "after": list(job.after),
+            "scratch": job.scratch and str(self.disk),
             "working_dir": str(self.shared) if job.shares else None,
         }
 

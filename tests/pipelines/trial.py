@@ -10,17 +10,21 @@ from tests.pipelines.product import Site
 def play(pipeline, folder, scheduler, python):
     """The faults of the first run that has any, and a count of what has happened."""
     site, tally = Site(folder, scheduler, python, pipeline), Counter()
-    target = Target(site.target, pipeline.in_target)
+    published = Target(site.published, pipeline.in_target, "publishes")
+    targets = Target(site.target, pipeline.in_target, "downloads"), published
     for number, run in enumerate(pipeline.runs, 1):
         expected = reference.expect(run, folder / f"reference{number}")
-        outcome, is_contested = site.run(run), target.is_contested(run, expected)
+        if run.unpublished:
+            published.delete_deliveries()
+        outcome, is_contested = site.run(run), any(each.is_contested(run, expected) for each in targets)
         may_be_reused = pipeline.reuses and number > 1
         faults = [
             *comparison.of_jobs(run, expected, outcome, may_be_reused=may_be_reused, is_contested=is_contested),
             *comparison.of_answers(outcome),
             *comparison.of_later_stage(expected, outcome),
             *comparison.of_users_files(pipeline, run, site),
-            *target.faults(run, expected, outcome),
+            *(fault for each in targets for fault in each.faults(run, expected, outcome, is_contested=is_contested)),
+            *(f"left in scratch: {each.name}" for each in site.disk.iterdir()),
         ]
         tally["refused"] += bool(outcome.error)
         tally["handed on"] += outcome.handed_on is not None

@@ -121,7 +121,9 @@ class Stage:
             self.tracker.log.info("The stage folder is kept, since a later task takes files from it.")
             return
         if self.ledger.pinned:
-            self.tracker.log.warning("The stage folder is kept: XCom points to outputs in it. Give them a download_to.")
+            self.tracker.log.warning(
+                "The stage folder is kept: XCom points to outputs in it. Give them a publish_to or download_to."
+            )
             return
         self.archive(result)
         try:

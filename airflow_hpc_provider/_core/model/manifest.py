@@ -165,6 +165,8 @@ class FrozenJob:
     params: str | None = None
     #: The paths and globs that other jobs take from it, each with whether they all use it where it lies.
     taken: tuple[tuple[str, bool], ...] = ()
+    #: The folder on its node's own disk under which it works.
+    scratch: str | None = None
     #: Its digest by the first rules, which left out images and empty folders, if that differs.
     first_digest: str | None = None
 

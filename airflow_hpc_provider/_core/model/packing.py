@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from airflow_hpc_provider._core.model.answers import Accepted
 from airflow_hpc_provider._core.model.references import StageRef
+from airflow_hpc_provider._core.model.scratch import ScratchPlan
 from airflow_hpc_provider._core.model.slots import Slots
 
 #: A runner's word for a job that it stopped because its allocation was told to end.
@@ -31,6 +32,7 @@ class QueuePlan(BaseModel):
     walltime: int
     timeout: float
     warn_after: int
+    scratch: ScratchPlan | None = None
     #: For each slot, the token and slot of the attempts that must complete first. Empty if none must.
     parents: dict[int, list[tuple[str, int]]] = Field(default_factory=dict)
 

@@ -6,6 +6,8 @@ from typing import Any, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from airflow_hpc_provider._core.model.scratch import ScratchPlan
+
 
 class Noted(Protocol):
     @property
@@ -71,6 +73,8 @@ class SubmissionRef(Noted, Protocol):
     def slice(self) -> int: ...
     @property
     def warn_after(self) -> int | None: ...
+    @property
+    def scratch(self) -> ScratchPlan | None: ...
     def elements(self) -> dict[int, int]: ...
     def note_on(self, slot: int, outcome: str) -> str | None: ...
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainValidator, PositiveInt, model_validator
 
 from airflow_hpc_provider._core.model.outcomes import REASONS, RETRIED_BY_DEFAULT, UPSTREAM_FAILED
+from airflow_hpc_provider._core.model.scratch import AUTO
 from airflow_hpc_provider._core.model.secrets import reference
 from airflow_hpc_provider._core.model.units import MIB, parse_duration, parse_memory, show_size
 from airflow_hpc_provider._core.model.validation import Strict
@@ -74,6 +75,31 @@ def _pattern(value: str) -> str:
     if value.startswith("!") or ".." in value.split("/") or not value.strip("./"):
         raise ValueError(f'{value!r} cannot be left out; give a name or glob within the folder, such as "*.tmp"')
     return value
+
+
+def _file_name(value: str) -> str:
+    if PurePosixPath(value).is_absolute() or ".." in value.split("/") or value.startswith("~/"):
+        raise ValueError(f"{value!r} is outside publish_to or download_to; give a relative path")
+    if re.search("[{}]", re.sub("{(job|path|name)}", "", value)):
+        raise ValueError(f"{value!r} has a field that is not known; choose from {{job}}, {{path}} and {{name}}")
+    if value.rpartition("/")[2] in ("", "."):
+        raise ValueError(f"{value!r} names a folder, not what is saved in it; end it with {{name}} or {{path}}")
+    return value
+
+
+def _on_the_cluster(value: str) -> str:
+    if "://" in value:
+        raise ValueError(f"{value!r} is not a folder on the cluster; give a URL as download_to")
+    return value
+
+
+def _scratch(value: object) -> str | None:
+    """A template gives a truth value as text."""
+    if str(value) in ("True", "False", "None"):
+        return AUTO if str(value) == "True" else None
+    if not isinstance(value := _path_text(value), str) or not value.startswith(("/", "$")):
+        raise ValueError('must be True, or a folder on the node such as "/local" or "$LOCAL_SCRATCH"')
+    return _line(value)
 
 
 def _variable(value: str) -> str:
@@ -270,6 +296,14 @@ class OutputSpec(Strict):
     encoding: Encoding | None = None
     allow_existing: bool = False
     overwrite: bool = False
+    publish_to: Annotated[Location, AfterValidator(_on_the_cluster)] | None = None
+    save_as: Annotated[Location, AfterValidator(_file_name)] | None = None
+
+    @model_validator(mode="after")
+    def _saved_somewhere(self) -> Self:
+        if self.save_as and not (self.publish_to or self.download_to):
+            raise ValueError("save_as is a path below publish_to or download_to; give one of those too")
+        return self
 
 
 _Inputs = tuple[Annotated[InputSpec, BeforeValidator(_short_for("source"))], ...]
@@ -297,6 +331,7 @@ class JobSpec(Strict):
     inputs: Annotated[_Inputs, BeforeValidator(as_list)] = ()
     outputs: Annotated[_Outputs, BeforeValidator(as_list)] = ()
     working_dir: Location | None = None
+    scratch: Annotated[str | None, PlainValidator(_scratch)] = None
     python: Location = "python3"
     source_dir: Location | None = None
     resources: ResourcesSpec = ResourcesSpec()

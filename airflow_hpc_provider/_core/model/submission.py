@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from airflow_hpc_provider._core.model.outcomes import RECALLED
+from airflow_hpc_provider._core.model.scratch import ScratchPlan
 from airflow_hpc_provider._core.model.slots import Slots
 
 _MOST_NOTES = 200
@@ -90,6 +91,7 @@ class Submission(Standing):
     slice: int = 1
     #: The seconds after which its jobs are warned of their walltime.
     warn_after: int | None = None
+    scratch: ScratchPlan | None = None
     #: Jobs whose outputs have reached their ``download_to``.
     downloaded: Slots = Field(default_factory=Slots)
 

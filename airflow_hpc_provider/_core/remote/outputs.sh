@@ -8,7 +8,7 @@
 . "$hpc_revision/files.sh"
 [ -z "$hpc_dir" ] || . "$hpc_revision/working_dir.sh"
 
-hpc_problem='' hpc_giver='' hpc_top='' hpc_followed='' hpc_reflink=''
+hpc_problem='' hpc_giver='' hpc_top='' hpc_followed='' hpc_reflink='' hpc_listed=''
 [ ! -e "$hpc_prefix.problem" ] || IFS= read -r -d '' hpc_problem <"$hpc_prefix.problem"
 # If it never got to run, whatever is in the folder is somebody else's.
 [ -z "$hpc_problem" ] && { [ -z "$hpc_dir" ] || [ -e "$hpc_job/staged" ]; } || hpc_outputs=() hpc_taken=()
@@ -16,6 +16,7 @@ declare -A hpc_before=()
 [ ! -s "$hpc_job/before" ] || while IFS= read -r -d '' hpc_kind && IFS= read -r -d '' hpc_key; do
     hpc_before[$hpc_key]=$hpc_kind
 done <"$hpc_job/before"
+[ -z "$hpc_scratch" ] || { . "$hpc_revision/scratch.sh" && hpc_visit_scratch; }
 
 # As hpc_describe, for one output. Of what was there before, a leftover is listed as "old", and an input not at all.
 hpc_list_output() {
@@ -53,6 +54,7 @@ hpc_has_outputs() {
 
 hpc_list_all() {
     local hpc_at
+    [ -z "$hpc_listed" ] || { cat "$hpc_listed"; return; }
     for hpc_at in "${!hpc_outputs[@]}"; do hpc_list_output "$hpc_at"; done
 }
 

@@ -6,7 +6,7 @@ hpc_revision=$1 hpc_job=$2
 hpc_name='' hpc_index='' hpc_kind=command hpc_text='' hpc_params='{}' hpc_function='' hpc_python=python3
 hpc_source='' hpc_image='' hpc_gpus='' hpc_sized='' hpc_args=() hpc_env=() hpc_setup=() hpc_inputs=()
 hpc_links=() hpc_secrets=() hpc_token='' hpc_carried=() hpc_outputs=() hpc_taken=() hpc_dir='' hpc_member=''
-hpc_group='' hpc_shared='' hpc_uses=''
+hpc_group='' hpc_shared='' hpc_uses='' hpc_scratch=''
 IFS= read -r hpc_spec <&9 || exit 1
 exec 9<&-
 eval "$hpc_spec"
@@ -23,6 +23,16 @@ if [[ ${hpc_spooled:-} = */slurm_script && -z $hpc_image ]]; then
 fi
 unset hpc_spooled
 
+if [ -n "$hpc_scratch" ]; then
+    # shellcheck disable=SC1091
+    (. "$hpc_revision/scratch.sh" && hpc_make_scratch) </dev/null || exit 1
+    hpc_at=$(<"${0%.payload}.scratch")/work
+    # Scripts begin with a cd to where they were submitted from.
+    for hpc_file in SLURM_SUBMIT_DIR PBS_O_WORKDIR LS_SUBCWD SGE_O_WORKDIR JH_SUB_CWD; do
+        [ ! "${!hpc_file}" -ef . ] || export "$hpc_file=$hpc_at"
+    done
+    cd "$hpc_at" || exit 1
+fi
 if [ -n "${hpc_inputs[*]}$hpc_source${hpc_links[*]}${hpc_carried[*]}${hpc_dir:+${hpc_outputs[*]}${hpc_taken[*]}}" ] ||
     [[ -d $hpc_job/stamps && -e $hpc_revision/inputs.sh ]]; then
     # shellcheck disable=SC1091
@@ -39,7 +49,7 @@ if [ -n "$hpc_image" ]; then
         ((++hpc_at % 6)) || [[ $hpc_file = "${hpc_job%/*/*}"/* ]] || hpc_inputs+=(--bind "$hpc_file")
     done <"$hpc_job/links"
 fi
-unset hpc_links hpc_carried hpc_outputs hpc_taken hpc_dir hpc_member hpc_group hpc_shared hpc_uses hpc_keep
+unset hpc_links hpc_carried hpc_outputs hpc_taken hpc_dir hpc_member hpc_group hpc_shared hpc_uses hpc_keep hpc_scratch
 
 # The file has a key and a value for each of the stage's secrets. From here on, this job's are like its other variables.
 if [ "${#hpc_secrets[@]}" != 0 ]; then

@@ -31,14 +31,18 @@ fi
     read -r -a hpc_slots
     read -r hpc_slice hpc_warning hpc_grace
     read -r -a hpc_parents
+    read -r hpc_stop hpc_margin hpc_may_repeat || :
 } <"$hpc_token/plan" || exit 1
 hpc_slot=${hpc_slots[hpc_element - 1]}
 mapfile -t -n 1 -s $((hpc_slot % hpc_per_file)) hpc_lines <"$hpc_revision/specs/$((hpc_slot / hpc_per_file))"
 hpc_spec=${hpc_lines[0]}
 [ -n "$hpc_spec" ] || exit 1
 # shellcheck disable=SC2034
-hpc_dir='' hpc_outputs=() hpc_taken=() hpc_inputs=() hpc_links=() hpc_group=''
+hpc_dir='' hpc_outputs=() hpc_taken=() hpc_inputs=() hpc_links=() hpc_group='' hpc_scratch=''
 eval "$hpc_spec"
+
+# A job in scratch is stopped before its walltime, unless timeout_sec comes first.
+if ((hpc_stop)) && { [ "$hpc_timeout" = 0 ] || ((${hpc_timeout%.*} >= hpc_stop)); }; then hpc_timeout=$hpc_stop; else hpc_margin=0; fi
 
 hpc_job=$hpc_root/jobs/$hpc_slot
 hpc_prefix=$hpc_job/$hpc_attempt${hpc_part:+-$hpc_part}
@@ -128,6 +132,12 @@ hpc_see_to_files() {
         sleep 1
     done
     hpc_inputs_are_intact || hpc_early=' changed'
+    if [ -n "$hpc_scratch" ]; then
+        [[ $hpc_code$hpc_missing$hpc_early != 00 || -e $hpc_prefix.timeout ]] ||
+            { [ -e "$hpc_prefix.warned" ] && hpc_died_of_warning; } || hpc_may_repeat=0
+        # A scheduler that stops a job may queue it again.
+        hpc_come_back $((hpc_may_repeat || hpc_term)) "$([ ! -e "$hpc_prefix.timeout" ] || echo "$hpc_margin")"
+    fi
     hpc_ends=("$hpc_token/ends/$hpc_element"-*)
     ((${#hpc_ends[@]} + 1 < hpc_parts)) || hpc_set_aside
 }
@@ -225,7 +235,7 @@ fi
 hpc_end=${EPOCHREALTIME:-$(date +%s)}
 
 if [ "$hpc_as_script" = 1 ] && [ -n "$hpc_part" ] && [ "$hpc_code" != 0 ]; then hpc_link_logs -f; fi
-if [[ -n $hpc_over && (-n ${hpc_outputs[*]}${hpc_taken[*]}${hpc_dir:+${hpc_inputs[*]}${hpc_links[*]}} ||
+if [[ -n $hpc_over && (-n $hpc_scratch${hpc_outputs[*]}${hpc_taken[*]}${hpc_dir:+${hpc_inputs[*]}${hpc_links[*]}} ||
     -e $hpc_job/links || -e $hpc_prefix.problem) ]]; then
     hpc_has_files=1
     # shellcheck disable=SC1091

@@ -224,6 +224,7 @@ class _Freezer:
             # A changed digest cancels live jobs, so a newer field counts only when it is set.
             *([payload.args] if payload.args else []),
             *([("secrets", payload.secrets)] if payload.secrets else []),
+            *(["scratch"] if spec.scratch else []),
             *((link.source, link.path, link.job) for link in payload.links),
             *(self._remote.stamp(each) for each in spec.inputs if each.remote),
         )
@@ -241,6 +242,7 @@ class _Freezer:
         job = FrozenJob(
             name, index, index, digest, request, spec.outputs, folder, script_name, None, payload, after=after
         )
+        job.scratch = spec.scratch
         if newer:
             job.digest, job.first_digest = digest_of(digest, newer), digest
         return job

@@ -12,7 +12,7 @@ from airflow_hpc_provider._core.model.globs import MAGIC
 from airflow_hpc_provider._core.model.manifest import Bundle, InputFile, InputFolder, digest_of
 from airflow_hpc_provider._core.model.specs import InputSpec
 from airflow_hpc_provider._core.sources.fingerprints import INDEX, Fingerprints
-from airflow_hpc_provider._core.staging.delivery import RECORDS
+from airflow_hpc_provider._core.staging.destinations import RECORDS
 from airflow_hpc_provider._core.staging.storage import Storage, is_url, time_of_object
 from airflow_hpc_provider.exceptions import InvalidStage
 

@@ -12,13 +12,15 @@ from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
 from airflow_hpc_provider._core.model.specs import XCOM_RESERVED_KEYS
 from airflow_hpc_provider._core.model.units import show_size
-from airflow_hpc_provider._core.model.whereabouts import Written
+from airflow_hpc_provider._core.model.whereabouts import Place, Written
 from airflow_hpc_provider._core.staging import budget, downloads, formats, layout, provenance, records
 from airflow_hpc_provider._core.staging.files import Files, Read
+from airflow_hpc_provider._core.staging.publishing import Publisher
 from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.storage import NO_STORAGE, Storage
 from airflow_hpc_provider._core.staging.text import Unusable, as_log, as_tail
 from airflow_hpc_provider._core.staging.wanted import Reader, Wanted, groups, read_limit, shown
+from airflow_hpc_provider._core.transports.base import Transport
 
 _OBJECTIVES_LIMIT = (
     f"the limit is {show_size(budget.OBJECTIVES_EACH)}. Write the bulk to a file, and list that in outputs"
@@ -34,9 +36,14 @@ async def collect(
     grace: float,
     encoding: str | None,
     mask: Mask | None = None,
+    cluster: Transport | None = None,
 ) -> dict[int, JobFiles]:
-    """By slot. What a shared file system shows late is awaited for ``grace`` seconds in all."""
-    return await _Collector(files, storage, grace, encoding, mask).run(attempts)
+    """By slot. What a shared file system shows late is awaited for ``grace`` seconds in all.
+
+    Outputs are published only if the ``cluster`` is given that has the ``files``.
+    """
+    collector = _Collector(files, storage, grace, encoding, mask)
+    return await collector.run(attempts, None if storage is NO_STORAGE else cluster)
 
 
 class _Collector:
@@ -47,10 +54,11 @@ class _Collector:
         self._encoding = encoding
         self._mask = mask
         self._read: list[tuple[Attempt, JobFiles]] = []
+        self._by_location: list[Wanted] = []
         self._objectives = budget.Allowance[Wanted](budget.OBJECTIVES_EACH, budget.OBJECTIVES_IN_ALL)
         self._inline = budget.Allowance[Wanted](budget.INLINE_EACH, budget.INLINE_IN_ALL)
 
-    async def run(self, attempts: Sequence[Attempt]) -> dict[int, JobFiles]:
+    async def run(self, attempts: Sequence[Attempt], cluster: Transport | None) -> dict[int, JobFiles]:
         tails = {
             (each.job.slot, stream): layout.log(each.job.slot, each.submission.attempt, stream)
             for each in attempts
@@ -87,14 +95,34 @@ class _Collector:
             elif each.outcome == COMPLETED:
                 left.fault, left.message, left.may_be_late = "lost", "its exit record has been deleted", True
         self._read = [(each, result[each.job.slot]) for each in attempts]
+        exposed = {e for e in wanted if e.path.startswith("/") or layout.changed_mark(e.attempt.job.slot) in found}
+        publisher = Publisher(self._reader, self._storage.sender)
+        if cluster:
+            await publisher.look(cluster, wanted)
         wanted = await downloads.not_yet_downloaded(self._storage, wanted)
         files = [each for each in wanted if not each.is_folder]
-        exposed = [e for e in files if e.path.startswith("/") or layout.changed_mark(e.attempt.job.slot) in found]
-        changed = await provenance.drop_changed(self._reader, exposed)
-        for file in exposed:
+        due = dict.fromkeys([*files, *publisher.pending])
+        unread = [each for each in due if each in exposed and each not in publisher.in_place]
+        changed = await provenance.drop_changed(self._reader, unread)
+        for file in unread:
             file.note_place(self._files)
+        await publisher.check(changed)
         await self._fetch([each for each in files if each not in changed], [each for each in wanted if each.is_folder])
+        self._point_to(await publisher.publish(self._read))
         return result
+
+    def _point_to(self, published: dict[Wanted, str]) -> None:
+        """Those that are given by location, and have no other, keep the stage folder from being removed."""
+        places = {(each.attempt.job.slot, each.key): location for each, location in published.items()}
+        for each, location in published.items():
+            each.left.written[str(each.key)].move_to(Place(location, True, True))
+            if each.key in each.left.origins:
+                each.left.origins[each.key]["location"] = location
+        for each in self._by_location:
+            if each.spec and (place := places.get((each.attempt.job.slot, each.key))):
+                each.left.outputs[str(each.key)] = {"location": place, "size": each.size}
+            else:
+                each.left.pinned |= each.is_inside or not (each.place or each.path).startswith("/")
 
     def _take_record(self, attempt: Attempt, record: Record, left: JobFiles) -> Iterator[Wanted]:
         job = attempt.job
@@ -277,7 +305,7 @@ class _Collector:
         else:
             _set_objectives(each, self._origin(each))
             each.left.withheld = True
-        each.left.pinned |= each.is_inside or not (each.place or each.path).startswith("/")
+        self._by_location.append(each)
 
     def _origin(self, each: Wanted) -> dict[str, Any]:
         return {"location": shown(self._files.locate(each.place or each.path)), "size": each.size}

@@ -35,7 +35,8 @@ def revision_entries(
     functions = ["call_function.py"] if any(job.definition.kind == "function" for job in jobs) else []
     # Some services carry all this in a command line.
     files = FILE_SCRIPTS if any(map(_has_files, jobs)) else ()
-    for name in ("wrapper.sh", "payload.sh", "time_limits.sh", *files, *functions, *tools):
+    scratch = ["scratch.sh"] if any(job.scratch for job in jobs) else []
+    for name in ("wrapper.sh", "payload.sh", "time_limits.sh", *files, *scratch, *functions, *tools):
         yield Entry(f"{here}/{name}", remote_file(name))
 
     by_slot = sorted(jobs, key=lambda job: job.slot)
@@ -51,7 +52,9 @@ def revision_entries(
 
 def _has_files(job: FrozenJob) -> bool:
     payload = job.definition
-    return any((job.outputs, job.taken, payload.inputs, payload.links, payload.source_dir, payload.carried))
+    return any(
+        (job.outputs, job.taken, job.scratch, payload.inputs, payload.links, payload.source_dir, payload.carried)
+    )
 
 
 def plan(
@@ -69,6 +72,8 @@ def plan(
         [submission.slice, submission.warn_after or 0, math.ceil(grace)],
         parents,
     ]
+    if scratch := submission.scratch:
+        lines.append([scratch.walltime - scratch.margin, scratch.margin, int(scratch.may_repeat)])
     return "".join(" ".join(map(str, words)) + "\n" for words in lines).encode()
 
 
@@ -108,6 +113,8 @@ def spec(job: FrozenJob, *, containers: bool) -> str:
         words.append(f"hpc_taken=({' '.join(taken)})")
     if job.working_dir:
         words.append(f"hpc_dir={quote_path(job.working_dir)}")
+    if job.scratch:
+        words.append(f"hpc_scratch={quote(job.scratch)}")
     if sharing := payload.sharing:
         keys = {bundle.digest: bundle.key for bundle in payload.inputs}
         shared = " ".join(keys.get(each, each) for each in sharing.inputs)

@@ -218,7 +218,9 @@ class SharedFolder(Staging):
     ) -> dict[int, JobFiles]:
         """``index`` spares a search of the packed jobs' events for each of many calls."""
         files = await self._files(workspace.stage, attempts, index)
-        left = await collect(files, attempts, workspace.storage, self.grace, self.encoding, workspace.mask)
+        left = await collect(
+            files, attempts, workspace.storage, self.grace, self.encoding, workspace.mask, self.transport
+        )
         files.add_usage(left)
         return left
 

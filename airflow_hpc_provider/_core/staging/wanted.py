@@ -74,6 +74,11 @@ class Wanted:
         elif not self.spec or self.spec.required:
             self.fail("missing_output", "was written, but cannot be read any more")
 
+    def leave_undelivered(self, action: str, target: str | None, problem: str) -> None:
+        self.left.undelivered = (
+            f"Could not {action} to {target}: {problem.rstrip('.')}. The job's files stay in {self.left.work_dir}."
+        )
+
     def remark(self, fact: str) -> None:
         if len(self.left.remarks) < _MOST_REMARKS:
             self.left.remarks.append(f"{self.title} {fact}")

@@ -16,7 +16,7 @@ from airflow_hpc_provider._core.model.specs import InputSpec
 from airflow_hpc_provider._core.schedulers.base import Batch, Scheduler
 from airflow_hpc_provider._core.sources.inputs import Inputs
 from airflow_hpc_provider._core.staging.base import Workspace
-from airflow_hpc_provider._core.staging.delivery import RECORDS
+from airflow_hpc_provider._core.staging.destinations import RECORDS
 from airflow_hpc_provider._core.staging.downloads import require_delivered
 from airflow_hpc_provider.exceptions import InvalidStage
 
@@ -75,7 +75,8 @@ class Relay:
             self._fetched[slot] = None
             if sub := next((sub for sub in reversed(self._ledger.submissions) if slot in sub.ended_by(causes)), None):
                 here = self._folder / str(slot)
-                outputs = (each.model_copy(update={"download_to": str(here)}) for each in self._jobs[slot].outputs)
+                aim = {"download_to": str(here), "publish_to": None, "save_as": None}
+                outputs = (each.model_copy(update=aim) for each in self._jobs[slot].outputs)
                 job = replace(self._jobs[slot], outputs=tuple(outputs))
                 attempt = Attempt(job, sub, sub.slots.rank(slot), sub.outcome_of(slot))
                 require_delivered(await collecting.collect(self._scheduler, self._workspace, self._ledger, [attempt]))

@@ -14,6 +14,7 @@ from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.packing import QueuePlan
 from airflow_hpc_provider._core.model.references import SubmissionRef, revision_of
+from airflow_hpc_provider._core.model.scratch import ScratchPlan, margin_for
 from airflow_hpc_provider._core.model.site import Site
 from airflow_hpc_provider._core.model.sizes import MOST_PACKED
 from airflow_hpc_provider._core.model.slots import Slots, format_ranges
@@ -61,7 +62,8 @@ def _submissions(
         if id(job.request) not in spelled:
             spelled[id(job.request)] = job.request, repr(job.request)
         history = tuple(count[slot] for count in (attempts, slices, *shortages)) if slot in attempts else ()
-        kinds[history, spelled[id(job.request)][1], job.revision, slot if job.header is not None else None].append(slot)
+        alone = slot if job.header is not None else None
+        kinds[history, spelled[id(job.request)][1], job.revision, alone, not job.scratch].append(slot)
 
     def submission(slots: list[int], after: After) -> Submission:
         job = jobs[slots[0]]
@@ -69,8 +71,9 @@ def _submissions(
             slots=Slots(slots), attempt=attempts[job.slot] + 1, try_number=ledger.current.number, submitted_at=now
         )
         made.revision, made.after, made.slice = job.revision, after, slices[job.slot] + 1
+        made.scratch = _scratch_plan(ledger, request_in(ledger, made, job)) if job.scratch else None
         if rules.warn_before and (walltime := request_in(ledger, made, job).walltime):
-            made.warn_after = max(walltime - rules.warn_before, 1)
+            made.warn_after = max(walltime - (made.scratch.margin if made.scratch else 0) - rules.warn_before, 1)
         if rules.pack:
             made.queue = Queue(width=resources.width(rules, request_in(ledger, made, job)))
         return made
@@ -81,6 +84,13 @@ def _submissions(
     whole = ((slots, after) for slots, after in groups if len(slots) <= size or all(after.values()))
     made = (submission(slots[at : at + size], after) for slots, after in whole for at in range(0, len(slots), size))
     return list(islice(made, _ROUND))
+
+
+def _scratch_plan(ledger: Ledger, request: Request) -> ScratchPlan:
+    rules, current = ledger.rules, ledger.current
+    walltime = request.walltime or (rules.pack and rules.pack.walltime) or 0
+    may_repeat = bool(rules.continue_on or rules.retry_max or current.number <= current.max_tries)
+    return ScratchPlan(walltime=walltime, margin=margin_for(walltime), may_repeat=may_repeat)
 
 
 def batch_of(ledger: Ledger, submission: Submission, jobs: Mapping[int, FrozenJob]) -> Batch:
@@ -111,6 +121,7 @@ def queue_plan(ledger: Ledger, submission: Submission, jobs: Mapping[int, Frozen
         walltime=request.walltime or 0,
         timeout=ledger.timeout or 0,
         warn_after=submission.warn_after or 0,
+        scratch=submission.scratch,
         parents={
             slot: [(awaited[each], each) for each in ledger.graph.parents[slot] if each in awaited]
             for slot in (submission.slots if awaited else ())

@@ -22,9 +22,11 @@ from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.model.specs import JobSpec, PolicySpec
 from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider._core.sources import dependencies, linking, working_dirs
+from airflow_hpc_provider._core.sources import deliveries, dependencies, linking, scratch, working_dirs
 from airflow_hpc_provider._core.sources.freeze import Cluster, Part, freeze, image_path, require_distinct
 from airflow_hpc_provider._core.sources.inputs import Inputs
+from airflow_hpc_provider._core.staging import publish_target
+from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown
 from airflow_hpc_provider.models.results import Progress
@@ -70,10 +72,13 @@ class Declaration:
         def admit(job: FrozenJob) -> None:
             backend.admit(job)
             _require_sliceable(job, rules, staging.shares_files)
+            scratch.admit(job, rules.warn_before, shares_files=staging.shares_files)
 
         def relate() -> None:
             require_distinct(jobs, known)
+            deliveries.require_apart(jobs, known.values())
             dependencies.check_and_digest(jobs, known)
+            scratch.require_kept(jobs, known)
             dependencies.note_taken(jobs)
             linking.choose(jobs)
             if staging.shares_files:
@@ -96,6 +101,7 @@ class Declaration:
                         f"The jobs of {scheduler.title} share no folder with us, so secrets would stay in the "
                         "scheduler's records. Remove secrets, and let the job read them from a store of the site's."
                     )
+                await _require_publishable(specs, scheduler, rules)
                 cluster = await _look_up(specs, scheduler, backend.default_image)
                 cluster = cluster._replace(upstream=await upstream.of(specs))
                 jobs += await asyncio.to_thread(freeze, specs, storage, cluster, admit, single=self.single, part=part)
@@ -139,6 +145,19 @@ async def _look_up(specs: Sequence[JobSpec], scheduler: Scheduler, default_image
             "for a file that a job of this stage writes, give job and source instead."
         )
     return Cluster(scripts, found, {path: found[path].stamp for path in images}, default_image)
+
+
+async def _require_publishable(specs: Sequence[JobSpec], scheduler: Scheduler, rules: Rules) -> None:
+    if not (folders := sorted({each.publish_to for spec in specs for each in spec.outputs if each.publish_to})):
+        return
+    # HTCondor can carry outputs into the stage folder itself, but not those of packed jobs.
+    is_there = scheduler.staging.shares_files or (isinstance(scheduler.staging, SharedFolder) and not rules.pack)
+    if not is_there or scheduler.transport is None:
+        raise InvalidStage(
+            f"publish_to is a folder on the cluster, and these jobs of {scheduler.title} share none with us. Use "
+            "download_to."
+        )
+    await publish_target.require_writable(scheduler.transport, folders)
 
 
 def _require_sliceable(job: FrozenJob, rules: Rules, shares_files: bool) -> None:

@@ -11,7 +11,7 @@ from airflow_hpc_provider._core.model import globs
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.site import Site
 from airflow_hpc_provider._core.model.specs import UpstreamSpec
-from airflow_hpc_provider._core.staging.delivery import job_folder
+from airflow_hpc_provider._core.staging.destinations import job_folder
 from airflow_hpc_provider._core.staging.relay import Relay
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage

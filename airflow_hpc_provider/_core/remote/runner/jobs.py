@@ -20,12 +20,14 @@ IFS= read -r hpc_spec; eval "$hpc_spec"; hpc_revision=$1 hpc_job=$2 hpc_code=$3 
 . "$1/outputs.sh"
 hpc_has_outputs || hpc_outcome=3
 hpc_inputs_are_intact || hpc_outcome=4
+[ -z "$hpc_scratch" ] || hpc_come_back $(($4 && hpc_code + hpc_outcome)) "$5"
+[ "$hpc_code" = "$3" ] || hpc_outcome=5
 hpc_set_aside
 hpc_list_outputs >"$hpc_prefix.listing" || exit 1
 [ -z "$hpc_dir" ] || hpc_release "$hpc_code"
 exit "$hpc_outcome"
 """
-FINISHED = {0: "completed", 3: "missing_output", 4: "changed_input"}
+FINISHED = {0: "completed", 3: "missing_output", 4: "changed_input", 5: "exit_code"}
 #: In a record, for a working folder that was left empty.
 REMOVED = "-"
 KILL_AFTER = 10
@@ -176,8 +178,15 @@ class Job:
         if self._needs_finishing():
             with contextlib.suppress(OSError):
                 self._finish_code = 1
-                self._run(FINISH, subprocess.DEVNULL, subprocess.DEVNULL, str(self.code or int(bool(self.stopped_for))))
+                self._run(FINISH, subprocess.DEVNULL, subprocess.DEVNULL, *map(str, self._ending()))
                 self.is_finishing = True
+
+    def _ending(self) -> Tuple[int, int, int]:
+        """For ``FINISH``. A job that its allocation has cut off runs again whatever the policy."""
+        scratch = self.queue.plan["scratch"] or {}
+        may_repeat = scratch.get("may_repeat") or self.stopped_for == "cut" or self.code == 128 + signal.SIGTERM
+        margin = scratch.get("margin", 0) if self.stopped_for == "timeout" and not self.timed_out else 0
+        return self.code or int(bool(self.stopped_for or self.died_of_warning)), int(may_repeat), margin
 
     def _needs_finishing(self) -> bool:
         """Otherwise all that is in its folder is its own, and nobody else's."""
@@ -191,6 +200,7 @@ class Job:
         missing, changed = outcome == "missing_output", outcome == "changed_input"
         if not outcome:
             self.streams[1].say("its outputs could not be listed; is its folder gone, or the disk full?")
+        if outcome in ("", "exit_code"):
             self.code = self.code or 1
         outcome = self.stopped_for or ("exit_code" if self.code and not changed else outcome)
         objectives, size = b"", -1
@@ -220,7 +230,7 @@ class Job:
         return outcome
 
     def _tidy(self) -> None:
-        more = () if self._finish_code is None else (".listing", ".problem")
+        more = () if self._finish_code is None else (".listing", ".problem", ".scratch", ".listed")
         for suffix in (".spec", ".payload", ".params.json", ".objectives.json", *more):
             with contextlib.suppress(OSError):
                 os.unlink(self._scratch + suffix)

@@ -53,6 +53,8 @@ class Node:
         self._selector = selectors.DefaultSelector()
         self._told_at, self._ended, self._failures = 0.0, 0, 0
         self._look_at = self._watch_at = 0.0
+        #: It has cut a job off ahead of the allocation's time limit, which only the scheduler can give as the reason.
+        self._awaits_limit = False
 
     def serve(self) -> None:
         self._listen()
@@ -64,6 +66,7 @@ class Node:
             for queue in self._queues:
                 self._fill(queue)
             is_busy = bool(self._running or self._unjudged) or any(map(self._could_start, self._queues))
+            is_busy = is_busy or (self._awaits_limit and not self._told_at)
             if not self._others_are_busy(is_busy) and was_idle and not is_busy:
                 break
             self._journal.sync()
@@ -139,6 +142,8 @@ class Node:
         """How many of its jobs could start now."""
         plan = queue.plan
         if self._told_at or (self._ended and time.time() + plan["walltime"] > self._deadline):
+            return 0
+        if queue.margin and time.time() > self._deadline - queue.margin:
             return 0
         # The allocation may be ending, and would take a new job with it.
         if any(job.code in STOP_CODES for job in self._unjudged):
@@ -271,9 +276,12 @@ class Node:
                 # Most schedulers have signalled it themselves.
                 if now > self._told_at + SIGNAL_LAG:
                     job.stop("cut")
-            elif any(limit and age > limit for limit in (plan["timeout"], plan["walltime"])):
+            elif any(0 < limit < age for limit in (plan["timeout"], plan["walltime"] - job.queue.margin)):
                 job.timed_out = job.timed_out or (not job.stopped_for and 0 < plan["timeout"] < age)
                 job.stop("timeout")
+            elif job.queue.margin and now > self._deadline - job.queue.margin:
+                self._awaits_limit = True
+                job.stop("cut")
             elif 0 < plan["warn_after"] < age and not job.warned:
                 job.warn(found[job.session])
             for stream in job.streams if age > SHOW_LOGS_AFTER else ():

@@ -17,7 +17,9 @@ AHEAD = 0.5
 class Queue:
     def __init__(self, root: str, folder: str) -> None:
         with open(folder + "/plan") as file:
-            self.plan: Dict[str, Any] = json.load(file)
+            self.plan: Dict[str, Any] = dict({"scratch": None}, **json.load(file))
+        #: The seconds before a time limit that its jobs need, to bring their files back from scratch.
+        self.margin: int = self.plan["scratch"]["margin"] if self.plan["scratch"] else 0
         self.token = os.path.basename(folder)
         self.revision = root + "/revisions/" + self.plan["revision"]
         #: Claimed by this runner, and not started.

@@ -25,7 +25,7 @@ def definition(job: FrozenJob) -> bytes:
     if job.outputs:
         fields["outputs"] = [(each.path, each.required) for each in job.outputs]
     payload = job.definition
-    if job.taken or (job.working_dir and (job.outputs or payload.inputs or payload.links)):
+    if job.taken or job.scratch or (job.working_dir and (job.outputs or payload.inputs or payload.links)):
         fields["finish"] = True
     elif payload.inputs or payload.links or payload.source_dir:
         fields["finish"] = "if noted"
@@ -65,6 +65,7 @@ class Definitions(contextlib.ExitStack):
         for name in (
             "payload.sh",
             *contents.FILE_SCRIPTS,
+            "scratch.sh",
             "call_function.py",
             *(f"runner/{each}.py" for each in _RUNNER),
         ):
