@@ -59,6 +59,17 @@ def test_files_says_where_each_output_is_and_never_where_it_was(hook, policy, tm
         hook.run_stage("s", [{"command": "true", "inputs": cleaned.files["small"]}], policy)
 
 
+def test_a_result_that_is_given_early_does_not_point_to_what_the_next_job_overwrites(hook, policy, trace, tmp_path):
+    job = {"outputs": "raw", "working_dir": tmp_path / "mine"}
+    jobs = [
+        {"name": "a", "command": "printf 'a\\0' > raw", **job},
+        {"command": f"{trace.wait}; printf 'b\\0' > raw", "after": "a", **job},
+    ]
+    ended = [(each, trace.go())[0] for each in hook.as_completed(hook.submit_stage("s", jobs, policy))]
+    for field in ("files", "outputs"):
+        assert [Path(getattr(each, field)["raw"]["location"]).read_bytes() for each in ended] == [b"a\0", b"b\0"]
+
+
 def test_a_later_stage_gets_its_own_copies_as_they_were(hook, policy, tmp_path):
     jobs = [maker("a"), maker("../b", working_dir=tmp_path / "mine"), maker("bad", command=f"{MAKE}false")]
     earlier = hook.run_stage("s", jobs, policy)

@@ -167,6 +167,8 @@ class FrozenJob:
     taken: tuple[tuple[str, bool], ...] = ()
     #: The folder on its node's own disk under which it works.
     scratch: str | None = None
+    #: A job that comes after it, in its ``working_dir``, has some of the same outputs.
+    is_overwritten: bool = False
     #: Its digest by the first rules, which left out images and empty folders, if that differs.
     first_digest: str | None = None
 

@@ -56,6 +56,7 @@ def arrange(jobs: Sequence[FrozenJob], *, in_turn: bool) -> None:
                     shared[number].update([] if in_turn or not beside else [name])
                 elif in_turn or order.has_later(number, rest.use):
                     overwritten.add(number)
+                    order.jobs[number].is_overwritten |= rest.use.is_output and order.has_later(number, rest.use)
                 is_cause = own.use.is_output or not rest.use.is_output
                 if beside and clash and is_cause and not in_turn and not (spared and number in rest.use.names):
                     raise _refusal(order.jobs[number], order.jobs[beside.bit_length() - 1], own, rest)

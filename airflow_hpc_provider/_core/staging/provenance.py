@@ -64,6 +64,8 @@ async def drop_changed(reader: Reader, exposed: Sequence[Wanted]) -> set[Wanted]
                 each.place, each.is_inside = each.path, status.is_inside
             if copy in found and found[copy].size == each.size:
                 each.path = copy
+                # The result may be given before the next job has run.
+                each.place = None if each.attempt.job.is_overwritten else each.place
             elif each.place is None:
                 changed.append(each)
         exposed = changed
