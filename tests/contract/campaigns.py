@@ -49,6 +49,12 @@ class Campaigns:
         assert result.job_statuses[3].message == "comes after 'bad', which did not complete"
         wait_for(lambda: not site.live_jobs())
 
+    def test_a_job_gathers_the_files_of_those_that_completed(self, hook):
+        jobs = [Job(name=f"s{n}", command=f"echo {n} > n; exit {n % 2}") for n in range(3)]
+        gathered = {"jobs": "s*", "source": "n", "path": "in", "min_success_ratio": 0.6}
+        *_, joint = hook.run_stage("s", [*jobs, Job(command="grep . in/*/n", inputs=gathered)], FAST).job_statuses
+        assert (joint.status, joint.stdout) == ("completed", "in/s0/n:0\nin/s2/n:2\n")
+
     def test_files_keep_their_modes_times_and_empty_folders_all_the_way(self, hook, tmp_path):
         (tmp_path / "d/empty").mkdir(parents=True)
         (tmp_path / "d/in").write_text("in")

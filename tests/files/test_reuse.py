@@ -1,37 +1,11 @@
 """Reuse is never stale."""
 
-import itertools
 import shutil
 from pathlib import Path
 
 import pytest
 
-from airflow_hpc_provider.exceptions import StageFailed
-from airflow_hpc_provider.operators.local import LocalOperator
-from tests.compatibility.task import StateStore, context
 from tests.files.trees import write
-
-
-@pytest.fixture
-def again(hook, policy):
-    """Runs a task: each time in a new run, or with `retry` as the last run's next try."""
-    numbers, state = itertools.count(), {}
-
-    def again(jobs, retry=False):
-        if not retry:
-            state.update(store=StateStore(), run=f"run{next(numbers)}", tries=itertools.count(1))
-        operator = LocalOperator(
-            task_id="t", conn_id=hook.conn_id, jobs=jobs, policy=policy, reuse_completed="any_run", deferrable=False
-        )
-        given = context(operator, state["store"], next(state["tries"]))
-        given["ti"].run_id = state["run"]
-        try:
-            result = operator.execute(given)
-        except StageFailed as error:
-            result = error.result.model_dump()
-        return {job["name"]: job for job in result["job_statuses"]}
-
-    return again
 
 
 def test_another_image_is_another_job(again, tmp_path, trace):

@@ -24,6 +24,7 @@ from airflow_hpc_provider._airflow.display.pacing import Pacer
 from airflow_hpc_provider._airflow.display.stage_view import Change, StageView
 from airflow_hpc_provider._airflow.display.wording import log_fold, request_text
 from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
+from airflow_hpc_provider._core.engine.decide import quorums
 from airflow_hpc_provider._core.engine.decide.progress import cancelling, progress_of, stage_status
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.steps import prefetch
@@ -316,6 +317,9 @@ class TaskObserver(Observer):
             "try": ledger.current.number,
             "grows": ledger.gives_early,
             "after": {distance: format_ranges(slots) for distance, slots in ledger.after.items() if ledger.is_listed},
+            "gathers": {
+                slot: format_ranges(quorums.parents_of(ledger, slot)) for slot in ledger.quorums if ledger.is_listed
+            },
             "doomed": format_ranges(progress.ended.get(UPSTREAM_FAILED, ())) if ledger.is_listed else "",
             "max_slices": ledger.rules.max_slices if ledger.rules.continue_on else None,
             "continuing": format_ranges(progress.continuing) if ledger.is_listed else "",

@@ -124,6 +124,8 @@ class Ledger(Noted):
     digest_rules: int = 1
     #: The jobs that come after another, by how many slots before theirs that one is. Like chains share an entry.
     after: dict[int, Slots] = Field(default_factory=dict)
+    #: By a job's slot, the groups of parents that are not in ``after``, each with how many of it must complete.
+    quorums: dict[int, list[tuple[Slots, int]]] = Field(default_factory=dict)
     logs: LogHeads = Field(default_factory=LogHeads)
     search: Search = Field(default_factory=Search)
     #: Somebody waits for each result. So it is read as its job ends, and stays final in the task's retries.
@@ -205,7 +207,7 @@ class Ledger(Noted):
         self.revision, self.logs, self.search, self.gives_early = None, LogHeads(), Search(), False
 
     def unlink_all(self) -> None:
-        self.after, self.graph = {}, Graph({})
+        self.after, self.quorums, self.graph = {}, {}, Graph({})
 
     def watched(self) -> Iterator[Submission]:
         """The submissions that the scheduler is known to have, and that have not wholly ended."""

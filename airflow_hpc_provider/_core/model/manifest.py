@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from airflow_hpc_provider._core.model.fingerprint import Fingerprint
-from airflow_hpc_provider._core.model.specs import OutputSpec
+from airflow_hpc_provider._core.model.specs import InputSpec, OutputSpec
 from airflow_hpc_provider.exceptions import InvalidStage
 
 
@@ -103,6 +103,14 @@ class Link:
 
 
 @dataclass(frozen=True, slots=True)
+class Quorum:
+    """Parents that a job waits for, and how many of them must complete."""
+
+    names: tuple[str, ...]
+    needed: int
+
+
+@dataclass(frozen=True, slots=True)
 class Sharing:
     """How a job stands to the others in its ``working_dir``."""
 
@@ -132,6 +140,8 @@ class Payload:
     #: Variables, each with the reference to its value.
     secrets: tuple[tuple[str, str], ...] = ()
     sharing: Sharing | None = None
+    #: Its inputs from many jobs, until all names are known and they become ``links``.
+    gathered: tuple[InputSpec, ...] = ()
     #: What its earlier slices wrote, where no folder outlasts a slice.
     carried: tuple[Bundle, ...] = ()
 
@@ -159,6 +169,8 @@ class FrozenJob:
     job_id: str | None = None
     #: The names of its parents.
     after: tuple[str, ...] = ()
+    #: Those of them of which some may fail.
+    quorums: tuple[Quorum, ...] = ()
     #: For a job that was added to its stage, the revision that it came with.
     revision: str | None = None
     #: As JSON, where ``propose`` will want them back.

@@ -37,7 +37,7 @@ class Notes(BaseModel):
 
 
 class SubmissionRef(Noted, Protocol):
-    """``ledger.Submission`` describes the fields."""
+    """``submission.Submission`` describes the fields."""
 
     @property
     def token(self) -> str: ...
@@ -69,6 +69,8 @@ class SubmissionRef(Noted, Protocol):
     def revision(self) -> str | None: ...
     @property
     def after(self) -> Mapping[str, Set[int]]: ...
+    @property
+    def left_out(self) -> Mapping[int, Set[int]]: ...
     @property
     def slice(self) -> int: ...
     @property

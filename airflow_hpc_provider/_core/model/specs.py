@@ -254,6 +254,8 @@ class InputSpec(Strict):
     text: str | None = None
     path: InnerPath | None = None
     job: Line | None = None
+    jobs: Line | None = None
+    min_success_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
     remote: Location | None = None
     mode: Literal["copy", "link"] | None = None
     exclude: Annotated[tuple[Annotated[Location, AfterValidator(_pattern)], ...], BeforeValidator(as_list)] = ()
@@ -279,7 +281,11 @@ class InputSpec(Strict):
     def _one_origin(self) -> Self:
         if [self.source, self.text, self.remote, self.upstream or self.file].count(None) != 3:
             raise ValueError("give either source or text, or remote for a file that is on the cluster")
-        if self.job is not None and _inside(self.source or ".") == ".":
+        if self.job is not None and self.jobs is not None:
+            raise ValueError("give either job, for one job's files, or jobs, for those of all that match")
+        if self.jobs is None and self.min_success_ratio is not None:
+            raise ValueError('min_success_ratio is for an input from many jobs; name those, as in "jobs": "align_*"')
+        if (self.job or self.jobs) and _inside(self.source or ".") == ".":
             raise ValueError("an input from a job needs a source: the name of a file or folder in its working folder")
         if self.text is not None and self.path in (None, "."):
             raise ValueError("inline text needs a path to be written to")

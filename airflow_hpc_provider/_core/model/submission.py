@@ -88,6 +88,8 @@ class Submission(Standing):
     revision: str | None = None
     #: By token, the elements that its jobs wait for. With none, each waits for the element of its own number.
     after: dict[str, Slots] = Field(default_factory=dict)
+    #: For each of its jobs that has a quorum, the parents that did not complete.
+    left_out: dict[int, Slots] = Field(default_factory=dict)
     slice: int = 1
     #: The seconds after which its jobs are warned of their walltime.
     warn_after: int | None = None

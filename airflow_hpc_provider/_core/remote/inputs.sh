@@ -180,10 +180,14 @@ hpc_take() {
 # hpc_place_inputs 1 places those that hpc_shared names, and 0 the others. Uploads come last, and so may lie in a
 # parent's folder.
 hpc_place_inputs() {
-    local hpc_at hpc_bundle
+    local hpc_at hpc_bundle hpc_word hpc_row
     for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 8)); do
+        [ -z "${hpc_left_out[${hpc_links[hpc_at]}]}" ] || continue
+        # Not by a slice, which would take as long as the whole array.
+        hpc_row=()
+        for hpc_word in {0..7}; do hpc_row+=("${hpc_links[hpc_at + hpc_word]}"); done
         [[ " $hpc_shared " = *" $((hpc_at / 8)) "* ]]
-        (($? == $1)) || hpc_take "${hpc_links[@]:hpc_at:8}" || return
+        (($? == $1)) || hpc_take "${hpc_row[@]}" || return
     done
     for hpc_bundle in "${hpc_inputs[@]}"; do
         [[ " $hpc_shared " = *" $hpc_bundle "* ]]
@@ -198,6 +202,7 @@ hpc_is_staged() {
     [[ -e $hpc_job/staged || -e $hpc_job/linked ]] && hpc_links_are_intact || return
     read -r hpc_known 2>/dev/null <"$hpc_job/staged"
     for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 8)); do
+        [ -z "${hpc_left_out[${hpc_links[hpc_at]}]}" ] || continue
         hpc_find_given "${hpc_job%/*}/${hpc_links[hpc_at]}" "${hpc_links[hpc_at + 2]}" ''
         ! read -r hpc_stamp 2>/dev/null <"$hpc_stamped" || [[ $hpc_known = *"${hpc_links[hpc_at]} $hpc_stamp;"* ]] || return
     done
@@ -282,6 +287,12 @@ hpc_may_still_work() { ((hpc_turns < 18000)); }
 
 hpc_here=$PWD hpc_own=$HOSTNAME-$$ hpc_first=1 hpc_giver='' hpc_top='' hpc_followed='' hpc_prefix=${0%.payload}
 [ -z "$hpc_dir" ] || . "$hpc_revision/working_dir.sh"
+# The parents that a job gathers from, and that have failed.
+declare -A hpc_left_out=()
+if [ -n "$hpc_gathers" ]; then
+    read -r -a hpc_slots <"$hpc_job/left-out" || hpc_fail exit_code "the list of its failed parents is not in $hpc_job"
+    for hpc_slot in "${hpc_slots[@]}"; do hpc_left_out[$hpc_slot]=1; done
+fi
 # The parts of a script's own array, or a job's nodes, share the folder. The first to come readies it.
 if [ -n "$hpc_member" ]; then
     if [ ! -e "$hpc_job/$HPC_ATTEMPT.ready" ]; then

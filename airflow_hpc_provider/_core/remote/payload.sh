@@ -6,7 +6,7 @@ hpc_revision=$1 hpc_job=$2
 hpc_name='' hpc_index='' hpc_kind=command hpc_text='' hpc_params='{}' hpc_function='' hpc_python=python3
 hpc_source='' hpc_image='' hpc_gpus='' hpc_sized='' hpc_args=() hpc_env=() hpc_setup=() hpc_inputs=()
 hpc_links=() hpc_secrets=() hpc_token='' hpc_carried=() hpc_outputs=() hpc_taken=() hpc_dir='' hpc_member=''
-hpc_group='' hpc_shared='' hpc_uses='' hpc_scratch=''
+hpc_group='' hpc_shared='' hpc_uses='' hpc_scratch='' hpc_gathers=''
 IFS= read -r hpc_spec <&9 || exit 1
 exec 9<&-
 eval "$hpc_spec"
@@ -50,6 +50,7 @@ if [ -n "$hpc_image" ]; then
     done <"$hpc_job/links"
 fi
 unset hpc_links hpc_carried hpc_outputs hpc_taken hpc_dir hpc_member hpc_group hpc_shared hpc_uses hpc_keep hpc_scratch
+unset hpc_gathers
 
 # The file has a key and a value for each of the stage's secrets. From here on, this job's are like its other variables.
 if [ "${#hpc_secrets[@]}" != 0 ]; then

@@ -2,12 +2,14 @@
 
 import graphlib
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from airflow_hpc_provider._core.model import globs
+from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Link, digest_of
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider._core.sources.working_dirs import folder_of
 from airflow_hpc_provider.exceptions import InvalidStage
@@ -20,11 +22,7 @@ def check_and_digest(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) 
     children = {job.name: job for job in jobs if job.after}
     if not children:
         return
-    if (count := sum(len(job.after) for job in children.values())) > MAX_DEPENDENCIES:
-        raise InvalidStage(
-            f"A stage holds at most {MAX_DEPENDENCIES:,} dependencies, and this one has {count:,}. Between many "
-            "jobs that all come after many others, put one job that does nothing."
-        )
+    require_few(sum(len(job.after) for job in children.values()))
     named = _named(jobs, known)
     for job in children.values():
         if unknown := [name for name in job.after if name not in named]:
@@ -43,6 +41,14 @@ def check_and_digest(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) 
         if job.first_digest or any(each.first_digest for each in parents):
             job.first_digest = digest_of(job.first_digest or job.digest, [e.first_digest or e.digest for e in parents])
         job.digest = digest_of(job.digest, [each.digest for each in parents])
+
+
+def require_few(count: int) -> None:
+    if count > MAX_DEPENDENCIES:
+        raise InvalidStage(
+            f"A stage holds at most {MAX_DEPENDENCIES:,} dependencies, and this one has {count:,}. Between many "
+            "jobs that all come after many others, put one job that does nothing."
+        )
 
 
 def note_taken(jobs: Sequence[FrozenJob]) -> None:
@@ -103,10 +109,14 @@ def bind(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> None:
             job.payload = replace(payload, links=tuple(map(bound, payload.links)))
 
 
-def edges(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> Iterator[tuple[int, int]]:
-    """The slots of each parent and its child."""
+def link(ledger: Ledger, jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> None:
+    """Write which jobs come after which into the ledger."""
     named = _named(jobs, known)
-    return ((named[name].slot, job.slot) for job in jobs for name in job.after)
+    for job in (job for job in jobs if job.after):
+        if job.quorums:
+            ledger.quorums[job.slot] = [(Slots(named[n].slot for n in each.names), each.needed) for each in job.quorums]
+        for name in set(job.after).difference(*(each.names for each in job.quorums)):
+            ledger.link(named[name].slot, job.slot)
 
 
 def _named(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> Mapping[str, FrozenJob]:

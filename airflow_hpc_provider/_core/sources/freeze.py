@@ -155,10 +155,10 @@ class _Freezer:
         return self._functions[key]
 
     def _payload(self, spec: JobSpec, kind: Any, text: bytes, function: str = "") -> Payload:
-        inputs = tuple(one for each in spec.inputs if not (each.job or each.remote) for one in self._bundles(each))
+        inputs = tuple(one for each in spec.inputs if not (each.job or each.jobs or each.remote) for one in self._bundles(each))
         links = tuple(link for each in spec.inputs if each.job or each.remote for link in self._links(each))
         if len(spec.inputs) > 1:
-            _require_no_overlap(inputs, links)
+            require_no_overlap(inputs, links)
         return Payload(
             kind=kind,
             text=text,
@@ -171,6 +171,7 @@ class _Freezer:
             source_dir=self._inputs.source_dir(spec.source_dir) if spec.source_dir and function else None,
             args=spec.args,
             links=links,
+            gathered=tuple(each for each in spec.inputs if each.jobs),
             secrets=tuple((key, each) for key, each in sorted(spec.secrets.items()) if each),
         )
 
@@ -257,7 +258,7 @@ def _labels(paths: list[str]) -> list[str]:
     return [path[len(shared) :].strip("/").replace("/", "_") for path in paths]
 
 
-def _require_no_overlap(inputs: Sequence[Bundle], links: Sequence[Link]) -> None:
+def require_no_overlap(inputs: Sequence[Bundle], links: Sequence[Link]) -> None:
     origins: dict[str, object] = {}
     files = ((file.path, file.digest) for bundle in inputs for file in bundle.files)
     for path, origin in (*files, *((link.path, link) for link in links)):

@@ -1,7 +1,7 @@
 """Decides which inputs jobs get as links. For a parent's files it only counts the takers, as the size is not known."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from airflow_hpc_provider._core.model import globs, links
@@ -23,34 +23,40 @@ def choose(jobs: Sequence[FrozenJob]) -> None:
     def bundle_for(job: FrozenJob, bundle: Bundle) -> Bundle:
         if not (paths := linked[id(bundle)]):
             return bundle
-        if written := tuple(path for path in paths if _must_be_own(job, bundle, path)):
+        if written := tuple(path for path in paths if _must_be_own(job, bundle, path, holders)):
             paths = _linked(bundle, uses[id(bundle)], takers, written)
         if (key := (id(bundle), paths)) not in variants:
             variants[key] = replace(bundle, linked=paths, variant=digest_of(bundle.variant, paths)[:8])
         return variants[key]
 
     def link_for(job: FrozenJob, link: Link) -> Link:
-        mode = "copy" if link.job and _must_be_own(job, link, link.path) else link.mode
+        mode = "copy" if link.job and _must_be_own(job, link, link.path, holders) else link.mode
         return replace(link, mode=mode, takers=takers[link.job, link.source])
 
     for job in jobs:
         payload = job.definition
         if payload.links or any(linked[id(bundle)] for bundle in payload.inputs):
+            holders = _holders(job)
             inputs = tuple(bundle_for(job, bundle) for bundle in payload.inputs)
             job.payload = replace(payload, inputs=inputs, links=tuple(link_for(job, link) for link in payload.links))
 
 
-def _must_be_own(job: FrozenJob, own: Bundle | Link, path: str) -> bool:
+def _must_be_own(job: FrozenJob, own: Bundle | Link, path: str, holders: Mapping[str, set[int]]) -> bool:
     """Another input goes into it; or the job says that it writes there, and has not asked for a link."""
     outputs = (each.path for each in job.outputs if own.mode is None)
-    return any(f"{each}/".startswith(f"{path}/") for each in outputs) or any(
-        each.startswith(f"{path}/") for each in _other_paths(job, own)
-    )
+    return any(f"{each}/".startswith(f"{path}/") for each in outputs) or bool(holders.get(path, set()) - {id(own)})
 
 
-def _other_paths(job: FrozenJob, own: Bundle | Link) -> Iterator[str]:
-    yield from (link.path for link in job.definition.links if link is not own)
-    yield from (file.path for bundle in job.definition.inputs if bundle is not own for file in bundle.files)
+def _holders(job: FrozenJob) -> dict[str, set[int]]:
+    """The inputs that put something in each folder."""
+    payload, found = job.definition, defaultdict[str, set[int]](set)
+    if len(payload.links) + len(payload.inputs) > 1:
+        places = {(link.path.rpartition("/")[0], id(link)) for link in payload.links}
+        places |= {(file.path.rpartition("/")[0], id(bundle)) for bundle in payload.inputs for file in bundle.files}
+        for folder, owner in places:
+            for each in (folder, *globs.above(folder)) if folder else ():
+                found[each].add(owner)
+    return found
 
 
 def _linked(bundle: Bundle, uses: int, takers: Counter[object], copied: Sequence[str]) -> tuple[str, ...]:

@@ -101,6 +101,8 @@ def spec(job: FrozenJob, *, containers: bool) -> str:
         words.append(f"hpc_carried=({' '.join(bundle.key for bundle in payload.carried)})")
     if payload.links:
         words.append(f"hpc_links=({' '.join(map(_link, payload.links))})")
+    if job.quorums:
+        words.append("hpc_gathers=1")
     if payload.source_dir:
         words.append(f"hpc_source={payload.source_dir.key}")
     if job.outputs:

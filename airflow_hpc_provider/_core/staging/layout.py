@@ -15,6 +15,7 @@
     jobs/<slot>/stamps/<key>        how the files were that other jobs take; ``changed`` says that some no longer are
     jobs/<slot>/kept/, given/<key>/ copies of its outputs, and of those files, out of a working_dir
     jobs/<slot>/returned/           what has come back into work/ from its node's own disk
+    jobs/<slot>/left-out            the failed parents of a job that gathers
     jobs/<slot>/reused              a link to the job of another stage that stands for it
     pages/                          the logs of jobs and results, if they are too long for Airflow
     packs/queues/<token>/           some packed jobs: plan, cancelled, claims/

@@ -49,6 +49,9 @@ export function jobsOf(stage, now) {
       if (bySlot.has(slot - distance)) bySlot.get(slot)?.parents.push(bySlot.get(slot - distance));
     }
   }
+  for (const [slot, parents] of Object.entries(stage.gathers ?? {})) {
+    for (const parent of numbersIn(parents)) if (bySlot.has(parent)) bySlot.get(Number(slot))?.parents.push(bySlot.get(parent));
+  }
   const continuing = new Set(numbersIn(stage.continuing ?? ""));
   const due = new Set(numbersIn(stage.due));
   const waiting = new Set(numbersIn(stage.waiting ?? ""));

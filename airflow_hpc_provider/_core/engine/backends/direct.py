@@ -14,6 +14,7 @@ from airflow_hpc_provider._core.model.answers import Answer, Full
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging.base import Workspace
@@ -79,6 +80,7 @@ class Direct(Backend):
             made = self.add_round(progress, jobs, sendable(ledger, progress, self.scheduler.throttles), now)
             for submission in () if made else list(ledger.watched()):
                 submission.end(submission.live, COMPLETED)
+                ledger.logs.verdicts.setdefault(COMPLETED, Slots()).update(submission.slots)
             for number, submission in enumerate(made, len(ledger.submissions) - len(made) + 1):
                 submission.native_id = f"ID{number}"
                 batches.append(batch_of(ledger, submission, jobs))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from airflow_hpc_provider._core.engine.backends import collecting
+from airflow_hpc_provider._core.engine.decide import quorums
 from airflow_hpc_provider._core.model.ledger import Ledger, new_revision
 from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Link
 from airflow_hpc_provider._core.model.observations import Attempt
@@ -57,7 +58,8 @@ class Relay:
     async def load(self, job: FrozenJob) -> FrozenJob:
         """A link to a file that did not come back stays, and the job fails on it with the reason."""
         payload, taken, unmet = job.definition, list[Bundle](), list[Link]()
-        for link in payload.links:
+        left_out = quorums.left_out(self._ledger, job.slot)
+        for link in (link for link in payload.links if link.slot not in left_out):
             files = await self._outputs(int(link.slot or 0), [COMPLETED])
             try:
                 taken.append(await asyncio.to_thread(_taken, files, link))
@@ -66,7 +68,9 @@ class Relay:
         own = await self._outputs(job.slot, self._ledger.rules.continue_on)
         carried = (await asyncio.to_thread(own.bundle, InputSpec(source=".", path=".")),) if own else ()
         return replace(
-            job, payload=replace(payload, inputs=(*taken, *payload.inputs), links=tuple(unmet), carried=carried)
+            job,
+            quorums=(),
+            payload=replace(payload, inputs=(*taken, *payload.inputs), links=tuple(unmet), carried=carried),
         )
 
     async def _outputs(self, slot: int, causes: Sequence[str | int]) -> Inputs | None:

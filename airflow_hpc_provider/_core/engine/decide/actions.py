@@ -2,7 +2,7 @@
 
 import enum
 
-from airflow_hpc_provider._core.engine.decide import autoscale
+from airflow_hpc_provider._core.engine.decide import autoscale, quorums
 from airflow_hpc_provider._core.engine.decide.planning import may_probe, sendable
 from airflow_hpc_provider._core.engine.decide.progress import (
     SlotProgress,
@@ -40,10 +40,11 @@ def next_actions(ledger: Ledger, progress: SlotProgress) -> set[Action]:
     if ledger.current.opening:
         return {Action.OPEN} if ledger.unconfirmed() or not cancelling(ledger) else set()
     proposing = awaits_proposal(ledger, progress)
+    is_awaited = ledger.gives_early or quorums.wait_only_for_reading(ledger, progress.unfinished)
     conditions = {
         Action.RECALL: stranded(ledger),
         Action.RELEASE: autoscale.unreleased(ledger),
-        Action.SETTLE: ledger.gives_early and unsettled(ledger, progress),
+        Action.SETTLE: is_awaited and unsettled(ledger, progress),
         Action.PROPOSE: proposing,
         Action.CONFIRM: ledger.unconfirmed(),
         Action.ALLOCATE: autoscale.allocations_due(ledger),

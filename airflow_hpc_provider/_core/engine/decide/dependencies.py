@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 
+from airflow_hpc_provider._core.engine.decide import quorums
 from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, mark_cancelling
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED, UPSTREAM_FAILED
@@ -26,12 +27,17 @@ After = dict[str, Slots]
 
 def withdraw_descendants(ledger: Ledger, now: float) -> None:
     """Can be repeated, and must come between any change to the ledger and the next submission."""
-    if not ledger.after:
+    if not ledger.after and not ledger.quorums:
         return
     latest = list(_latest(ledger))
     sound = Slots(ledger.logs.verdicts.get(COMPLETED, ()))
     sound.update(*(own & (sub.live | sub.ended_by([COMPLETED])) for sub, own in latest))
-    below = ledger.graph.descendants(ledger.slots - sound) - ledger.settled
+    gaps = quorums.gatherers(ledger).left_out
+    # A parent that it ran without has completed since, or the other way round.
+    outdated = Slots(
+        slot for sub, own in latest for slot in own & sub.left_out & gaps if sub.left_out[slot] != gaps[slot]
+    )
+    below = (outdated | ledger.graph.descendants(outdated | (ledger.slots - sound))) - ledger.settled
     may_have_run = ledger.graph.descendants(Slots.joined(own & sub.ended_by(["bad_output"]) for sub, own in latest))
     mark_cancelling(ledger, below, now)
     for submission, own in latest:
@@ -54,7 +60,7 @@ class Lookahead:
         #: Packed jobs that cannot go yet, unless in one queue with their parents.
         self._further: dict[int, frozenset[int]] = {}
         self._children = ledger.graph.children
-        turns, free = {}, Slots(progress.waiting)
+        turns, free = {}, progress.waiting - quorums.gatherers(ledger).held
         for turn, (submission, own) in enumerate(_latest(ledger)):
             turns.update(dict.fromkeys(own, turn))
             free -= (own & submission.tried) - submission.ended_by([UPSTREAM_FAILED])

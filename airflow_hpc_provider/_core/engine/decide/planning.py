@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
-from airflow_hpc_provider._core.engine.decide import resources
+from airflow_hpc_provider._core.engine.decide import quorums, resources
 from airflow_hpc_provider._core.engine.decide.dependencies import After, Lookahead
 from airflow_hpc_provider._core.engine.decide.progress import (
     SlotProgress,
@@ -72,6 +72,7 @@ def _submissions(
         )
         made.revision, made.after, made.slice = job.revision, after, slices[job.slot] + 1
         made.scratch = _scratch_plan(ledger, request_in(ledger, made, job)) if job.scratch else None
+        made.left_out = {slot: quorums.left_out(ledger, slot) for slot in made.slots & ledger.quorums}
         if rules.warn_before and (walltime := request_in(ledger, made, job).walltime):
             made.warn_after = max(walltime - (made.scratch.margin if made.scratch else 0) - rules.warn_before, 1)
         if rules.pack:

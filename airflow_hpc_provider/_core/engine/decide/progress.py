@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
+from airflow_hpc_provider._core.engine.decide import quorums
 from airflow_hpc_provider._core.model.answers import Accepted
-from airflow_hpc_provider._core.model.graph import Graph
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import LIVE_STATES, Observation
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED, UPSTREAM_FAILED, status_of
@@ -79,8 +79,8 @@ def progress_of(ledger: Ledger) -> SlotProgress:
     ended["cancelled"] |= (unseen & withdrawn) | between
     for outcome, slots in ledger.logs.verdicts.items():
         ended[outcome] |= slots & ledger.slots
-    if ledger.after:
-        _heed_parents(progress, ledger.graph, withdrawn, settled)
+    if ledger.after or ledger.quorums:
+        _heed_parents(progress, ledger, withdrawn, settled)
 
     judged = progress.total - len((dropped & ledger.slots) - ended[COMPLETED])
     progress.needed = math.ceil(round(ledger.rules.min_success_ratio * judged, 9))
@@ -112,14 +112,18 @@ def _to_run_again(ledger: Ledger, failed: Slots, *, only_this_try: bool = False)
     return again | continued, continued & slices.above(0) if only_this_try else continued
 
 
-def _heed_parents(progress: SlotProgress, graph: Graph, withdrawn: Slots, settled: Slots) -> None:
-    ended = progress.ended
+def _heed_parents(progress: SlotProgress, ledger: Ledger, withdrawn: Slots, settled: Slots) -> None:
+    ended, graph, (held, starved, _) = progress.ended, ledger.graph, quorums.gatherers(ledger)
+    held, starved = held - withdrawn, starved - withdrawn
     # An ending means nothing while a parent's is open: the scheduler may only have given up waiting.
-    progress.waiting = graph.descendants(progress.due | progress.live) - progress.live - settled - withdrawn
+    progress.waiting = (
+        (held | graph.descendants(progress.due | progress.live | held)) - progress.live - settled - withdrawn
+    )
     _take_out(ended, progress.waiting)
     failed = Slots.joined(slots for outcome, slots in ended.items() if status_of(outcome) == "failed")
     cancelled = ended["cancelled"] | ended[UPSTREAM_FAILED]
-    doomed = (graph.descendants(failed) | (graph.descendants(cancelled) - withdrawn)) - progress.live - settled
+    doomed = starved | graph.descendants(failed | starved) | (graph.descendants(cancelled) - withdrawn)
+    doomed -= progress.live | settled
     _take_out(ended, doomed)
     ended[UPSTREAM_FAILED] |= doomed
     # A job is sent again only when those that waited for its last attempt have left the queue.

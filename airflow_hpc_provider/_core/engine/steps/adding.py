@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from airflow_hpc_provider._core.engine.backends import secret_files
 from airflow_hpc_provider._core.engine.backends.choice import backend_for
+from airflow_hpc_provider._core.engine.decide import quorums
 from airflow_hpc_provider._core.engine.decide.progress import mark_cancelling, progress_of
 from airflow_hpc_provider._core.engine.state.entries import Result, Reusable
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
@@ -82,8 +83,7 @@ async def add(tracker: Tracker, logs: StageLogs, workspace: Workspace, declarati
     await logs.add_jobs(jobs)
     ledger.slots.update(job.slot for job in jobs)
     ledger.next_slot, ledger.secrets, ledger.has_grown = following, secrets, True
-    for parent, child in dependencies.edges(jobs, logs.named):
-        ledger.link(parent, child)
+    dependencies.link(ledger, jobs, logs.named)
     # Without their results they are only run again.
     with contextlib.suppress(ClusterUnreachable):
         await logs.add_results([*taken, *results_from_before(ledger, jobs, reusable, ledger.settled)])
@@ -91,8 +91,9 @@ async def add(tracker: Tracker, logs: StageLogs, workspace: Workspace, declarati
 
 
 async def reusable_of(logs: StageLogs) -> dict[str, Reusable]:
-    """After a clear, all that has completed in the stage's tries."""
+    """After a clear, all that has completed in the stage's tries, and would be the same again."""
     completed = progress_of(logs.ledger).ended.get(COMPLETED, Slots()) - logs.heads.reused
+    completed -= quorums.with_gaps(logs.ledger)
     results = {each.slot: each for each in await logs.results.whole()}
     own = (Reusable(digest=logs.jobs[slot].digest, slot=slot, result=results.get(slot)) for slot in completed)
     return await logs.reusable() | {each.digest: each for each in own}

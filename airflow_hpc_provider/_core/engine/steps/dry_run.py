@@ -26,8 +26,7 @@ async def dry_run(
     dependencies.bind(frozen, {})
     jobs = {job.slot: job for job in frozen}
     ledger.revision, ledger.slots, ledger.current.opening = new_revision(), Slots(jobs), False
-    for parent, child in dependencies.edges(frozen, {}):
-        ledger.link(parent, child)
+    dependencies.link(ledger, frozen, {})
     planned, stage = await backend.foresee(jobs), allocations.for_scheduler(ledger)
     rehearsals = await scheduler.rehearse(Workspace(stage, storage, lambda *_: None), [batch for batch, _ in planned])
     return [

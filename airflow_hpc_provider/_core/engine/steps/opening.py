@@ -220,9 +220,10 @@ def _begin(ledger: Ledger, revision: str, slots: Slots, rerun: Rerun | None) -> 
 def _link(ledger: Ledger, jobs: Sequence[FrozenJob], added: Sequence[FrozenJob], completed: Slots) -> None:
     """An added job keeps its parents. If one has since left the stage unfinished, it is given up."""
     parents: Mapping[int, set[int]] = ledger.graph.parents
+    theirs = {job.slot: ledger.quorums[job.slot] for job in added if job.quorums}
     ledger.unlink_all()
-    for parent, child in dependencies.edges(jobs, {}):
-        ledger.link(parent, child)
+    ledger.quorums |= theirs
+    dependencies.link(ledger, jobs, {})
     for job in added:
         for parent in parents.get(job.slot, ()):
             if parent in ledger.slots:

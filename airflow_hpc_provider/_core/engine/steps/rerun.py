@@ -6,6 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
+from airflow_hpc_provider._core.engine.decide import quorums
 from airflow_hpc_provider._core.engine.decide.progress import progress_of
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.state.store import Store
@@ -51,7 +52,7 @@ class Rerun(BaseModel):
         ledger = logs.ledger
         completed = progress_of(ledger).ended.get(COMPLETED, Slots())
         slots = ledger.slots - completed if names is None else Slots(_slot(logs, name) for name in names)
-        chosen, slots = slots, slots | ledger.graph.descendants(slots)
+        chosen, slots = slots, slots | quorums.whole_graph(ledger).descendants(slots)
         left = ledger.slots - completed - slots
         if not slots:
             raise InvalidStage("Every job of it has completed. Name those to run again with --jobs.")

@@ -8,6 +8,7 @@ from airflow_hpc_provider._core.engine.backends.choice import backend_for
 from airflow_hpc_provider._core.engine.decide import autoscale
 from airflow_hpc_provider._core.engine.decide.planning import postpone
 from airflow_hpc_provider._core.engine.decide.progress import accept, progress_of
+from airflow_hpc_provider._core.engine.steps import leaving_out
 from airflow_hpc_provider._core.engine.views.report import defused
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker, sentence
 from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full, NotSent, Rejected, Unknown
@@ -74,6 +75,7 @@ class Sender:
     async def _send(self, submissions: Sequence[Submission]) -> None:
         try:
             await secret_files.write(self._scheduler, self._workspace, self._ledger, submissions, self._secrets)
+            await leaving_out.tell(self._scheduler, self._ledger, submissions)
             answers = await self._backend.submit(self._workspace, self._jobs, submissions)
         except OutcomeUnknown as doubt:
             answers = {submission.token: Unknown(str(doubt)) for submission in submissions}

@@ -22,7 +22,7 @@ from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.model.specs import JobSpec, PolicySpec
 from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider._core.sources import deliveries, dependencies, linking, scratch, working_dirs
+from airflow_hpc_provider._core.sources import deliveries, dependencies, gathering, linking, scratch, working_dirs
 from airflow_hpc_provider._core.sources.freeze import Cluster, Part, freeze, image_path, require_distinct
 from airflow_hpc_provider._core.sources.inputs import Inputs
 from airflow_hpc_provider._core.staging import publish_target
@@ -76,6 +76,7 @@ class Declaration:
 
         def relate() -> None:
             require_distinct(jobs, known)
+            gathering.expand(jobs, known, admit)
             deliveries.require_apart(jobs, known.values())
             dependencies.check_and_digest(jobs, known)
             scratch.require_kept(jobs, known)

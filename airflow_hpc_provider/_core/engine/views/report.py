@@ -91,8 +91,8 @@ def job_statuses(
                 if {outcome, left.return_code} & set(ledger.rules.continue_on) and slot not in ledger.current.withdrawn:
                     fields["message"] += f", in the last of its {ledger.rules.max_slices} slices (policy.max_slices)"
                 fields["message"] = "; ".join([fields["message"], *left.advice])
-            elif left.remarks:
-                fields["message"] = "; ".join(left.remarks)
+            elif remarks := left.remarks + _gaps(jobs, attempt):
+                fields["message"] = "; ".join(remarks)
         elif attempt and slot in attempt.submission.cancelling and attempt.outcome is None:
             fields.update(status="unknown", message="was asked to stop, which the scheduler has not confirmed")
         if attempt:
@@ -203,8 +203,26 @@ def _message(outcome: str, attempt: Attempt | None, left: JobFiles) -> str:
     return attempt.submission.note_on(attempt.job.slot, outcome) or REASONS.get(outcome, outcome)
 
 
+def _gaps(jobs: Mapping[int, FrozenJob], attempt: Attempt | None) -> list[str]:
+    gap = attempt.submission.left_out.get(attempt.job.slot) if attempt else None
+    return [f"ran without the files of {_some_names(jobs, Slots(gap))}, which did not complete"] if gap else []
+
+
+def _some_names(jobs: Mapping[int, FrozenJob], slots: Slots) -> str:
+    names = [repr(jobs[slot].name) for slot in slots.first(_IN_FULL) if slot in jobs]
+    if not names:
+        return f"{len(slots):,} job(s)"
+    return ", ".join(names) + (f" and {len(slots) - len(names):,} more" if len(slots) > len(names) else "")
+
+
 def _blame(ledger: Ledger, jobs: Mapping[int, FrozenJob], slot: int, ended: Mapping[str, Slots]) -> str:
     """A parent that has failed itself comes before one that was only cancelled. One that still runs is not to blame."""
+    for group, needed in ledger.quorums.get(slot, ()):
+        if (
+            len(failed := Slots.joined(group & slots for each, slots in ended.items() if each != COMPLETED))
+            > len(group) - needed
+        ):
+            return f"needs {needed:,} of {len(group):,} jobs, and {_some_names(jobs, failed)} did not complete"
     parents = ledger.graph.parents.get(slot, set())
     culprits = [
         (status_of(outcome) != "failed", min(own))
