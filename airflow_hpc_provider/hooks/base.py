@@ -8,7 +8,7 @@ import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from airflow.sdk import BaseHook
 
@@ -32,6 +32,7 @@ from airflow_hpc_provider.models.results import JobStatus, Progress, StageExecut
 _Jobs = Sequence[Mapping[str, Any]]
 _Policy = Mapping[str, Any] | None
 _JobsFrom = Callable[[], Iterable[Mapping[str, Any]]] | None
+_Reuse = Literal[False, "any_run", "any_task"]
 _Result = TypeVar("_Result")
 
 # Not on the hook, which users copy and pickle.
@@ -75,12 +76,15 @@ class BaseHpcHook(BaseHook):
         propose: Callable[[Progress], _Jobs | None] | None = None,
         timeout: float | None = None,
         jobs_from: _JobsFrom = None,
+        reuse_completed: _Reuse = False,
     ) -> StageExecutionResult:
         """Run a stage to its end. Failed jobs are a result; an error, Ctrl-C or SIGTERM cancels the stage first.
 
         :param propose: is called at the start and as jobs end, and returns jobs to add.
         :param timeout: the seconds after which the stage is cancelled, and ``StageTimeout`` raised.
         :param jobs_from: yields the jobs, instead of ``jobs``.
+        :param reuse_completed: ``"any_run"`` takes unchanged jobs from stages of this name, and ``"any_task"`` from all
+            that share their results.
         """
         stage_id, stages = uuid.uuid4().hex, self._stages
 
@@ -89,7 +93,9 @@ class BaseHpcHook(BaseHook):
             try:
                 async with limit:
                     declared = [] if jobs is None and propose and not jobs_from else jobs
-                    await self._submit(stage_id, stage_name, declared, policy, working_dir, propose, jobs_from)
+                    await self._submit(
+                        stage_id, stage_name, declared, policy, working_dir, propose, jobs_from, reuse_completed
+                    )
                     return await stages.get(stage_id, storage_at(Path.cwd())).run()
             except TimeoutError:
                 if not limit.expired():
@@ -111,11 +117,12 @@ class BaseHpcHook(BaseHook):
         working_dir: str | None = None,
         *,
         jobs_from: _JobsFrom = None,
+        reuse_completed: _Reuse = False,
     ) -> str:
         """Submit a stage, and return its id. ``working_dir`` is for the jobs that name none."""
         stage_id = uuid.uuid4().hex
         with self._cancelling_on_error(stage_id):
-            portal.run(self._submit(stage_id, stage_name, jobs, policy, working_dir, None, jobs_from))
+            portal.run(self._submit(stage_id, stage_name, jobs, policy, working_dir, None, jobs_from, reuse_completed))
         return stage_id
 
     def submit_job(self, job: Mapping[str, Any]) -> str:
@@ -260,13 +267,16 @@ class BaseHpcHook(BaseHook):
         working_dir: str | None,
         propose: Any,
         jobs_from: Any,
+        reuse_completed: Any,
     ) -> None:
+        if reuse_completed is True:
+            raise InvalidStage('A hook\'s stage is never cleared, so give reuse_completed as "any_run" or "any_task".')
         if jobs is not None and jobs_from is not None:
             raise InvalidStage("Give either jobs or jobs_from, not both.")
         defaults = {"working_dir": working_dir} if working_dir else None
         folder = str(working_dir) if working_dir else None
         with job_contexts.taken_from(stage_id, jobs) as plain:
-            declaration = Declaration(plain, defaults, policy, propose=propose, jobs_from=jobs_from)
+            declaration = Declaration(plain, defaults, policy, False, reuse_completed, propose, jobs_from)
             await self._stages.submit(stage_id, name, declaration, storage_at(Path.cwd()), folder)
 
     def _with_stage(self, stage_id: str, work: Callable[[SharedStage], Awaitable[_Result]]) -> _Result:

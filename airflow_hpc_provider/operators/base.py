@@ -57,7 +57,7 @@ class BaseHpcOperator(BaseOperator):
         ``AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE`` says.
     :param cancel_on_kill: cancel the jobs when the task is marked failed or successful, or its run times out.
     :param reuse_completed: after a clear, keep the completed jobs that have not changed. With ``"any_run"``,
-        also take them from other runs of this task.
+        also take them from other runs of this task; with ``"any_task"``, from any task that shares its results.
     """
 
     hook_class: ClassVar[type[BaseHpcHook]]
@@ -101,7 +101,7 @@ class BaseHpcOperator(BaseOperator):
         stage_name: str | None = None,
         deferrable: bool = _DEFERRABLE,
         cancel_on_kill: bool = True,
-        reuse_completed: bool | Literal["any_run"] = False,
+        reuse_completed: bool | Literal["any_run", "any_task"] = False,
         **kwargs: Any,
     ) -> None:
         arguments = {**kwargs.get("default_args", {}), **kwargs, "command": command, "job": job, "jobs": jobs}
@@ -289,8 +289,8 @@ def _refuse_mistakes(arguments: Mapping[str, Any], *, complete: bool) -> None:
             "An operator's resources, also those from default_args, are Airflow's own and would not reach the "
             "cluster. Write job_defaults=Job(resources=Resources(...)) instead."
         )
-    elif isinstance(reuse := arguments.get("reuse_completed"), str) and reuse != "any_run":
-        mistake = f'reuse_completed is {reuse!r}. Give True, False or "any_run".'
+    elif isinstance(reuse := arguments.get("reuse_completed"), str) and reuse not in ("any_run", "any_task"):
+        mistake = f'reuse_completed is {reuse!r}. Give True, False, "any_run" or "any_task".'
     elif propose and not callable(propose):
         mistake = "propose must be a function, which takes a Progress and returns a list of jobs."
     elif "jobs_from" in given and not callable(arguments["jobs_from"]):

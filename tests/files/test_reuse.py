@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from airflow_hpc_provider.exceptions import StageTimeout
+from airflow_hpc_provider.operators.local import LocalOperator
 from tests.files.trees import write
+from tests.ui.scene import Lines
 
 
 def test_another_image_is_another_job(again, tmp_path, trace):
@@ -63,3 +66,53 @@ def test_the_next_try_sends_an_upload_again_that_a_job_has_damaged(again, tmp_pa
     trace.go()
 
     assert again(jobs, retry=True)["a"]["stdout"] == f"{17 * 2**20}\n"
+
+
+def test_any_task_takes_from_other_tasks_and_from_hooks(again, hook, policy, trace):
+    def job(name):
+        return {"name": name, "command": f"{trace.count}; echo {name} > out", "outputs": "out"}
+
+    again([job("a")], task="first")
+    hook.run_stage("s", [job("b")], policy, reuse_completed="any_run")
+    hook.run_stage("s", [job("b")], policy, reuse_completed="any_run")
+    again([job("a")], task="second")
+    taken = again([job("a"), job("b")], task="third", reuse="any_task")
+    stage_id = hook.submit_stage("other", [job("a")], policy, reuse_completed="any_task")
+    hook.add_jobs(stage_id, [{"name": "c", "command": "cat out", "inputs": {"job": "a", "source": "out"}}])
+
+    assert [each["outputs"] for each in taken.values()] == [{"out": "a\n"}, {"out": "b\n"}]
+    assert [each.stdout for each in hook.as_completed(stage_id, timeout=60)] == ["", "a\n"]
+    assert trace.runs() == ["a", "a", "b"]
+
+
+def test_a_hook_that_times_out_leaves_its_completed_jobs_to_the_next_run(hook, policy, trace):
+    done = {"name": "done", "command": trace.count}
+
+    with pytest.raises(StageTimeout):
+        hook.run_stage("s", [done, {"command": "sleep 100"}], policy, timeout=4, reuse_completed="any_run")
+
+    assert hook.run_stage("s", [done], policy, reuse_completed="any_run").success
+    assert trace.runs() == ["done"]
+
+
+@pytest.mark.parametrize("reuse", ["any_run", True])
+def test_the_log_says_why_a_job_was_not_reused(again, monkeypatch, reuse):
+    monkeypatch.setattr(LocalOperator, "log", Lines())
+
+    def jobs(version):
+        return [
+            {"name": "same", "command": "true"},
+            {"name": "tuned", "command": "true", "params": {"x": version}, "env": {"V": version}},
+            {"name": "child", "command": "true", "after": "tuned"},
+            {"name": "failing", "command": "false"},
+        ]
+
+    again(jobs(1), reuse=reuse)
+    LocalOperator.log.take()
+    again(jobs(2), retry=reuse is True, reuse=reuse)
+
+    assert [line for line in LocalOperator.log.take() if line.startswith("Not reusing")] == [
+        "Not reusing 'tuned': there is a change in its params and env.",
+        "Not reusing 'child': a job before it runs.",
+        "Not reusing 'failing': no earlier job of that name has completed.",
+    ]

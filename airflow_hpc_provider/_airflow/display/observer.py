@@ -320,6 +320,7 @@ class TaskObserver(Observer):
             "gathers": {
                 slot: format_ranges(quorums.parents_of(ledger, slot)) for slot in ledger.quorums if ledger.is_listed
             },
+            "not_reused": {why: format_ranges(slots) for why, slots in ledger.not_reused.items() if ledger.is_listed},
             "doomed": format_ranges(progress.ended.get(UPSTREAM_FAILED, ())) if ledger.is_listed else "",
             "max_slices": ledger.rules.max_slices if ledger.rules.continue_on else None,
             "continuing": format_ranges(progress.continuing) if ledger.is_listed else "",

@@ -23,7 +23,7 @@ from airflow_hpc_provider._core.engine.decide.progress import live_ids, live_slo
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.state.store import load_ledger, save_ledger
-from airflow_hpc_provider._core.engine.steps import reuse
+from airflow_hpc_provider._core.engine.steps import offers
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration, begin_try
 from airflow_hpc_provider._core.engine.views import usage
 from airflow_hpc_provider._core.engine.watch import trigger_event
@@ -276,7 +276,7 @@ class WorkerSession:
 
     async def _file_away(self, result: StageExecutionResult) -> None:
         """What is for later runs and for ``airflow hpc usage`` is not worth failing the task for."""
-        for step in (usage.record, reuse.offer):
+        for step in (usage.record, offers.write):
             try:
                 await step(self.stage.logs, self.stage.tracker.watcher.scheduler, result)
             except Exception as error:

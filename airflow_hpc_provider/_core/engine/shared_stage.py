@@ -14,7 +14,7 @@ from airflow_hpc_provider._core.engine.decide.progress import awaits_proposal, p
 from airflow_hpc_provider._core.engine.stage import Declare, Stage
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.state.store import LEDGER, RESULT, FolderStore, ledger_text, load_ledger
-from airflow_hpc_provider._core.engine.steps import adding
+from airflow_hpc_provider._core.engine.steps import adding, offers
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
 from airflow_hpc_provider._core.engine.views import report
 from airflow_hpc_provider._core.engine.watch.tracker import Log, Tracker
@@ -204,6 +204,10 @@ class SharedStage(Stage):
                 await self._scheduler.staging.remove(ledger)
         result = await super()._work(self._declare) if time.time() >= ledger.current.not_before else None
         if result and not ledger.archived:
+            try:
+                await offers.write(self.logs, self._scheduler, result)
+            except HpcError as error:
+                self.tracker.log.warning("The stage's list of reusable jobs was not stored: %s", error)
             self.archive(result)
             await self.clean_up(result)
         return result
@@ -265,6 +269,10 @@ class SharedStages:
         """Cancel a stage of this process's, and forget it if nothing was ever sent."""
         if stage := self._known.get(stage_id):
             await stage.cancel()
+            if stage.ledger.shares_results and stage.ledger.submissions and progress_of(stage.ledger).over:
+                # So that the next run need not repeat what has completed.
+                with contextlib.suppress(HpcError):
+                    await stage.check()
             if not stage.ledger.submissions:
                 FolderStore(self._state_dir / self._known.pop(stage_id).ledger.stage_id).discard()
 

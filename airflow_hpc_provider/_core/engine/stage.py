@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from airflow_hpc_provider._core.engine.backends import collecting, preassigned, secret_files
 from airflow_hpc_provider._core.engine.backends.allocations import for_scheduler
-from airflow_hpc_provider._core.engine.decide.actions import Action, next_actions
+from airflow_hpc_provider._core.engine.decide.actions import Action, next_actions, spent_makers
 from airflow_hpc_provider._core.engine.decide.planning import postpone
 from airflow_hpc_provider._core.engine.decide.progress import (
     mark_cancelling,
@@ -19,7 +19,7 @@ from airflow_hpc_provider._core.engine.decide.progress import (
 from airflow_hpc_provider._core.engine.state import older_logs
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.state.store import RESULT, Store, save_ledger
-from airflow_hpc_provider._core.engine.steps import adding, settling
+from airflow_hpc_provider._core.engine.steps import adding, reuse, settling, temporary
 from airflow_hpc_provider._core.engine.steps.opening import open_try
 from airflow_hpc_provider._core.engine.steps.sending import Sender
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
@@ -202,6 +202,7 @@ class Stage:
                 ({Action.SETTLE}, self.settle),
                 *([({Action.PROPOSE}, lambda: self._consult(declare()))] if declare else []),
                 ({Action.CONFIRM, Action.ALLOCATE, Action.SEND, Action.SEND_AHEAD}, self._send),
+                ({Action.REMOVE_TEMPORARY}, self._remove_temporary),
             ]
             actions = self._next_actions()
             while True:
@@ -230,13 +231,23 @@ class Stage:
 
     async def _send(self) -> None:
         ledger = self.ledger
-        is_due = bool(progress_of(ledger).due)
-        if is_due and ledger.after and not self._scheduler.staging.shares_files:
+        due = progress_of(ledger).due
+        if due and ledger.after and not self._scheduler.staging.shares_files:
             # A parent's files may not have come back, which only reading them shows.
             await self.settle()
-        if is_due or ledger.unconfirmed():
+        if due or ledger.unconfirmed():
             await self.logs.load_jobs()
+        if ledger.quorums:
+            await reuse.take_after_gaps(self.tracker, self.logs, self._workspace(), due)
         await Sender(self.tracker, self._workspace(), self.jobs).send_due()
+
+    async def _remove_temporary(self) -> None:
+        # Reading a child's results may yet fail it, and its retry needs its inputs.
+        await self.settle()
+        await self.logs.load_jobs()
+        if makers := spent_makers(self.ledger, progress_of(self.ledger)):
+            self.save()
+            await temporary.remove(self.tracker, self.logs, makers)
 
     async def settle(self) -> None:
         """Give the jobs that will not run again their results."""

@@ -64,3 +64,9 @@ def covers(pattern: str, path: str) -> bool:
         or path.startswith(f"{pattern}/")
         or bool((glob := glob_of(pattern)) and glob.covers(path))
     )
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether two paths or globs obviously have a file in common."""
+    first, second = glob_of(one), glob_of(other)
+    return covers(one, other) or covers(other, one) or bool(first and second and first.meets(second))

@@ -155,6 +155,11 @@ class Ledger(Noted):
     secret_files: list[str] = Field(default_factory=list)
     #: Other runs of its task may take its results.
     shares_results: bool = False
+    takes_from_any_task: bool = False
+    #: The jobs that could have been reused and are not, by why.
+    not_reused: dict[str, Slots] = Field(default_factory=dict)
+    #: The jobs whose temporary outputs have yet to be removed.
+    temporary: Slots = Field(default_factory=Slots)
 
     @property
     def hidden(self) -> list[str]:

@@ -183,6 +183,18 @@ class FrozenJob:
     is_overwritten: bool = False
     #: Its digest by the first rules, which left out images and empty folders, if that differs.
     first_digest: str | None = None
+    #: In a stage that reuses jobs, for saying what has changed.
+    fingerprint: str = ""
+    #: Its inputs from other jobs, if they are still needed once it has no ``payload``.
+    kept_links: tuple[Link, ...] = ()
+
+    @property
+    def links(self) -> tuple[Link, ...]:
+        return self.payload.links if self.payload else self.kept_links
+
+    @property
+    def has_temporary_outputs(self) -> bool:
+        return any(each.temporary for each in self.outputs)
 
     @property
     def definition(self) -> Payload:

@@ -302,6 +302,7 @@ class OutputSpec(Strict):
     encoding: Encoding | None = None
     allow_existing: bool = False
     overwrite: bool = False
+    temporary: bool = False
     publish_to: Annotated[Location, AfterValidator(_on_the_cluster)] | None = None
     save_as: Annotated[Location, AfterValidator(_file_name)] | None = None
 
@@ -309,6 +310,11 @@ class OutputSpec(Strict):
     def _saved_somewhere(self) -> Self:
         if self.save_as and not (self.publish_to or self.download_to):
             raise ValueError("save_as is a path below publish_to or download_to; give one of those too")
+        given = (
+            self.model_dump(exclude_defaults=True, exclude={"path", "required", "temporary"}) if self.temporary else ()
+        )
+        if given:
+            raise ValueError(f"is temporary, so it is neither read nor kept; remove {min(given)}, or temporary")
         return self
 
 

@@ -67,6 +67,18 @@ def note_taken(jobs: Sequence[FrozenJob]) -> None:
         named[name].taken = tuple(sorted(sources.items()))
 
 
+def require_lasting(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> None:
+    """For jobs that come at a time of the user's choosing, when the earlier ones' temporary outputs may be gone."""
+    for job in jobs if known else ():
+        for link in job.definition.links:
+            for output in known[link.job].outputs if link.job and link.job in known else ():
+                if output.temporary and globs.overlap(output.path, link.source):
+                    raise InvalidStage(
+                        f"Job {job.name!r} takes {link.source!r} from job {link.job!r}, whose output {output.path!r} "
+                        "is temporary. Add both jobs at once, or do not make that output temporary."
+                    )
+
+
 def bring_home(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob], admit: Callable[[FrozenJob], None]) -> None:
     """With no shared folder only a job's outputs outlast it, so the files that others take from it become outputs."""
     named = _named(jobs, known)
@@ -110,8 +122,9 @@ def bind(jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> None:
 
 
 def link(ledger: Ledger, jobs: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> None:
-    """Write which jobs come after which into the ledger."""
+    """Write which jobs come after which, and which have temporary outputs, into the ledger."""
     named = _named(jobs, known)
+    ledger.temporary.update(job.slot for job in jobs if job.outputs and job.has_temporary_outputs)
     for job in (job for job in jobs if job.after):
         if job.quorums:
             ledger.quorums[job.slot] = [(Slots(named[n].slot for n in each.names), each.needed) for each in job.quorums]

@@ -235,6 +235,7 @@ class _Freezer:
         if payload.inputs or spec.outputs:
             newer += (("folder", path) for bundle in payload.inputs for path in self._empty_folders(bundle))
             newer += (("existing", output.path) for output in spec.outputs if output.allow_existing)
+            newer += (("temporary", output.path) for output in spec.outputs if output.temporary)
         after: tuple[str, ...] = ()
         if spec.after or payload.links:
             after = tuple(sorted({*spec.after, *(link.job for link in payload.links if link.job)}))

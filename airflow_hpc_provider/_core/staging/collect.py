@@ -150,7 +150,7 @@ class _Collector:
             left.message = f"did not write the required output {', '.join(map(repr, missing))}"
         filled = {posixpath.dirname(file.path) for file in record.outputs}
         for file in record.outputs:
-            if file.spec < len(job.outputs):
+            if file.spec < len(job.outputs) and not job.outputs[file.spec].temporary:
                 path = posixpath.join(folder, file.path)
                 each = Wanted(attempt, left, path, file.size, shown(file.path), job.outputs[file.spec], file)
                 if file.mode is not None and file.mtime_ns is not None:

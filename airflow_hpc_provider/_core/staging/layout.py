@@ -10,7 +10,7 @@
     blobs/                          larger inputs and their pieces, shared by all tries and with the input cache
     tokens/<token>/                 one submission: plan, launch.sh, owner, cancelled, <element>.log, ends/<element>
     secrets/<token>                 the stage's secrets, while a job of that submission can start
-    completed-<task>                the jobs that later runs of the task may reuse
+    completed-<task>                the jobs that later stages may reuse
     jobs/<slot>/                    one job: work/, and <attempt>.out, .err, .objectives...
     jobs/<slot>/stamps/<key>        how the files were that other jobs take; ``changed`` says that some no longer are
     jobs/<slot>/kept/, given/<key>/ copies of its outputs, and of those files, out of a working_dir
@@ -150,6 +150,10 @@ def changed_mark(slot: int) -> str:
 
 def given_key(source: str) -> str:
     return hashlib.blake2b(source.encode(errors="surrogateescape"), digest_size=6).hexdigest()
+
+
+def given(slot: int, source: str) -> str:
+    return f"jobs/{slot}/given/{given_key(source)}"
 
 
 def attempt_prefix(slot: int, attempt: int) -> str:

@@ -60,7 +60,7 @@ async def drop_changed(reader: Reader, exposed: Sequence[Wanted]) -> set[Wanted]
         changed = []
         for each, copy in copies.items():
             status = found.get(each.path)
-            if status and each.listed and _is_as_listed(status, each.listed):
+            if status and each.listed and is_as_listed(status, each.listed):
                 each.place, each.is_inside = each.path, status.is_inside
             if copy in found and found[copy].size == each.size:
                 each.path = copy
@@ -76,7 +76,7 @@ async def drop_changed(reader: Reader, exposed: Sequence[Wanted]) -> set[Wanted]
     return set(changed)
 
 
-def _is_as_listed(status: Status, listed: OutputFile) -> bool:
+def is_as_listed(status: Status, listed: OutputFile) -> bool:
     """The first records have no time, and those from a node without GNU find only its seconds."""
     if listed.mtime_ns is None:
         return True

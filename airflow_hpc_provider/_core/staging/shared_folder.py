@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import tarfile
 from collections.abc import AsyncIterator, Container, Mapping, Sequence
 
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat, require_format
@@ -148,6 +149,20 @@ class SharedFolder(Staging):
                 reply = await self.transport.run(script, chunks())
         require_written(reply, f"{self.transport.where}:{root_of(stage)}")
 
+    async def link(self, stage: StageRef, targets: Mapping[str, str]) -> None:
+        """Symbolic links at these paths, as an archive, since ``ln`` would take a process for each."""
+
+        async def chunks() -> AsyncIterator[bytes]:
+            for path, target in targets.items():
+                header = tarfile.TarInfo(path)
+                header.type, header.linkname = tarfile.SYMTYPE, target
+                yield header.tobuf(tarfile.GNU_FORMAT)
+            yield bytes(2 * tarfile.BLOCKSIZE)
+
+        if targets:
+            reply = await self.transport.run(f"tar -xmoP -f - -C {quote(root_of(stage))}", chunks())
+            require_written(reply, f"{self.transport.where}:{root_of(stage)}")
+
     async def empty(self, stage: StageRef) -> None:
         """Remove all but the stage's results."""
         parts = "blobs jobs revisions tokens packs/queues packs/runs"
@@ -195,12 +210,10 @@ class SharedFolder(Staging):
         return await collect(await self._files(stage, attempts), attempts, NO_STORAGE, 0, self.encoding, mask)
 
     async def read_records(
-        self, stage: StageRef, attempts: Sequence[Attempt], index: EndIndex | None = None
+        self, stage: StageRef, attempts: Sequence[Attempt], index: EndIndex | None = None, *, limit: int = records.HEAD
     ) -> Mapping[tuple[str, int], Record]:
         reads = (
-            records.request(
-                layout.token_dir(each.submission.token), each.element, len(each.submission.slots), records.HEAD
-            )
+            records.request(layout.token_dir(each.submission.token), each.element, len(each.submission.slots), limit)
             for each in attempts
         )
         return records.parse_all(await (await self._files(stage, attempts, index)).read(reads))

@@ -52,6 +52,9 @@ export function jobsOf(stage, now) {
   for (const [slot, parents] of Object.entries(stage.gathers ?? {})) {
     for (const parent of numbersIn(parents)) if (bySlot.has(parent)) bySlot.get(Number(slot))?.parents.push(bySlot.get(parent));
   }
+  for (const [why, slots] of Object.entries(stage.not_reused ?? {})) {
+    for (const slot of numbersIn(slots)) if (bySlot.has(slot)) bySlot.get(slot).notReused = why;
+  }
   const continuing = new Set(numbersIn(stage.continuing ?? ""));
   const due = new Set(numbersIn(stage.due));
   const waiting = new Set(numbersIn(stage.waiting ?? ""));

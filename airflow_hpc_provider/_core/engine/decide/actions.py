@@ -12,10 +12,13 @@ from airflow_hpc_provider._core.engine.decide.progress import (
     unsettled,
 )
 from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.site import Site
+from airflow_hpc_provider._core.model.slots import Slots
 
 # Under a cap on submitted jobs, a worker is woken at once when this share of the room is free.
 _REFILL = 0.25
+_POLLS_BETWEEN_REMOVALS = 10
 
 
 class Action(enum.Enum):
@@ -33,6 +36,7 @@ class Action(enum.Enum):
     SEND = enum.auto()
     #: Try whether jobs can wait for their parents in the queue. No worker is woken for it.
     SEND_AHEAD = enum.auto()
+    REMOVE_TEMPORARY = enum.auto()
     FINISH = enum.auto()
 
 
@@ -50,9 +54,22 @@ def next_actions(ledger: Ledger, progress: SlotProgress) -> set[Action]:
         Action.ALLOCATE: autoscale.allocations_due(ledger),
         Action.SEND: progress.due,
         Action.SEND_AHEAD: progress.waiting,
+        Action.REMOVE_TEMPORARY: spent_makers(ledger, progress),
         Action.FINISH: progress.over and not proposing,
     }
     return {action for action, holds in conditions.items() if holds}
+
+
+def spent_makers(ledger: Ledger, progress: SlotProgress) -> Slots:
+    """The jobs whose temporary outputs can go: they and their children have completed, and no more can come."""
+    completed, search = progress.ended.get(COMPLETED, Slots()), ledger.search
+    if not (makers := ledger.temporary & completed):
+        return makers
+    if search.proposing and not search.stopped and (not progress.over or awaits_proposal(ledger, progress)):
+        return Slots()
+    others = ledger.slots - completed
+    parents = (ledger.graph.parents[slot] for slot in others & ledger.graph.parents)
+    return makers - Slots.joined([*parents, *(quorums.parents_of(ledger, slot) for slot in others & ledger.quorums)])
 
 
 def needs_worker(
@@ -64,6 +81,8 @@ def needs_worker(
     if now < current.not_before:
         return False
     actions = next_actions(ledger, progress) - {Action.SEND_AHEAD}
+    if now < current.worked_at + _POLLS_BETWEEN_REMOVALS * ledger.rules.poll_interval:
+        actions.discard(Action.REMOVE_TEMPORARY)
     if actions != {Action.SEND}:
         return bool(actions)
     ready = sendable(ledger, progress, throttles)

@@ -78,7 +78,11 @@ async def add(tracker: Tracker, logs: StageLogs, workspace: Workspace, declarati
     dependencies.bind(jobs, logs.named)
     await backend.define(workspace, revision, jobs, is_first=not ledger.slots)
     new = [job for job in jobs if job.digest not in reusable]
-    taken = [each async for some in reuse.take(tracker, workspace, new, new, logs.named) for each in some]
+    taken = [
+        each
+        async for some in reuse.take(tracker, workspace, new, new, logs.named, proposing=ledger.search.proposing)
+        for each in some
+    ]
     try_setup.drop_payloads(backend, jobs)
     await logs.add_jobs(jobs)
     ledger.slots.update(job.slot for job in jobs)
@@ -93,7 +97,8 @@ async def add(tracker: Tracker, logs: StageLogs, workspace: Workspace, declarati
 async def reusable_of(logs: StageLogs) -> dict[str, Reusable]:
     """After a clear, all that has completed in the stage's tries, and would be the same again."""
     completed = progress_of(logs.ledger).ended.get(COMPLETED, Slots()) - logs.heads.reused
-    completed -= quorums.with_gaps(logs.ledger)
+    removed = Slots(slot for slot in completed - logs.ledger.temporary if logs.jobs[slot].has_temporary_outputs)
+    completed -= quorums.with_gaps(logs.ledger) | removed | quorums.whole_graph(logs.ledger).descendants(removed)
     results = {each.slot: each for each in await logs.results.whole()}
     own = (Reusable(digest=logs.jobs[slot].digest, slot=slot, result=results.get(slot)) for slot in completed)
     return await logs.reusable() | {each.digest: each for each in own}
@@ -115,7 +120,7 @@ def compact(logs: StageLogs, *, shares_files: bool) -> None:
     The last stays, as the sign that something was sent; and so do those that a job may yet need for its inputs.
     """
     ledger = logs.ledger
-    if not ledger.gives_early or ledger.shares_results or not (forgettable := ledger.settled):
+    if not ledger.gives_early or ledger.shares_results or ledger.temporary or not (forgettable := ledger.settled):
         return
     if not shares_files:
         forgettable -= {

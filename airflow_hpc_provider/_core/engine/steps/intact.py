@@ -39,7 +39,7 @@ async def unfit(
         links = {
             (link.job, link.source): link
             for job in running
-            for link in job.definition.links
+            for link in job.links
             if link.job in completed and link.job not in spoilt and (link.job, link.source) not in asked
         }
         asked.update(links)

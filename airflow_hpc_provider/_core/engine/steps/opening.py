@@ -2,12 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
 from airflow_hpc_provider._core.engine.backends import preassigned, secret_files
 from airflow_hpc_provider._core.engine.backends.choice import backend_for
+from airflow_hpc_provider._core.engine.decide import changes, quorums
 from airflow_hpc_provider._core.engine.decide.progress import live_slots, mark_cancelling, progress_of
 from airflow_hpc_provider._core.engine.state.entries import Reusable
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
@@ -63,11 +64,16 @@ async def open_try(
     await logs.add_reusable(past.reusable.values())
     reusable, settled = await logs.reusable(), Slots.joined(logs.heads.verdicts.values())
     await logs.add_results(list(adding.results_from_before(ledger, jobs, reusable, settled)))
+    ledger.not_reused = {}
+    if declaration.reuse_completed is True and old.jobs:
+        reuse.explain(tracker, list(_reasons_to_run(jobs, old, completed | live_slots(ledger), past)))
     if ledger.shares_results:
         known = Slots.joined([*logs.heads.verdicts.values(), *(submission.slots for submission in ledger.submissions)])
         wanted = [job for job in jobs if job.slot not in known and job.digest not in past.redone]
         unfinished = [job for job in jobs if job.slot not in completed or job.slot not in known]
-        async for some in reuse.take(tracker, workspace, wanted, unfinished, {}, link_all=gives_early):
+        async for some in reuse.take(
+            tracker, workspace, wanted, unfinished, {}, proposing=declaration.propose is not None
+        ):
             await logs.add_results(some)
             logs.heads.reused.update(each.slot for each in some)
     try_setup.drop_payloads(backend, jobs)
@@ -134,6 +140,20 @@ async def _past_of(
     return past
 
 
+def _reasons_to_run(
+    jobs: Sequence[FrozenJob], old: StageLogs, kept: Slots, past: _Past
+) -> Iterator[tuple[FrozenJob, str]]:
+    running = {job.name for job in jobs if job.slot not in kept and job.digest not in past.reusable}
+    for job in (job for job in jobs if job.name in running and job.digest not in past.redone):
+        earlier, parent_runs = old.named.get(job.name), not running.isdisjoint(job.after)
+        if earlier is None or earlier.slot not in kept:
+            yield job, changes.NEW
+        elif earlier.digest != job.digest:
+            yield job, changes.since(earlier.fingerprint, job, parent_runs=parent_runs)
+        else:
+            yield job, changes.PARENT_RUNS if parent_runs else changes.TAKEN_FILES_GONE
+
+
 def _take_rules(ledger: Ledger, declaration: Declaration, scheduler: Scheduler, log: Log) -> None:
     rules = declaration.rules(scheduler)
     if ledger.has_grown and not ledger.current.cleared and rules.pack != ledger.rules.pack:
@@ -145,9 +165,7 @@ def _take_rules(ledger: Ledger, declaration: Declaration, scheduler: Scheduler, 
         packed = (sub.live for sub in ledger.submissions if sub.queue or sub.allocation)
         mark_cancelling(ledger, Slots.joined(packed), time.time())
     ledger.rules, ledger.single = rules, declaration.single
-    ledger.shares_results = declaration.reuse_completed == reuse.ANY_RUN
-    if ledger.shares_results:
-        reuse.require_possible(scheduler)
+    reuse.choose_scope(ledger, scheduler, declaration.reuse_completed)
     ledger.preassigns = ledger.packs and scheduler.shared_folder is None
 
 
@@ -166,7 +184,7 @@ async def _unfit(tracker: Tracker, jobs: Sequence[FrozenJob], earlier: Mapping[s
     if folder is None or not earlier or not any(job.after for job in jobs):
         return set()
     progress, slots = progress_of(ledger), {job.name: earlier.get(job.digest) for job in jobs}
-    completed = progress.ended.get(COMPLETED, Slots()) - ledger.logs.reused
+    completed = progress.ended.get(COMPLETED, Slots()) - ledger.logs.reused - quorums.with_gaps(ledger)
     folders = {
         name: f"{root_of(ledger)}/{job_dir(slot)}"
         for name, slot in slots.items()
@@ -223,6 +241,7 @@ def _link(ledger: Ledger, jobs: Sequence[FrozenJob], added: Sequence[FrozenJob],
     theirs = {job.slot: ledger.quorums[job.slot] for job in added if job.quorums}
     ledger.unlink_all()
     ledger.quorums |= theirs
+    ledger.temporary &= ledger.slots
     dependencies.link(ledger, jobs, {})
     for job in added:
         for parent in parents.get(job.slot, ()):

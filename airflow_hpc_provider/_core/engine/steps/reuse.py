@@ -1,98 +1,45 @@
-"""``reuse_completed="any_run"``: a stage lists its completed jobs in its folder, and later runs read them there.
-
-The list's first line is the stage's ledger. Each other has a job's digest, its slot, and its outputs as they were.
-"""
+"""Takes the results of jobs that other stages have completed, and says why the rest must run."""
 
 import contextlib
-import json
-import posixpath
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
+from airflow_hpc_provider._core.engine.decide import changes, quorums
 from airflow_hpc_provider._core.engine.decide.progress import progress_of
 from airflow_hpc_provider._core.engine.state.entries import Result
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
-from airflow_hpc_provider._core.engine.state.store import ledger_text
-from airflow_hpc_provider._core.engine.steps import intact, settling
+from airflow_hpc_provider._core.engine.steps import intact, offers, settling
+from airflow_hpc_provider._core.engine.steps.offers import Offer
 from airflow_hpc_provider._core.engine.views import report
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker
 from airflow_hpc_provider._core.model import globs
-from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat
+from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.graph import Graph
 from airflow_hpc_provider._core.model.ledger import Ledger
-from airflow_hpc_provider._core.model.manifest import FrozenJob, Link, digest_of
+from airflow_hpc_provider._core.model.manifest import FrozenJob, Link
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging.base import Workspace
-from airflow_hpc_provider._core.staging.layout import job_dir, root_of
+from airflow_hpc_provider._core.staging.layout import job_dir
 from airflow_hpc_provider._core.staging.packs.files import EndIndex
-from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
-from airflow_hpc_provider._core.transports.shell import join, quote
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 
-ANY_RUN = "any_run"
-_NEWEST_LISTS = 1000
+ANY_RUN, ANY_TASK = "any_run", "any_task"
 # Stands for any parent that this stage has completed itself.
 _NO_SLOT = 2**31
-# Takes digests, and then the lists' names. Prints the newest line for each, and before it its list's first line.
-_SEARCH = """
-!/\\// { wanted[$0]; next }
-{
-    told = 0
-    getline ledger <$0
-    while ((getline line <$0) > 0) if ((digest = substr(line, 1, index(line, "\\t") - 1)) in wanted) {
-        if (!told++) print $0 "\\t" ledger
-        print line; delete wanted[digest]
-    }
-    close($0)
-}"""
 
 
-class _Offer(NamedTuple):
-    source: Ledger
-    root: str
-    slot: int
-    #: The size and time of each output, by absolute path.
-    stamps: dict[str, str]
-
-
-def require_possible(scheduler: Scheduler) -> None:
-    if scheduler.shared_folder is None:
+def choose_scope(ledger: Ledger, scheduler: Scheduler, wish: object) -> None:
+    if isinstance(wish, str) and wish not in (ANY_RUN, ANY_TASK):
+        raise InvalidStage(f'reuse_completed is {wish!r}. Give True, False, "{ANY_RUN}" or "{ANY_TASK}".')
+    ledger.shares_results, ledger.takes_from_any_task = isinstance(wish, str), wish == ANY_TASK
+    if ledger.shares_results and scheduler.shared_folder is None:
         raise InvalidStage(
-            f'reuse_completed="{ANY_RUN}" finds earlier results in the stage folders, and the jobs of '
+            f'reuse_completed="{wish}" finds earlier results in the stage folders, and the jobs of '
             f"{scheduler.title} share none with us. Use reuse_completed=True."
         )
-
-
-async def offer(logs: StageLogs, scheduler: Scheduler, result: StageExecutionResult) -> None:
-    """At the end of a try."""
-    ledger, folder = logs.ledger, scheduler.shared_folder
-    if not ledger.shares_results or ledger.archived or folder is None:
-        return
-    await logs.load_jobs()
-    lines: dict[int, str] = {}
-
-    async def note(statuses: Iterable[tuple[FrozenJob, JobStatus]]) -> None:
-        own = ((job, each) for job, each in statuses if (each.status, each.stage_id) == (COMPLETED, ledger.stage_id))
-        paths = [
-            (job, [f"{each.work_dir}/{path}" for path in each.outputs]) for job, each in own if each.return_code == 0
-        ]
-        stamps = await _stamps(folder, [path for _, some in paths for path in some])
-        for job, some in paths:
-            lines[job.slot] = f"{job.digest}\t{job.slot}\t{json.dumps({path: stamps.get(path, '') for path in some})}"
-
-    # The result of a stage that was stopped has jobs that are not in its log.
-    if result.job_statuses is not None:
-        await note(zip(logs.jobs.values(), result.job_statuses, strict=True))
-    else:
-        async for some in logs.results.batches():
-            await note((logs.jobs[each.slot], each.status) for each in some if each.slot in logs.jobs)
-    if lines:
-        await folder.put(ledger, _list_name(ledger), "\n".join([ledger_text(ledger), *lines.values(), ""]).encode())
 
 
 async def take(
@@ -102,62 +49,114 @@ async def take(
     unfinished: Sequence[FrozenJob],
     known: Mapping[str, FrozenJob],
     *,
-    link_all: bool = True,
+    proposing: bool,
+    keys: Mapping[int, str] = {},
 ) -> AsyncIterator[list[Result]]:
     """The results of those of ``jobs`` that another stage has completed. Their files are read, or downloaded, afresh.
 
-    ``unfinished`` are those jobs, and the others that have yet to run; ``known`` are the stage's earlier ones. With
-    ``link_all``, a job's files can be found by children that are added later.
+    ``unfinished`` are those jobs, and the others that have yet to run; ``known`` are the stage's earlier ones.
     """
-    ledger, scheduler, graph = tracker.ledger, tracker.watcher.scheduler, Graph({})
-    if not ledger.shares_results or not jobs or (folder := scheduler.shared_folder) is None:
+    ledger, folder = tracker.ledger, tracker.watcher.scheduler.shared_folder
+    if not ledger.shares_results or not jobs or folder is None:
         return
-    slots = {job.name: job.slot for job in unfinished}
-    for job in unfinished:
-        for parent in job.after:
-            if parent not in known or known[parent].slot not in ledger.logs.reused:
-                graph.add(slots.get(parent, _NO_SLOT), job.slot)
-    offers = await _offers(folder, ledger, [job.digest for job in jobs])
-    now = await _stamps(folder, [path for offer in offers.values() for path in offer.stamps])
-    unchanged = (job.slot for job in jobs if job.digest in offers and offers[job.digest].stamps.items() <= now.items())
-    whole = _with_their_parents(Slots(unchanged), graph)
+    graph = _graph_of(ledger, unfinished, known)
+    found, namesakes = await offers.search(folder, ledger, {keys.get(job.slot, job.digest): job for job in jobs})
+    now = await offers.stamps(folder, [path for offer in found.values() for path in offer.stamps])
+    reasons = {slot: changes.OUTPUT_CHANGED for slot, offer in found.items() if not offer.stamps.items() <= now.items()}
+    for job in jobs if proposing else ():
+        if job.slot in found and job.has_temporary_outputs:
+            reasons[job.slot] = changes.MAY_BE_NEEDED
+    whole = _with_their_parents(Slots(found) - reasons, graph)
     kept = {job.name: job for job in jobs if job.slot in whole}
 
     def home(job: FrozenJob) -> str:
-        return f"{offers[job.digest].root}/{job_dir(offers[job.digest].slot)}"
+        return f"{found[job.slot].root}/{job_dir(found[job.slot].slot)}"
 
     def is_listed(link: Link) -> bool:
-        return any(globs.covers(output.path, link.source) for output in kept[str(link.job)].outputs)
+        return any(globs.covers(each.path, link.source) for each in kept[str(link.job)].outputs if not each.temporary)
 
     unfit = await intact.unfit(folder, unfinished, {name: home(job) for name, job in kept.items()}, is_listed)
+    reasons |= {
+        kept[name].slot: changes.TAKEN_FILES_GONE
+        for name in unfit
+        if name in kept and unfit.isdisjoint(kept[name].after)
+    }
     chosen = {job.slot: job for name, job in kept.items() if name not in unfit}
     # An earlier try may have taken a job that must run now.
     if stale := ledger.logs.reused & graph.children & (job.slot for job in jobs):
         await folder.write_in(ledger, "\n".join(f"rm -f {job_dir(slot)}/reused" for slot in stale))
-    count, unread, indexes = 0, Slots(), dict[str, EndIndex | None]()
+    taken, unread, indexes = Slots(), Slots(), dict[str, EndIndex | None]()
     for some in settling.batches(graph, list(chosen)):
-        results = await _read(tracker, workspace, [chosen[slot] for slot in some], offers, indexes, len(chosen))
+        results = await _read(tracker, workspace, [chosen[slot] for slot in some], found, indexes, len(chosen))
         if missing := Slots(some) - (each.slot for each in results):
             unread |= graph.descendants(missing)
+            reasons |= dict.fromkeys(missing, changes.UNREADABLE)
         results = [each for each in results if each.slot not in unread]
-        # Where a job looks for its parents' files.
-        if parents := [each.slot for each in results if link_all or each.slot in graph.children]:
-            links = (
-                f"mkdir -p {job_dir(s)} && ln -sfn {quote(home(chosen[s]))} {job_dir(s)}/reused || exit"
-                for s in parents
-            )
-            await folder.write_in(ledger, "\n".join(links))
-        count += len(results)
+        taken.update(each.slot for each in results)
         yield results
-    if count:
-        tracker.log.info("Taking the results of %d job(s) from other runs.", count)
+    # A hook's stage may get more jobs at any time.
+    needed = taken if proposing or not ledger.origin else taken & graph.ancestors(Slots(graph.parents) - taken)
+    await folder.link(ledger, {f"{job_dir(slot)}/reused": home(chosen[slot]) for slot in needed})
+    if taken:
+        tracker.log.info("Taking the results of %d job(s) from other runs.", len(taken))
+
+    def reason_for(job: FrozenJob) -> str:
+        if job.slot in found:
+            return reasons.get(job.slot, changes.PARENT_RUNS)
+        if job.slot not in namesakes:
+            return changes.NEW
+        return changes.since(namesakes[job.slot], job, parent_runs=not taken >= graph.parents.get(job.slot, ()))
+
+    forget_reasons(ledger, Slots(job.slot for job in jobs))
+    explain(tracker, [(job, reason_for(job)) for job in jobs if job.slot not in taken])
+
+
+async def take_after_gaps(tracker: Tracker, logs: StageLogs, workspace: Workspace, due: Slots) -> None:
+    """Whether a job that gathers is like an earlier one only shows once it is known which parents have failed."""
+    ledger, sent = logs.ledger, Slots.joined(submission.slots for submission in logs.ledger.submissions)
+    if not ledger.shares_results or not (
+        first := Slots(s for s in (due - sent) & ledger.quorums if quorums.left_out(ledger, s))
+    ):
+        return
+    below = first | (quorums.whole_graph(ledger).descendants(first) - ledger.settled - ledger.current.withdrawn)
+    jobs, keys = [logs.jobs[slot] for slot in below], offers.keys_after_gaps(ledger, logs.jobs)
+    fresh = [job for job in jobs if job.slot not in sent]
+    async for some in take(tracker, workspace, fresh, jobs, logs.named, proposing=ledger.search.proposing, keys=keys):
+        await logs.add_results(some)
+        logs.heads.reused.update(each.slot for each in some)
+
+
+def explain(tracker: Tracker, reasons: Sequence[tuple[FrozenJob, str]]) -> None:
+    """In the log and, through the ledger, in the tab."""
+    groups: dict[str, dict[int, FrozenJob]] = defaultdict(dict)
+    for job, reason in reasons:
+        groups[reason][job.slot] = job
+    for reason, jobs in groups.items():
+        tracker.ledger.not_reused.setdefault(reason, Slots()).update(jobs)
+        tracker.log.info("Not reusing %s: %s.", report.defused(report.some_names(jobs, Slots(jobs))), reason)
+
+
+def forget_reasons(ledger: Ledger, slots: Slots) -> None:
+    ledger.not_reused = {reason: rest for reason, each in ledger.not_reused.items() if (rest := each - slots)}
+
+
+def _graph_of(ledger: Ledger, unfinished: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> Graph:
+    """Without the parents that have been reused, or left out."""
+    graph, slots = Graph({}), {job.name: job.slot for job in unfinished}
+    left_out = quorums.gatherers(ledger).left_out if known else {}
+    for job in unfinished:
+        for parent in job.after:
+            slot = known[parent].slot if parent in known else _NO_SLOT
+            if slot not in ledger.logs.reused and slot not in left_out.get(job.slot, ()):
+                graph.add(slots.get(parent, _NO_SLOT), job.slot)
+    return graph
 
 
 async def _read(
     tracker: Tracker,
     workspace: Workspace,
     jobs: Sequence[FrozenJob],
-    offers: Mapping[str, _Offer],
+    found: Mapping[int, Offer],
     indexes: dict[str, EndIndex | None],
     in_all: int,
 ) -> list[Result]:
@@ -165,9 +164,9 @@ async def _read(
     scheduler, results = tracker.watcher.scheduler, list[Result]()
     groups: dict[str, dict[int, FrozenJob]] = defaultdict(dict)
     for job in jobs:
-        groups[offers[job.digest].root][offers[job.digest].slot] = job
+        groups[found[job.slot].root][found[job.slot].slot] = job
     for root, group in groups.items():
-        source = offers[next(iter(group.values())).digest].source
+        source = found[next(iter(group.values())).slot].source
         theirs = {slot: replace(job, slot=slot) for slot, job in group.items()}
         with contextlib.suppress(StageGone):
             if root not in indexes:
@@ -186,52 +185,3 @@ async def _read(
 def _with_their_parents(slots: Collection[int], graph: Graph) -> Slots:
     """A job runs again if one that it is after does."""
     return Slots(slots) - graph.descendants(graph.ancestors(Slots(slots)) - Slots(slots))
-
-
-def _list_name(ledger: Ledger) -> str:
-    return f"completed-{digest_of([ledger.origin.get(key) for key in ('airflow_url', 'dag_id', 'task_id')])[:16]}"
-
-
-async def _offers(folder: SharedFolder, ledger: Ledger, digests: Sequence[str]) -> Mapping[str, _Offer]:
-    parent, own = posixpath.split(root_of(ledger))
-    lists = f"printf '%s\\0' */{_list_name(ledger)} | xargs -0 ls -t -- 2>/dev/null | grep -vF -e {quote(f'{own}/')}"
-    script = f"cd {quote(parent)} && {{ cat; {lists} | head -n {_NEWEST_LISTS}; }} | awk {quote(_SEARCH)}"
-    offers, source, root = {}, None, ""
-    for line in (await folder.transport.run(script, _piped(digests))).text.splitlines():
-        head, _, rest = line.partition("\t")
-        # A list from a newer release, or one that is damaged, offers nothing.
-        with contextlib.suppress(UnknownFormat, ValueError):
-            if "/" in head:
-                source = None
-                found = Ledger.load(json.loads(rest))
-                # Not a folder that has been copied or moved.
-                source = found if (root := root_of(found)) == f"{parent}/{posixpath.dirname(head)}" else None
-                # Its jobs are judged again.
-                found.logs.verdicts = {}
-            elif source:
-                slot, _, stamps = rest.partition("\t")
-                offers[head] = _Offer(source, root, int(slot), dict(json.loads(stamps)))
-    return await _without_unknown_images(folder, offers)
-
-
-async def _without_unknown_images(folder: SharedFolder, offers: Mapping[str, _Offer]) -> Mapping[str, _Offer]:
-    """Under the first rules, a job that had an image has the digest of one that has none."""
-    roots = {offer.root for offer in offers.values() if offer.source.digest_rules == 1}
-    search = "grep -rqs ' hpc_image=' \"$root\"/revisions/*/{specs,packed}"
-    script = f'for root in {join(roots)}; do ! {search} || echo "$root"; done'
-    doubtful = set((await folder.transport.run(script)).text.splitlines()) if roots else set()
-    return {digest: offer for digest, offer in offers.items() if offer.root not in doubtful}
-
-
-async def _stamps(folder: SharedFolder, paths: Sequence[str]) -> dict[str, str]:
-    if not paths:
-        return {}
-    reply = await folder.transport.run(
-        f"printf '%s\\0' {join(paths)} | TZ=UTC0 xargs -0 stat -L --printf '%n\\0%s %y\\0'"
-    )
-    fields = reply.out.decode(errors="surrogateescape").split("\0")
-    return dict(zip(fields[::2], fields[1::2], strict=False))
-
-
-async def _piped(lines: Sequence[str]) -> AsyncIterator[bytes]:
-    yield "".join(f"{line}\n" for line in lines).encode()

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from airflow_hpc_provider._core.engine.backends.base import Backend
-from airflow_hpc_provider._core.engine.decide import resources
+from airflow_hpc_provider._core.engine.decide import changes, resources
 from airflow_hpc_provider._core.engine.decide.progress import cancelling, live_slots, mark_cancelling
 from airflow_hpc_provider._core.engine.steps.upstream_inputs import UpstreamInputs
 from airflow_hpc_provider._core.engine.steps.upstream_outputs import ResultsOf
@@ -73,6 +73,11 @@ class Declaration:
             backend.admit(job)
             _require_sliceable(job, rules, staging.shares_files)
             scratch.admit(job, rules.warn_before, shares_files=staging.shares_files)
+            if job.outputs and job.has_temporary_outputs and scheduler.shared_folder is None:
+                raise InvalidStage(
+                    f"its temporary outputs could not be removed, since {scheduler.title} keeps a job's files where we "
+                    "cannot delete them. Remove temporary."
+                )
 
         def relate() -> None:
             require_distinct(jobs, known)
@@ -80,6 +85,10 @@ class Declaration:
             deliveries.require_apart(jobs, known.values())
             dependencies.check_and_digest(jobs, known)
             scratch.require_kept(jobs, known)
+            if self.propose is None:
+                dependencies.require_lasting(jobs, known)
+            for job in jobs if self.reuse_completed or backend.ledger.shares_results else ():
+                job.fingerprint = changes.fingerprint(job)
             dependencies.note_taken(jobs)
             linking.choose(jobs)
             if staging.shares_files:
@@ -173,11 +182,15 @@ def _require_sliceable(job: FrozenJob, rules: Rules, shares_files: bool) -> None
 
 def drop_payloads(backend: Backend, jobs: Sequence[FrozenJob]) -> None:
     """After ``Backend.define``, unless they are still needed."""
-    keep = backend.needs_payloads(jobs)
+    keep, ledger = backend.needs_payloads(jobs), backend.ledger
+    # Temporary outputs are removed, and jobs that gather are reused, by way of their links.
+    keeps_links = bool(ledger.temporary or ledger.quorums) or any(
+        job.quorums or job.has_temporary_outputs for job in jobs
+    )
     for job in jobs:
         job.first_digest = None
         if not keep:
-            job.payload = None
+            job.kept_links, job.payload = job.links if keeps_links else (), None
 
 
 def begin_try(ledger: Ledger, current: Try) -> None:
@@ -204,6 +217,7 @@ def afresh(ledger: Ledger) -> Ledger:
         "templated",
         "is_taken",
         "shares_results",
+        "takes_from_any_task",
         "preassigns",
     )
     return Ledger(current=current, **{field: getattr(ledger, field) for field in kept})

@@ -205,10 +205,10 @@ def _message(outcome: str, attempt: Attempt | None, left: JobFiles) -> str:
 
 def _gaps(jobs: Mapping[int, FrozenJob], attempt: Attempt | None) -> list[str]:
     gap = attempt.submission.left_out.get(attempt.job.slot) if attempt else None
-    return [f"ran without the files of {_some_names(jobs, Slots(gap))}, which did not complete"] if gap else []
+    return [f"ran without the files of {some_names(jobs, Slots(gap))}, which did not complete"] if gap else []
 
 
-def _some_names(jobs: Mapping[int, FrozenJob], slots: Slots) -> str:
+def some_names(jobs: Mapping[int, FrozenJob], slots: Slots) -> str:
     names = [repr(jobs[slot].name) for slot in slots.first(_IN_FULL) if slot in jobs]
     if not names:
         return f"{len(slots):,} job(s)"
@@ -222,7 +222,7 @@ def _blame(ledger: Ledger, jobs: Mapping[int, FrozenJob], slot: int, ended: Mapp
             len(failed := Slots.joined(group & slots for each, slots in ended.items() if each != COMPLETED))
             > len(group) - needed
         ):
-            return f"needs {needed:,} of {len(group):,} jobs, and {_some_names(jobs, failed)} did not complete"
+            return f"needs {needed:,} of {len(group):,} jobs, and {some_names(jobs, failed)} did not complete"
     parents = ledger.graph.parents.get(slot, set())
     culprits = [
         (status_of(outcome) != "failed", min(own))
