@@ -27,7 +27,12 @@ def of_jobs(run, expected, outcome, *, may_be_reused, is_contested):
         else:
             if not outcome.starts[name] and not may_be_reused:
                 yield f"false success: {name} has completed without running"
-            yield from _of_values(name, wanted, got)
+            # A parent may have failed for a link's sake, which the reference knows nothing of.
+            if all(
+                (outcome.jobs[each].reason is None) == (expected[each].reason is None) for each in run.ancestors(job)
+            ):
+                yield from _of_values(name, wanted, got)
+            yield from _of_temporary(job, run, outcome)
 
 
 def of_answers(outcome):
@@ -85,6 +90,16 @@ def _of_values(name, wanted, got):
             yield f"changed output: {name}'s {path} is {content[:60]}, not {files[path][:60]}"
 
 
+def _of_temporary(job, run, outcome):
+    folder = outcome.jobs[job.name].work_dir
+    is_spent = all(outcome.jobs[each.name].status == "completed" for each in run.jobs if job.name in each.parents)
+    # A target that a job has forced its way into is no longer what its maker wrote.
+    is_forced = any(each.action == "force" and each.parent == job.name for other in run.jobs for each in other.inputs)
+    for key in job.temporary if outcome.starts[job.name] and not outcome.error and not is_forced else ():
+        if (bool(folder) and Path(folder, commands.path_of(job, key)).exists()) == is_spent:
+            yield f"temporary output: {job.name}'s {key} is {'still there' if is_spent else 'gone too soon'}"
+
+
 def _is_true_refusal(run, outcome):
     """Jobs that can run together would put different inputs, or the same output, at one path."""
 
@@ -103,7 +118,7 @@ def _is_true_refusal(run, outcome):
 def _is_true_failure(job, run, expected, outcome, is_contested):
     got, links = outcome.jobs[job.name], expected[job.name].linkable
     if got.reason == "upstream_failed":
-        return any(outcome.jobs[parent].status != "completed" for parent in job.parents)
+        return any(outcome.jobs[parent].status != "completed" for parent in job.required_parents)
     if got.reason == "exit_code" and "link" in f"{got.message}":
         return any(each.action in _WRITING and each.path in got.message for each in links)
     if got.reason == "changed_input":

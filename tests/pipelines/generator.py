@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from tests.pipelines import selection
+from tests.pipelines import flow, selection
 from tests.pipelines.commands import ACTIONS, PRODUCTS, is_common
 from tests.pipelines.pipeline import File, Input, Job, Pipeline, Run
 
@@ -50,7 +50,8 @@ def generate(seed):
     runs = _with_places(random.Random(f"places {seed}"), runs)
     paged = packed and dice.random() < 0.5
     runs = [replace(run, is_taken_from=dice.random() < 0.4 and not run.cleanup) for run in runs]
-    return selection.varied(Pipeline(tuple(runs), packed, reuses, _IN_FOLDER, in_target, way, paged), seed)
+    pipeline = Pipeline(tuple(runs), packed, reuses, _IN_FOLDER, in_target, way, paged)
+    return flow.varied(selection.varied(pipeline, seed), seed)
 
 
 def _with_places(dice, runs):

@@ -44,6 +44,8 @@ class Input:
     exclude: tuple[str, ...] = ()
     #: It is taken as a `remote` input, with the mode "copy".
     remote: bool = False
+    #: It is named by `jobs`, with this `min_success_ratio`. With 0, the job runs without it if `parent` fails.
+    gathered: int | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,12 @@ class Job:
     salt: str = "a"
     #: It sets, and looks at, modes, times and empty folders. A fault in those would hide all others.
     exact: bool = True
+    #: Keys of `commands.PRODUCTS` that are not in `outputs`.
+    temporary: tuple[str, ...] = ()
+
+    @property
+    def required_parents(self):
+        return {*self.after, *(each.parent for each in self.inputs if each.parent and each.gathered != 0)}
 
     @property
     def parents(self):

@@ -21,7 +21,7 @@ from airflow_hpc_provider.hooks.local import LocalHook
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 from tests.files import later_stage
-from tests.pipelines import commands, selection, trees, user
+from tests.pipelines import commands, flow, selection, trees, user
 from tests.pipelines.dags import dag_of
 from tests.pipelines.pipeline import RETRIED, SLICED
 from tests.ui.scene import view_in
@@ -119,6 +119,8 @@ class Site:
 
     def _declared(self, job, run):
         def input_of(each):
+            if each.gathered is not None:
+                return flow.declared(each, run)
             if each.parent:
                 origin = {"job": each.parent, "source": commands.path_of(run.job(each.parent), each.source)}
             else:
@@ -136,7 +138,10 @@ class Site:
             "command": commands.command(job),
             "env": {"TRACE": str(self._trace)},
             "inputs": list(map(input_of, job.inputs)),
-            "outputs": list(map(output_of, job.outputs)),
+            "outputs": [
+                *map(output_of, job.outputs),
+                *({"path": commands.path_of(job, key), "temporary": True} for key in job.temporary),
+            ],
             "after": list(job.after),
             "scratch": job.scratch and str(self.disk),
             "working_dir": str(self.shared) if job.shares else None,

@@ -26,7 +26,7 @@ def expect(run, folder):
     folder.mkdir()
     expected = {}
     for job in run.jobs:
-        if any(expected[parent].reason for parent in job.parents):
+        if any(expected[parent].reason for parent in job.required_parents):
             expected[job.name] = Expected("upstream_failed")
         else:
             expected[job.name] = _run(job, _inputs(job, run, expected), folder / job.name)
@@ -36,6 +36,8 @@ def expect(run, folder):
 def _inputs(job, run, expected):
     inputs = {}
     for each in job.inputs:
+        if each.parent and expected[each.parent].reason:
+            continue
         files = expected[each.parent].left if each.parent else run.sources
         source = commands.path_of(run.job(each.parent), each.source) if each.parent else each.source
         chosen = selection.chosen(each, source, trees.within(files, source))

@@ -184,7 +184,7 @@ class FrozenJob:
     #: Its digest by the first rules, which left out images and empty folders, if that differs.
     first_digest: str | None = None
     #: In a stage that reuses jobs, for saying what has changed.
-    fingerprint: str = ""
+    part_sums: str = ""
     #: Its inputs from other jobs, if they are still needed once it has no ``payload``.
     kept_links: tuple[Link, ...] = ()
 

@@ -289,7 +289,7 @@ class InputSpec(Strict):
             raise ValueError("an input from a job needs a source: the name of a file or folder in its working folder")
         if self.text is not None and self.path in (None, "."):
             raise ValueError("inline text needs a path to be written to")
-        if self.exclude and (self.text is not None or self.job is not None or self.is_from_a_stage):
+        if self.exclude and (self.text is not None or self.job or self.jobs or self.is_from_a_stage):
             raise ValueError("exclude is for an upload or a remote input; of a job's files, name those that you want")
         return self
 

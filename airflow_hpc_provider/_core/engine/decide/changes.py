@@ -33,13 +33,13 @@ MAY_BE_NEEDED = "propose may add a job that takes its temporary outputs"
 _OTHER = "something else has changed, such as a remote input, its image's file or its index"
 
 
-def fingerprint(job: FrozenJob) -> str:
+def part_sums(job: FrozenJob) -> str:
     return "".join(f"{zlib.crc32(repr(part(job)).encode()) & 0xFFFF:04x}" for part in _PARTS.values())
 
 
 def since(earlier: str, job: FrozenJob, *, parent_runs: bool) -> str:
-    """``earlier`` is the fingerprint of a job with another digest. It is empty if none was taken."""
+    """``earlier`` are the ``part_sums`` of a job with another digest. They may be empty."""
     spans = ((name, slice(at * _WIDTH, (at + 1) * _WIDTH)) for at, name in enumerate(_PARTS))
-    if changed := [name for name, span in spans if earlier[span] not in ("", job.fingerprint[span])]:
+    if changed := [name for name, span in spans if earlier[span] not in ("", job.part_sums[span])]:
         return f"there is a change in its {' and '.join(changed)}"
     return PARENT_RUNS if parent_runs else _OTHER if earlier else "it has changed"

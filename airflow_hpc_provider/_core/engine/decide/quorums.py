@@ -28,12 +28,11 @@ def gatherers(ledger: Ledger) -> Gatherers:
         return found
     unsettled, completed = ledger.slots - ledger.settled, _completed(ledger)
     for slot in unsettled & ledger.quorums:
-        quorums = ledger.quorums[slot]
-        if not all(unsettled.isdisjoint(parents) for parents, _ in quorums):
+        if _waits_for(ledger, slot, unsettled):
             found.held.add(slot)
             continue
         found.left_out[slot] = left_out(ledger, slot)
-        if any(len(parents & completed) < needed for parents, needed in quorums):
+        if any(len(parents & completed) < needed for parents, needed in ledger.quorums[slot]):
             found.starved.add(slot)
     return found
 
@@ -47,7 +46,7 @@ def parents_of(ledger: Ledger, slot: int) -> Slots:
 
 
 def wait_only_for_reading(ledger: Ledger, unfinished: Slots) -> bool:
-    return any(unfinished.isdisjoint(parents_of(ledger, slot)) for slot in gatherers(ledger).held & unfinished)
+    return not all(_waits_for(ledger, slot, unfinished) for slot in gatherers(ledger).held & unfinished)
 
 
 def with_gaps(ledger: Ledger) -> Slots:
@@ -67,6 +66,13 @@ def whole_graph(ledger: Ledger) -> Graph:
         for parent in parents_of(ledger, slot):
             graph.add(parent, slot)
     return graph
+
+
+def _waits_for(ledger: Ledger, slot: int, others: Slots) -> bool:
+    """A parent can be given up while a job before it still runs, perhaps in the same folder."""
+    if not others.isdisjoint(parents_of(ledger, slot)):
+        return True
+    return not others.isdisjoint(ledger.graph.ancestors(left_out(ledger, slot)))
 
 
 def _completed(ledger: Ledger) -> Slots:

@@ -1,7 +1,7 @@
 """A stage that shares its results lists its completed jobs in its folder, where later stages look for them.
 
 The list's first line is the stage's ledger. Each other has a job's key, its slot, its outputs as they were, a digest
-of its name, and its fingerprint. The key is its digest, unless a job has been left out on the way to it.
+of its name, and the sums of its parts. The key is its digest, unless a job has been left out on the way to it.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 _NEWEST_LISTS = 1000
 _TASK_DIGITS = 16
 # Takes a key and a name on each line, and then the lists' paths. Prints the newest line for each key, and before it
-# its list's first line. For the other jobs it prints the newest fingerprint of their name.
+# its list's first line. For the other jobs it prints the newest sums under their name.
 _SEARCH = """
 BEGIN { FS = OFS = "\\t" }
 !/\\// { wanted[$1] = $2; named[$2]; left++; next }
@@ -70,7 +70,7 @@ async def write(logs: StageLogs, scheduler: Scheduler, result: StageExecutionRes
         found = await stamps(folder, [path for _, some in paths for path in some])
         for job, some in paths:
             own = json.dumps({path: found.get(path, "") for path in some})
-            lines[job.slot] = f"{keys.get(job.slot, job.digest)}\t{job.slot}\t{own}\t{_name(job)}\t{job.fingerprint}"
+            lines[job.slot] = f"{keys.get(job.slot, job.digest)}\t{job.slot}\t{own}\t{_name(job)}\t{job.part_sums}"
 
     # The result of a stage that was stopped has jobs that are not in its log.
     if result.job_statuses is not None:
@@ -98,7 +98,7 @@ def keys_after_gaps(ledger: Ledger, jobs: Mapping[int, FrozenJob]) -> dict[int, 
 async def search(
     folder: SharedFolder, ledger: Ledger, jobs: Mapping[str, FrozenJob]
 ) -> tuple[dict[int, Offer], dict[int, str]]:
-    """For jobs by key. Gives offers by slot and, for jobs that have none, the fingerprints of their namesakes."""
+    """For jobs by key. Gives offers by slot and, for jobs that have none, the ``part_sums`` of their namesakes."""
     parent, own = posixpath.split(root_of(ledger))
     pattern = f"completed-{'?' * _TASK_DIGITS}" if ledger.takes_from_any_task else _list_name(ledger)
     lists = f"printf '%s\\0' */{pattern} | xargs -0 ls -t -- 2>/dev/null | grep -vF -e {quote(f'{own}/')}"
@@ -117,8 +117,8 @@ async def search(
                 # Its own jobs are judged again, and what they gathered is in their keys.
                 found.logs.verdicts, found.quorums = {COMPLETED: found.logs.reused}, {}
             elif head == "?":
-                name, fingerprint = rest.split("\t")
-                namesakes[slots[name][0]] = fingerprint
+                name, sums = rest.split("\t")
+                namesakes[slots[name][0]] = sums
             elif source:
                 slot, outputs, *_ = rest.split("\t")
                 offers[jobs[head].slot] = Offer(source, root, int(slot), dict(json.loads(outputs)))

@@ -149,7 +149,7 @@ def _reasons_to_run(
         if earlier is None or earlier.slot not in kept:
             yield job, changes.NEW
         elif earlier.digest != job.digest:
-            yield job, changes.since(earlier.fingerprint, job, parent_runs=parent_runs)
+            yield job, changes.since(earlier.part_sums, job, parent_runs=parent_runs)
         else:
             yield job, changes.PARENT_RUNS if parent_runs else changes.TAKEN_FILES_GONE
 

@@ -88,7 +88,7 @@ class Declaration:
             if self.propose is None:
                 dependencies.require_lasting(jobs, known)
             for job in jobs if self.reuse_completed or backend.ledger.shares_results else ():
-                job.fingerprint = changes.fingerprint(job)
+                job.part_sums = changes.part_sums(job)
             dependencies.note_taken(jobs)
             linking.choose(jobs)
             if staging.shares_files:
