@@ -27,11 +27,7 @@ def of_jobs(run, expected, outcome, *, may_be_reused, is_contested):
         else:
             if not outcome.starts[name] and not may_be_reused:
                 yield f"false success: {name} has completed without running"
-            # A parent may have failed for a link's sake, which the reference knows nothing of.
-            if all(
-                (outcome.jobs[each].reason is None) == (expected[each].reason is None) for each in run.ancestors(job)
-            ):
-                yield from _of_values(name, wanted, got)
+            yield from _of_values(name, wanted, got)
             yield from _of_temporary(job, run, outcome)
 
 

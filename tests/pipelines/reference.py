@@ -22,21 +22,22 @@ class Expected:
     left: dict[str, File] = field(default_factory=dict)
 
 
-def expect(run, folder):
+def expect(run, folder, failed=()):
+    """No job gathers from those that have `failed`, as one may for writing to a link. That is judged apart."""
     folder.mkdir()
     expected = {}
     for job in run.jobs:
         if any(expected[parent].reason for parent in job.required_parents):
             expected[job.name] = Expected("upstream_failed")
         else:
-            expected[job.name] = _run(job, _inputs(job, run, expected), folder / job.name)
+            expected[job.name] = _run(job, _inputs(job, run, expected, failed), folder / job.name)
     return expected
 
 
-def _inputs(job, run, expected):
+def _inputs(job, run, expected, failed):
     inputs = {}
     for each in job.inputs:
-        if each.parent and expected[each.parent].reason:
+        if each.gathered == 0 and (expected[each.parent].reason or each.parent in failed):
             continue
         files = expected[each.parent].left if each.parent else run.sources
         source = commands.path_of(run.job(each.parent), each.source) if each.parent else each.source

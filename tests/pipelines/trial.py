@@ -13,10 +13,12 @@ def play(pipeline, folder, scheduler, python):
     published = Target(site.published, pipeline.in_target, "publishes")
     targets = Target(site.target, pipeline.in_target, "downloads"), published
     for number, run in enumerate(pipeline.runs, 1):
-        expected = reference.expect(run, folder / f"reference{number}")
         if run.unpublished:
             published.delete_deliveries()
-        outcome, is_contested = site.run(run), any(each.is_contested(run, expected) for each in targets)
+        outcome = site.run(run)
+        failed = [name for name, job in outcome.jobs.items() if job.reason]
+        expected = reference.expect(run, folder / f"reference{number}", failed)
+        is_contested = any(each.is_contested(run, expected) for each in targets)
         may_be_reused = pipeline.reuses and number > 1
         faults = [
             *comparison.of_jobs(run, expected, outcome, may_be_reused=may_be_reused, is_contested=is_contested),
