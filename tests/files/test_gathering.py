@@ -62,6 +62,14 @@ def test_it_runs_again_only_once_a_job_that_was_left_out_completes(again, trace,
     assert (again(jobs, retry)["last"]["stdout"], len(trace.runs())) == ("in seen 0 1\n", 4)
 
 
+def test_a_jobs_name_stays_one_folder(run):
+    jobs = run(
+        **{"s/../..": samples("true")["s0"], "s [1] 水": samples("true")["s0"]}, g=joint(command="LC_ALL=C ls in | cat")
+    )
+
+    assert jobs["g"].stdout == "s [1] 水\ns%2F..%2F..\n"
+
+
 def test_an_added_job_gathers_from_those_before_it(hook, policy):
     stage_id = hook.submit_stage("s", [{"name": name, **job} for name, job in samples("true", "false").items()], policy)
     hook.add_jobs(stage_id, [{"name": "g", **joint(0.5)}])
@@ -73,7 +81,6 @@ def test_an_added_job_gathers_from_those_before_it(hook, policy):
     ("name", "given", "words"),
     [
         ("x", {"jobs": "s*", "source": "a"}, "no other job's name matches 's\\*'"),
-        ("s/../..", {"jobs": "s*", "source": "a"}, "cannot be a folder's"),
         ("s", {"jobs": "s*", "job": "s", "source": "a"}, "either job"),
         ("s", {"job": "s", "source": "a", "min_success_ratio": 0.5}, "from many jobs"),
         ("s", {"jobs": "s*", "source": "../a"}, "outside the job's working folder"),

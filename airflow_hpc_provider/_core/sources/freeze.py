@@ -155,7 +155,9 @@ class _Freezer:
         return self._functions[key]
 
     def _payload(self, spec: JobSpec, kind: Any, text: bytes, function: str = "") -> Payload:
-        inputs = tuple(one for each in spec.inputs if not (each.job or each.jobs or each.remote) for one in self._bundles(each))
+        inputs = tuple(
+            one for each in spec.inputs if not (each.job or each.jobs or each.remote) for one in self._bundles(each)
+        )
         links = tuple(link for each in spec.inputs if each.job or each.remote for link in self._links(each))
         if len(spec.inputs) > 1:
             require_no_overlap(inputs, links)

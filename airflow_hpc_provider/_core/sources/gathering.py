@@ -13,6 +13,7 @@ from airflow_hpc_provider._core.model.manifest import FrozenJob, Link, Quorum, d
 from airflow_hpc_provider._core.model.specs import InputSpec
 from airflow_hpc_provider._core.sources.dependencies import require_few
 from airflow_hpc_provider._core.sources.freeze import require_no_overlap
+from airflow_hpc_provider._core.staging.destinations import job_folder
 from airflow_hpc_provider.exceptions import InvalidStage
 
 
@@ -61,8 +62,6 @@ def _matches(pattern: str, names: Sequence[str]) -> Iterator[str]:
 
 
 def _link(spec: InputSpec, name: str) -> Link:
-    if not {"", ".", ".."}.isdisjoint(name.split("/")):
-        raise InvalidStage(f"it gathers from job {name!r}, whose name cannot be a folder's. Rename that job.")
-    source, folder = posixpath.normpath(str(spec.source)), posixpath.normpath(f"{spec.path or '.'}/{name}")
+    source, folder = posixpath.normpath(str(spec.source)), posixpath.normpath(f"{spec.path or '.'}/{job_folder(name)}")
     fixed = globs.MAGIC.split(source)[0].rpartition("/")[0]
     return Link(source, f"{folder}/{source}", name, into=f"{folder}/{fixed}".removesuffix("/"), mode=spec.mode)
