@@ -51,13 +51,13 @@ def task(hook, policy):
     """Tries of one task, or with `run` of another run's."""
     stores, tries = {}, {}
 
-    def attempt(jobs, run="first", **arguments):
+    def attempt(jobs, run="first", clear=False, **arguments):
         operator = LocalOperator(
             task_id="t", conn_id=hook.conn_id, jobs=jobs, deferrable=False, **{"policy": policy} | arguments
         )
         tries[run] = tries.get(run, 0) + 1
         given = context(operator, stores.setdefault(run, StateStore()), tries[run])
-        given["ti"].run_id = run
+        given["ti"].run_id, given["ti"].max_tries = run, tries[run] if clear else 1
         return operator.execute(given)["job_statuses"]
 
     return attempt
@@ -241,6 +241,22 @@ def test_a_reused_job_is_published_again_only_if_it_is_missing(task, pub, trace)
     assert [job["files"]["r"]["location"] for job in again] == [f"{pub}/job_0/r", f"{pub}/job_1/r"]
     assert (read(pub), (pub / "job_1/r").stat().st_ino) == ({"job_0/r": "0\n", "job_1/r": "1\n"}, kept)
     assert len(trace.runs()) == 2
+
+
+@plain
+@pytest.mark.parametrize("way", ["plain", "proposed", "cleaned up"])
+def test_a_cleared_task_that_keeps_its_jobs_restores_a_missing_file(task, pub, trace, policy, way):
+    jobs = [publishing(pub, f"{trace.count}; echo 1 > r")]
+    arguments = {"reuse_completed": True, "clear": True}
+    arguments |= {"propose": lambda _: []} if way == "proposed" else {}
+    arguments |= {"policy": policy | {"cleanup": "on_success"}} if way == "cleaned up" else {}
+    task(jobs, **arguments)
+    task(jobs, **arguments)
+    (pub / "job_0/r").unlink()
+
+    task(jobs, **arguments)
+
+    assert (read(pub), len(trace.runs())) == ({"job_0/r": "1\n"}, 2 if way == "cleaned up" else 1)
 
 
 @plain

@@ -64,6 +64,9 @@ class Lineage:
         kept = ledger.rules.cleanup == "never" or ledger.pinned or not self.result.success
         for job in self.result.job_statuses or ():
             for path, value in job.outputs.items() if job.status == COMPLETED else ():
+                if (file := job.files.get(path)) and file["conn_id"] and job.originals[path].get("lasts"):
+                    yield f"{job.name}/{path}", file["location"], True
+                    continue
                 if isinstance(value, dict) and value.keys() == {"location", "size"}:
                     location = str(value["location"])
                 elif job.work_dir and root and (kept or not job.work_dir.startswith(f"{root}/")):

@@ -12,7 +12,7 @@ from airflow_hpc_provider._core.engine.decide import changes, quorums
 from airflow_hpc_provider._core.engine.decide.progress import live_slots, mark_cancelling, progress_of
 from airflow_hpc_provider._core.engine.state.entries import Reusable
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
-from airflow_hpc_provider._core.engine.steps import adding, intact, reuse, try_setup
+from airflow_hpc_provider._core.engine.steps import adding, intact, republishing, reuse, try_setup
 from airflow_hpc_provider._core.engine.steps.rerun import Rerun
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
 from airflow_hpc_provider._core.engine.watch.tracker import Log, Tracker
@@ -120,7 +120,9 @@ async def _past_of(
     for digest in past.redone:
         del past.slots[digest]
     if ledger.archived and past.slots and [past.slots.get(job.digest) for job in (*jobs, *past.added)] == [*old.jobs]:
-        return None
+        if not await republishing.has_lost_any(tracker.watcher.scheduler, old, [*jobs, *past.added]):
+            return None
+        tracker.log.info("Running the jobs again: a file that they published is gone, and their folders are too.")
     if not ledger.gives_early and not ledger.archived and ledger.settled:
         # A failed job runs again, and a completed one may now be read in another way.
         forgotten = old.forget_results()
@@ -133,6 +135,7 @@ async def _past_of(
         await preassigned.release_ended(tracker.watcher.scheduler, workspace, ledger)
     if ledger.gives_early and cleared:
         past.reusable = await adding.reusable_of(old) if past.slots else {}
+        await republishing.forget_incomplete(tracker.watcher.scheduler, past.reusable)
         past.slots = {digest: each.slot for digest, each in past.reusable.items()}
     for digest in await _unfit(tracker, jobs, past.slots):
         past.slots.pop(digest, None)
