@@ -28,6 +28,7 @@ class _JobFields(TypedDict, total=False):
     scratch: Any
     python: Any
     source_dir: Any
+    per_task: Any
     resources: Any
     after: Any
 

@@ -381,6 +381,14 @@ class Contract(Campaigns, Packing):
         assert (status.st_mode & 0o777, status.st_mtime) == (0o640, 1500000000)
         assert not Path(job.work_dir, "litter").exists()
 
+    def test_per_task_starts_each_rank_and_gives_the_first_ones_value(self, hook):
+        tasks = 1 if hook.conn_type in ("htcondor", "panda") else 2
+        command = 'echo "rank $RANK of $WORLD_SIZE"; echo "$((RANK + 5))" >"$HPC_OBJECTIVES"'
+        jobs = [Job(command=command, per_task=True, resources={"tasks_per_node": tasks})]
+        (job,) = hook.run_stage("s", jobs, FAST).job_statuses
+        assert (job.status, job.objectives) == ("completed", 5), job
+        assert all(f"rank {rank} of {tasks}" in job.stdout for rank in range(tasks))
+
     def test_missing_and_unusable_results_fail_their_job_alone(self, site, make_hook):
         hook = make_hook(site.hook_class, site.connection(**QUICK | {"grace_period": 2}))
         write = 'echo {} > "$HPC_OBJECTIVES"'.format

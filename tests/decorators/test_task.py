@@ -45,6 +45,14 @@ with DAG("decorated", params={"n": 3}) as dag:
     def filled(x, map_index, params, run_id=None, logical_date=None, ds=None, prev_end_date_success=None):
         return [map_index, params, run_id, logical_date.timestamp(), ds, prev_end_date_success]
 
+    @task.slurm(conn_id="decorated", per_task=True, job_defaults=Job(resources=Resources(nodes=2)))
+    def ranked():
+        import os
+
+        return [os.environ["RANK"], os.environ["WORLD_SIZE"]]
+
+    ranked()
+
     @slurm
     def needy(ti=None):
         return ti
@@ -89,6 +97,7 @@ def test_arguments_and_results_pass_as_for_any_task(airflow, slurm):
     assert airflow.xcom(run, "total") == 32
     assert [airflow.xcom(run, task, "objectives", 0) for task in ("partial", "expand")] == [8, 10]
     assert airflow.xcom(run, "filled", "return_value", 0) == [0, {"n": 3}, "dated", 1706756645, "2024-02-01", None]
+    assert airflow.xcom(run, "ranked") == ["0", "2"]
     assert airflow.xcom(run, "given") == "mine"
     assert "needy() takes ti, a part of Airflow's context" in airflow.log(run, "needy")
     assert "raise KeyError" in airflow.log(run, "fail")

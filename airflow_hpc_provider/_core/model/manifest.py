@@ -123,6 +123,16 @@ class Sharing:
 
 
 @dataclass(frozen=True, slots=True)
+class Ranks:
+    """How a job is run once for each of its tasks."""
+
+    #: As ``Scheduler.launcher``.
+    launcher: str = "fork"
+    #: The exit codes of a rank that has saved its state. It does not stop the others.
+    patient: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Payload:
     """What runs. ``text`` is shell text, a script, or a function's source (empty when it is imported)."""
 
@@ -144,6 +154,7 @@ class Payload:
     gathered: tuple[InputSpec, ...] = ()
     #: What its earlier slices wrote, where no folder outlasts a slice.
     carried: tuple[Bundle, ...] = ()
+    ranks: Ranks | None = None
 
 
 @dataclass(slots=True)

@@ -30,7 +30,7 @@ _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _OUR_VARIABLES = ("HPC_JOB_NAME", "HPC_JOB_INDEX", "HPC_ATTEMPT", "HPC_PARAMS", "HPC_OBJECTIVES")
 _WRAPPER_VARIABLE = re.compile(
     r"hpc_(arg(s|v|ument)|at|conda|env|file|function|gpus|image|inputs|interpreter|job|kind|python|revision"
-    r"|runtime|self|setup|text)"
+    r"|ranks|runtime|self|setup|text)"
 )
 # Every bash sets these afresh, or hides them from the programs that it starts.
 BASH_VARIABLES = frozenset(
@@ -346,6 +346,7 @@ class JobSpec(Strict):
     scratch: Annotated[str | None, PlainValidator(_scratch)] = None
     python: Location = "python3"
     source_dir: Location | None = None
+    per_task: bool | None = None
     resources: ResourcesSpec = ResourcesSpec()
     after: Annotated[tuple[Line, ...], BeforeValidator(as_list)] = ()
 
@@ -358,6 +359,8 @@ class JobSpec(Strict):
             raise ValueError("command is empty; write the shell text to run")
         if self.secrets and (both := [name for name, each in self.secrets.items() if each and self.env.get(name)]):
             raise ValueError(f"{both[0]} is in both env and secrets; remove one")
+        if self.per_task and given[0] not in ("command", "function"):
+            raise ValueError("per_task is for a command or a function; a script starts its tasks itself, as with srun")
         if self.args and given[0] in ("command", "function"):
             remedy = "write them in the command" if self.command else "give a function its arguments in params"
             raise ValueError(f"args are for a script or remote_script; {remedy}")

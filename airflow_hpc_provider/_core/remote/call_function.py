@@ -195,8 +195,11 @@ def main(job: Dict[str, Any]) -> int:
         while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
+        # Now, since the other ranks fail as soon as this one's sockets close, and may be quicker to exit.
+        with contextlib.suppress(KeyError, OSError):
+            os.symlink(os.environ["RANK"], os.environ["HPC_FIRST_FAILURE"])
         return 1
-    if result is None or not job["is_first"]:
+    if result is None or not job["is_first"] or job["objectives"] == os.devnull:
         return 0
     try:
         text = json.dumps(plain(result))

@@ -6,7 +6,7 @@ hpc_revision=$1 hpc_job=$2
 hpc_name='' hpc_index='' hpc_kind=command hpc_text='' hpc_params='{}' hpc_function='' hpc_python=python3
 hpc_source='' hpc_image='' hpc_gpus='' hpc_sized='' hpc_args=() hpc_env=() hpc_setup=() hpc_inputs=()
 hpc_links=() hpc_secrets=() hpc_token='' hpc_carried=() hpc_outputs=() hpc_taken=() hpc_dir='' hpc_member=''
-hpc_group='' hpc_shared='' hpc_uses='' hpc_scratch='' hpc_gathers=''
+hpc_group='' hpc_shared='' hpc_uses='' hpc_scratch='' hpc_ranks=() hpc_gathers=''
 IFS= read -r hpc_spec <&9 || exit 1
 exec 9<&-
 eval "$hpc_spec"
@@ -18,7 +18,7 @@ printf '%s' "$hpc_text" >"$0" && printf '%s\n' "$hpc_params" >"$HPC_PARAMS" || e
 
 # Slurm runs a script from the job's private copy, which so far holds our launcher. A container cannot see it.
 hpc_self=$0
-if [[ ${hpc_spooled:-} = */slurm_script && -z $hpc_image ]]; then
+if [[ ${hpc_spooled:-} = */slurm_script && -z $hpc_image${hpc_ranks[*]} ]]; then
     { chmod u+w "$hpc_spooled" && cat "$0" >"$hpc_spooled" && hpc_self=$hpc_spooled; } 2>/dev/null
 fi
 unset hpc_spooled
@@ -49,6 +49,7 @@ if [ -n "$hpc_image" ]; then
         ((++hpc_at % 6)) || [[ $hpc_file = "${hpc_job%/*/*}"/* ]] || hpc_inputs+=(--bind "$hpc_file")
     done <"$hpc_job/links"
 fi
+[ -z "${hpc_ranks[*]}" ] || hpc_ranks+=("$hpc_member")
 unset hpc_links hpc_carried hpc_outputs hpc_taken hpc_dir hpc_member hpc_group hpc_shared hpc_uses hpc_keep hpc_scratch
 unset hpc_gathers
 
@@ -154,7 +155,7 @@ elif [ "${hpc_text:0:2}" = '#!' ]; then
     hpc_argv=("${hpc_interpreter#'#!'}" ${hpc_argument:+"$hpc_argument"} "$hpc_self")
 elif [ "$hpc_kind" = script ]; then
     hpc_argv=(bash "$hpc_self")
-elif [ -n "$hpc_image" ]; then
+elif [ -n "$hpc_image${hpc_ranks[*]}" ]; then
     hpc_argv=(bash -e -o pipefail "$0")
 else
     # In this shell, so that the command sees all that setup defined.
@@ -171,5 +172,9 @@ if [ -n "$hpc_image" ]; then
     }
     hpc_argv=("$hpc_runtime" exec ${hpc_gpus:+--nv} --bind "${hpc_job%/*/*}" --bind "${0%/*}" --bind "$PWD" --pwd "$PWD"
         "${hpc_inputs[@]}" "$hpc_image" "${hpc_argv[@]}")
+fi
+if [ -n "${hpc_ranks[*]}" ]; then
+    hpc_file=${0##*/}
+    hpc_argv=("$BASH" "$hpc_revision/ranks.sh" job "$hpc_job/${hpc_file%.payload}.ranks" "${hpc_ranks[@]}" "${hpc_argv[@]}")
 fi
 exec "${hpc_argv[@]}" "${hpc_args[@]}"

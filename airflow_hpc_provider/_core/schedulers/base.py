@@ -65,6 +65,9 @@ class Scheduler(ABC):
     default_image: str | None = None
     #: Shell words that run a command once on each node of an allocation, where we know how.
     on_each_node: str | None = None
+    #: How ``ranks.sh`` starts a job's tasks on its other nodes: a program that it knows, or ``each`` if the platform
+    #: runs the job on each.
+    launcher: str | None = None
     #: Why its jobs cannot be packed, and what to do.
     cannot_pack: str | None = None
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from airflow_hpc_provider._core.model import globs, text_limits
 from airflow_hpc_provider._core.model.defaults import require_stage_size
-from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Link, Payload, Request, digest_of
+from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Link, Payload, Ranks, Request, digest_of
 from airflow_hpc_provider._core.model.sizes import MOST_JOBS
 from airflow_hpc_provider._core.model.specs import MAX_PARAMS_IN_ALL, InputSpec, JobSpec
 from airflow_hpc_provider._core.model.units import show_size
@@ -173,6 +173,7 @@ class _Freezer:
             source_dir=self._inputs.source_dir(spec.source_dir) if spec.source_dir and function else None,
             args=spec.args,
             links=links,
+            ranks=Ranks() if spec.per_task else None,
             gathered=tuple(each for each in spec.inputs if each.jobs),
             secrets=tuple((key, each) for key, each in sorted(spec.secrets.items()) if each),
         )
@@ -227,6 +228,8 @@ class _Freezer:
             # A changed digest cancels live jobs, so a newer field counts only when it is set.
             *([payload.args] if payload.args else []),
             *([("secrets", payload.secrets)] if payload.secrets else []),
+            # What it computes may depend on how many share the work.
+            *([("ranks", spec.resources.nodes or 1, spec.resources.tasks_per_node or 1)] if spec.per_task else []),
             *(["scratch"] if spec.scratch else []),
             *((link.source, link.path, link.job) for link in payload.links),
             *(self._remote.stamp(each) for each in spec.inputs if each.remote),

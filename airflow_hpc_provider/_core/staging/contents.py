@@ -36,7 +36,8 @@ def revision_entries(
     # Some services carry all this in a command line.
     files = FILE_SCRIPTS if any(map(_has_files, jobs)) else ()
     scratch = ["scratch.sh"] if any(job.scratch for job in jobs) else []
-    for name in ("wrapper.sh", "payload.sh", "time_limits.sh", *files, *scratch, *functions, *tools):
+    ranks = ["ranks.sh"] if any(job.definition.ranks for job in jobs) else []
+    for name in ("wrapper.sh", "payload.sh", "time_limits.sh", *ranks, *files, *scratch, *functions, *tools):
         yield Entry(f"{here}/{name}", remote_file(name))
 
     by_slot = sorted(jobs, key=lambda job: job.slot)
@@ -115,6 +116,9 @@ def spec(job: FrozenJob, *, containers: bool) -> str:
         words.append(f"hpc_taken=({' '.join(taken)})")
     if job.working_dir:
         words.append(f"hpc_dir={quote_path(job.working_dir)}")
+    if ranks := payload.ranks:
+        shape = [ranks.launcher, str(job.request.nodes or 1), str(job.request.tasks_per_node or 1)]
+        words.append(f"hpc_ranks=({join([','.join(map(str, ranks.patient)), *shape])})")
     if job.scratch:
         words.append(f"hpc_scratch={quote(job.scratch)}")
     if sharing := payload.sharing:

@@ -22,7 +22,15 @@ from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.model.specs import JobSpec, PolicySpec
 from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider._core.sources import deliveries, dependencies, gathering, linking, scratch, working_dirs
+from airflow_hpc_provider._core.sources import (
+    deliveries,
+    dependencies,
+    gathering,
+    linking,
+    ranks,
+    scratch,
+    working_dirs,
+)
 from airflow_hpc_provider._core.sources.freeze import Cluster, Part, freeze, image_path, require_distinct
 from airflow_hpc_provider._core.sources.inputs import Inputs
 from airflow_hpc_provider._core.staging import publish_target
@@ -72,6 +80,7 @@ class Declaration:
         def admit(job: FrozenJob) -> None:
             backend.admit(job)
             _require_sliceable(job, rules, staging.shares_files)
+            ranks.admit(job, scheduler.launcher, scheduler.title, rules.continue_on)
             scratch.admit(job, rules.warn_before, shares_files=staging.shares_files)
             if job.outputs and job.has_temporary_outputs and scheduler.shared_folder is None:
                 raise InvalidStage(

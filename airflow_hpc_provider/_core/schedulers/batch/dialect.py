@@ -41,8 +41,9 @@ class Dialect(ABC):
     #: own in other arrays, and a whole ``array`` by its id. It may wait for their success or only for their end, since
     #: the wrapper checks.
     dependencies: ClassVar[tuple[Literal["job", "element", "each", "array"], ...]] = ()
-    #: As ``Scheduler.on_each_node``.
+    #: As in ``Scheduler``.
     on_each_node: ClassVar[str | None] = None
+    launcher: ClassVar[str | None] = None
     #: Only the host that took a job can see it.
     bound_to_host: ClassVar[bool] = False
     #: After so many unclear errors with no job to show for them, a submission counts as refused.

@@ -37,6 +37,8 @@ class ClusterxScheduler(Scheduler):
         self.title, self.staging = self._bridge.title, ClusterxStaging(self._bridge)
         if self._work_dir is None:
             self.cannot_pack = "To pack jobs on clusterx, set the connection's work_dir to a folder that they see too."
+        else:
+            self.launcher = "each"
 
     @property
     def shared_folder(self) -> SharedFolder | None:

@@ -50,6 +50,7 @@ keep && $1 ~ /^(jobnumber|(pe_)?taskid|slots|failed|deleted_by|exit_status|ru_wa
 
 class GridEngineDialect(Dialect):
     title = "Grid Engine"
+    launcher = "qrsh"
     programs = ("qsub", "qstat", "qdel", "qacct", "qalter", "qconf")
     # Not -terse: a bare number could be anything that a site's wrapper prints.
     accepted = 'Your job[-ary]* ([0-9]+)[-.:0-9]* [(]".*"[)] has been submitted'

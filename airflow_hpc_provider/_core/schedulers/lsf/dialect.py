@@ -42,6 +42,7 @@ hpc_gone=$(sed -n 's/.*Job <\\([0-9]*\\)> is not found.*/\\1/p' <<<"$hpc_said")
 
 class LsfDialect(Dialect):
     title = "LSF"
+    launcher = "blaunch"
     programs = ("bsub", "bjobs", "bkill", "bhist", "bmod", "bstop", "bresume", "bparams", "bqueues")
     accepted = "Job <([1-9][0-9]*)> is submitted"
     array_identity = '"$LSB_JOBID" "$LSB_JOBINDEX"'

@@ -48,6 +48,7 @@ _TOO_OLD = "qsub: this PBS is too old to list jobs in full. Release 18.1 or late
 
 class PbsDialect(Dialect):
     title = "PBS"
+    launcher = "pbsdsh"
     programs = ("qsub", "qstat", "qdel", "qalter", "qhold", "qrls", "qselect")
     accepted = r"PBS took <([0-9]+(\[\])?)>"
     array_identity = '"${PBS_JOBID%%[.[]*}" "$hpc_part"'

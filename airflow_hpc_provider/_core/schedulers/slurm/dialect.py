@@ -32,6 +32,7 @@ _STOPPED = r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ DUE TO"
 
 class SlurmDialect(Dialect):
     title = "Slurm"
+    launcher = "srun"
     programs = ("sbatch", "squeue", "scancel", "sacct", "scontrol", "sinfo")
     # Not --parsable: a bare number could be anything that a site's wrapper prints.
     accepted = "Submitted batch job ([0-9]+)"

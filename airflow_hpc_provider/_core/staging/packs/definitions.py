@@ -66,6 +66,8 @@ class Definitions(contextlib.ExitStack):
             "payload.sh",
             *contents.FILE_SCRIPTS,
             "scratch.sh",
+            "ranks.sh",
+            "time_limits.sh",
             "call_function.py",
             *(f"runner/{each}.py" for each in _RUNNER),
         ):
