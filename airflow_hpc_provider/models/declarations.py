@@ -19,6 +19,7 @@ class _JobFields(TypedDict, total=False):
     args: Any
     function: Any
     params: Any
+    serializer: Any
     env: Any
     secrets: Any
     setup: Any

@@ -17,7 +17,7 @@ from airflow_hpc_provider._airflow.compat import openlineage, supervisor, task_h
 from airflow_hpc_provider._airflow.display import xcom
 from airflow_hpc_provider._airflow.errors import for_airflow
 from airflow_hpc_provider._airflow.secrets import template_secrets
-from airflow_hpc_provider._airflow.task import defer_race, rendering, trigger_ledger, upstream
+from airflow_hpc_provider._airflow.task import context_values, defer_race, rendering, trigger_ledger, upstream
 from airflow_hpc_provider._airflow.task.lineage import Lineage
 from airflow_hpc_provider._airflow.task.worker_session import WorkerSession
 from airflow_hpc_provider._core.engine.decide.progress import progress_of
@@ -241,6 +241,7 @@ class BaseHpcOperator(BaseOperator):
                 else timedelta(seconds=max(deadline - time.time(), 0) + _TRIGGER_SLACK),
             )
         trigger_ledger.discard(ledger)
+        result = self._explained(result)
         failed, self._lineage = progress_of(ledger).hopeless, session.lineage(result)
         self._publish(context, ledger, result, failed=failed)
         if failed:
@@ -256,9 +257,10 @@ class BaseHpcOperator(BaseOperator):
         if self._render_error is not None:
             raise self._render_error
         jobs, single = self._declared_jobs()
-        results_of = functools.partial(upstream.results_of, context)
         return Declaration(
-            jobs, self.job_defaults, self.policy, single, self.reuse_completed, self.propose, self.jobs_from, results_of
+            *(jobs, self.job_defaults, self.policy, single, self.reuse_completed, self.propose, self.jobs_from),
+            results_of=functools.partial(upstream.results_of, context),
+            with_context=context_values.filling_required(context),
         )
 
     def _declared_jobs(self) -> tuple[object, bool]:
@@ -267,6 +269,9 @@ class BaseHpcOperator(BaseOperator):
         if self.jobs is not None or self.jobs_from or self.propose:
             return [] if self.jobs is None else self.jobs, False
         return [{"command": self.command} if self.job is None else self.job], True
+
+    def _explained(self, result: StageExecutionResult) -> StageExecutionResult:
+        return result
 
     def _return_value(self, result: StageExecutionResult) -> Any:
         return result.model_dump()
@@ -309,9 +314,12 @@ def _refuse_mistakes(arguments: Mapping[str, Any], *, complete: bool) -> None:
 def _too_deep(arguments: Mapping[str, Any]) -> str:
     """Airflow walks all arguments, by recursion, before we validate them."""
     jobs = arguments.get("jobs")
+    defaults = arguments.get("job_defaults")
+    serializer = defaults.get("serializer") if isinstance(defaults, dict) else None
     try:
         for job in (arguments.get("job"), arguments.get("job_defaults"), *(jobs if isinstance(jobs, list) else ())):
-            shallow(job.get("params") if isinstance(job, dict) else None)
+            if isinstance(job, dict) and job.get("serializer", serializer) != "pickle":
+                shallow(job.get("params"))
     except ValueError as error:
         return f"A job's params {error}."
     return ""

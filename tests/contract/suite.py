@@ -106,6 +106,14 @@ def objective(x, scale=1):
     return {"y": math.sqrt(x) * scale, "undefined": float("nan")}
 
 
+def doubled(value):
+    return value * 2
+
+
+def lengths(value):
+    return [type(value).__name__, *map(len, value)]
+
+
 def explode():
     raise ValueError("the mesh is tangled")
 
@@ -313,6 +321,14 @@ class Contract(Campaigns, Packing):
         (tmp_path / "src/physics/model.py").write_text("G = 10\ndef weight(mass):\n    return mass * G\n")
         job = Job(function="physics.model:weight", params={"mass": 7}, source_dir=tmp_path / "src")
         assert hook.run_stage("s", [job], FAST).job_statuses[0].objectives == 70
+
+    def test_pickled_objects_pass_from_stage_to_stage(self, hook, monkeypatch, tmp_path):
+        monkeypatch.setenv("HOME", str(tmp_path))
+        first = Job(function=doubled, params={"value": (b"a" * 20_000,)}, serializer="pickle")
+        result = hook.run_stage("s", [first], FAST)
+        assert result.success, result.error_message
+        result = hook.run_stage("s", [Job(function=lengths, params={"value": result.job_statuses[0].objectives})], FAST)
+        assert result.job_statuses[0].objectives == ["tuple", 20_000, 20_000], result.error_message
 
     def test_script_saved_on_windows_runs_and_is_untouched(self, hook, tmp_path):
         saved = "\ufeff#!/bin/sh\r\nfalse\r\necho café > out.txt".encode()

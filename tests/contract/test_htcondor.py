@@ -30,6 +30,7 @@ class TestHTCondor(RigContract, RandomFaults):
     "lost_reply",
     "files_go_in",
     "source_dir",
+    "pickled_objects",
     "missing_and_unusable",
     "files_pass",
     "slices",

@@ -23,7 +23,7 @@ WHOLE_DAGS = ["README.md-0", "docs/getting-started.md-0", "docs/schedulers/local
 HOW_TO = [
     *(f"docs/{page}.md-0" for page in ("scripts", "functions", "files", "secrets", "packing", "retries", "reference")),
     *(f"docs/campaigns.md-{at}" for at in range(3)),
-    *(name for name, text in EXAMPLES.items() if "output_files(" in text),
+    *(name for name, text in EXAMPLES.items() if "output_files(" in text or ".batch(" in text),
 ]
 # What the examples take the reader to have, beside the DAG and at home on the cluster.
 BESIDE = {"relax.sbatch": '#!/bin/bash\n#SBATCH --time=1\necho "$@"', "data.csv": "x,y\n1,2\n3,4\n"}
@@ -91,6 +91,7 @@ def test_how_to_examples_run_under_airflow(airflow, slurm, request):
     assert of_jobs("rates", "objectives") == [1, 0]
     assert of_jobs("top", "outputs") == [{"top.csv": [{"x": "1", "y": "2"}]}]
     assert (of_jobs("call"), of_jobs("index")) == (["a\nb\n"], ["b\n"])
+    assert airflow.xcom(run, "scaled") == [0, 7, 14]
     assert of_jobs("fetch") == ["*** 12\n"]
     assert of_jobs("packed") == [f"{x}\n" for x in range(200)]
     assert of_jobs("templates", map_index=1) == ["cold 42 how_to\n"]

@@ -131,6 +131,6 @@ def test_what_cannot_be_shipped_is_refused_with_the_remedy(slurm, hook, job, mes
 
 def test_what_is_shipped_is_python_3_6_and_keeps_its_f_strings():
     source = ship(describe, None).source
-    for text in (source, remote_file("call_function.py")):
+    for text in (source, remote_file("call_function.py"), remote_file("pickles.py")):
         ast.parse(text, feature_version=(3, 6))
     assert b"f\"{point['x'] * scale}" in source

@@ -1,5 +1,6 @@
 """What a ``@task`` decorator is built from."""
 
-from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_decorator_factory
+from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator
+from airflow.sdk.bases.decorator import _TaskDecorator as DecoratedFunction
 
-__all__ = ["DecoratedOperator", "TaskDecorator", "task_decorator_factory"]
+__all__ = ["DecoratedFunction", "DecoratedOperator", "TaskDecorator"]

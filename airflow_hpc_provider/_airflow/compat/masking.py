@@ -5,7 +5,7 @@ import re
 from airflow.sdk._shared.secrets_masker import _secrets_masker, redact
 from airflow.sdk.log import mask_secret
 
-__all__ = ["is_sensitive", "known", "mask_secret", "redacted"]
+__all__ = ["is_sensitive", "known", "mask_secret", "redact", "redacted"]
 
 
 def redacted(text: str) -> str:

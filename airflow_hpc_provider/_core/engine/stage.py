@@ -32,6 +32,7 @@ from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import JobFiles
 from airflow_hpc_provider._core.model.references import SubmissionRef
 from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.staging import pickled_values
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.downloads import Undelivered
 from airflow_hpc_provider._core.staging.storage import Storage
@@ -128,7 +129,9 @@ class Stage:
         self.archive(result)
         try:
             collecting.remove(self._scheduler, self.ledger)
-            if (folder := self._scheduler.shared_folder) and (result.results_location or self.logs.is_in_folder):
+            has_values = any(pickled_values.references_in(job.objectives) for job in result.job_statuses or ())
+            folder = self._scheduler.shared_folder
+            if folder and (result.results_location or self.logs.is_in_folder or has_values):
                 await folder.empty(self.ledger)
             else:
                 await self._scheduler.staging.remove(for_scheduler(self.ledger))

@@ -79,6 +79,8 @@ class Bundle:
     mode: str | None = None
     #: Its files' sources are paths on the cluster, from which a job takes them itself.
     is_on_cluster: bool = False
+    #: It holds a function's pickled arguments, which go beside its working folder.
+    is_aside: bool = False
 
     @property
     def key(self) -> str:

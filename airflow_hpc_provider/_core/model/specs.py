@@ -8,7 +8,16 @@ from datetime import timedelta
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainValidator, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PlainValidator,
+    PositiveInt,
+    ValidationInfo,
+    model_validator,
+)
 
 from airflow_hpc_provider._core.model.outcomes import REASONS, RETRIED_BY_DEFAULT, UPSTREAM_FAILED
 from airflow_hpc_provider._core.model.scratch import AUTO
@@ -135,6 +144,10 @@ def shallow(value: object) -> object:
             raise ValueError(f"is larger than {show_size(MAX_PARAMS)}; pass the bulk as a file, in inputs")
         level = [item for each in holders for item in (each.values() if isinstance(each, dict) else each)]
     raise ValueError(f"is nested deeper than {MAX_DEPTH} levels; flatten it, or pass it as a file, in inputs")
+
+
+def _params(params: dict[str, Any], info: ValidationInfo) -> object:
+    return params if info.data.get("serializer") == "pickle" else shallow(params)
 
 
 def _encoding(name: str) -> str:
@@ -334,7 +347,8 @@ class JobSpec(Strict):
     remote_script: Location | None = None
     args: Annotated[tuple[_Value, ...], BeforeValidator(_words)] = ()
     function: Any = None
-    params: Annotated[dict[str, Any], AfterValidator(shallow)] = Field(default_factory=dict)
+    serializer: Literal["json", "pickle"] = "json"
+    params: Annotated[dict[str, Any], AfterValidator(_params)] = Field(default_factory=dict)
     env: Annotated[dict[Annotated[str, AfterValidator(_variable)], _Value | None], AfterValidator(_env)] = Field(
         default_factory=dict
     )

@@ -24,13 +24,19 @@ import re
 import sys
 import traceback
 import types
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Tuple
 
 #: Set if each param is a pickle, in base64.
 PICKLED = "HPC_PICKLED_PARAMS"
 #: Names the params that are moments in UTC, written as ``MOMENT``.
 MOMENTS = "HPC_MOMENT_PARAMS"
 MOMENT = "%Y-%m-%dT%H:%M:%S.%f+00:00"
+#: JSON: whether the params hold ``references``, which ``params`` are pickles, and where a pickled ``value`` goes.
+PICKLING = "HPC_PICKLING"
+#: Set if the items of a list or dict are to be pickled one by one.
+SPLIT = "HPC_PICKLE_ITEMS"
+_LARGEST_JSON = 1024**2
+_PICKLES = os.path.join(os.path.dirname(os.path.abspath(__file__)), "pickles.py")
 # What the job's first process tells those that it starts.
 _CALL = "HPC_FUNCTION_CALL"
 
@@ -46,7 +52,10 @@ def load(name: str, source_file: str) -> Any:
         os.symlink(os.path.join(os.pardir, os.path.basename(source_file)), os.path.join(folder, "hpc_job.py"))
     sys.path.append(folder)
     module = sys.modules["hpc_job"] = types.ModuleType("hpc_job")
-    importlib.machinery.SourceFileLoader("hpc_job", source_file).exec_module(module)
+    loader = importlib.machinery.SourceFileLoader("hpc_job", source_file)
+    # It goes with a pickled value that needs its classes.
+    module.__hpc_source__ = loader.get_source("hpc_job")  # type: ignore[attr-defined]
+    loader.exec_module(module)
     return getattr(module, name)
 
 
@@ -166,12 +175,86 @@ def this_call(arguments: List[str]) -> Dict[str, Any]:
             "arguments": arguments,
             "folder": os.getcwd(),
             "pickled": os.environ.pop(PICKLED, None),
+            "pickling": json.loads(os.environ.pop(PICKLING, "{}")),
+            "split": os.environ.pop(SPLIT, None),
             "moments": os.environ.pop(MOMENTS, "").split(),
         }
         os.environ[_CALL] = json.dumps(job)
     if arguments[:3] == job["arguments"]:
         del sys.argv[1:4]
     return dict(job, is_first=is_first)
+
+
+@functools.lru_cache(None)
+def _pickles() -> Any:
+    """By its path, since the user's folders come first in ``sys.path``. Most jobs never need it."""
+    module = types.ModuleType("hpc_pickles")
+    importlib.machinery.SourceFileLoader(module.__name__, _PICKLES).exec_module(module)
+    return module
+
+
+def _folders(job: Dict[str, Any]) -> Tuple[str, str]:
+    """The job's, and the stage's."""
+    own = os.path.dirname(os.path.normpath(os.path.join(job["folder"], job["arguments"][2])))
+    return own, os.path.dirname(os.path.dirname(own))
+
+
+def unpickle(params: Dict[str, Any], job: Dict[str, Any], function: Any) -> bool:
+    pickles, told = _pickles(), job["pickling"]
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    arguments = pickles.Arguments(os.path.join(_folders(job)[0], "values"), module)
+    for key, value in list(params.items()):
+        try:
+            decoded = arguments.decoded(value) if key in told.get("params", ()) else value
+            params[key] = arguments.with_values(decoded, []) if told["references"] else decoded
+        except pickles.Unreadable as error:
+            print("airflow-hpc: the argument {!r} {}.".format(key, error), file=sys.stderr)
+            return False
+    return True
+
+
+def as_pickle(result: Any, job: Dict[str, Any]) -> str:
+    """The text of the objectives. One that begins with ! is a bad output: the function itself did its work."""
+    pickles, told = _pickles(), job["pickling"]
+
+    def keep(value: Any) -> Any:
+        if told["value"] == pickles.KEPT:
+            return pickles.keep(value, os.path.join(_folders(job)[1], pickles.KEPT), told["conn_id"])
+        reference = pickles.keep(value, os.path.join(job["folder"], pickles.RETURNED), None, spread=False)
+        return dict(reference, location=os.path.relpath(reference["location"], job["folder"]))
+
+    try:
+        if job["split"] and isinstance(result, (list, tuple)):
+            return json.dumps([keep(item) for item in result])
+        if job["split"] and isinstance(result, dict) and all(type(key) is str for key in result):
+            return json.dumps({key: keep(item) for key, item in result.items()})
+        return json.dumps(keep(result))
+    except OSError as error:
+        return "!the function's return value could not be stored ({}). Check the free space and the quota".format(error)
+    except Exception as error:
+        return (
+            "!the function's return value cannot be pickled ({!s:.300}). Return objects whose classes are defined at "
+            "the top of a module, and that hold no open file or lambda".format(error)
+        )
+
+
+def as_json(result: Any, job: Dict[str, Any]) -> str:
+    """Likewise. What JSON cannot hold is kept as a pickle, since it may have taken hours."""
+    try:
+        text = json.dumps(plain(result))
+        if len(text) <= _LARGEST_JSON:
+            return text
+        why = "it is too large for XCom: {:,} bytes of JSON, where the limit is 1 MiB".format(len(text))
+    except (TypeError, ValueError, RecursionError) as error:
+        why = str(error)
+    text = "!the function's return value cannot be sent back as JSON ({:.300}). ".format(why)
+    stage = _folders(job)[1]
+    # Any other folder goes with its node.
+    if os.path.exists(os.path.join(stage, "origin.json")):
+        with contextlib.suppress(Exception):
+            reference = _pickles().keep(result, os.path.join(stage, _pickles().KEPT), None)
+            text += "It is kept, as a pickle, in {}. ".format(reference["location"])
+    return text + 'Give the job serializer="pickle", or return numbers, text, lists and dicts'
 
 
 def main(job: Dict[str, Any]) -> int:
@@ -189,7 +272,10 @@ def main(job: Dict[str, Any]) -> int:
             params = {key: pickle.loads(base64.b64decode(value)) for key, value in params.items()}
         for key in job["moments"]:
             params[key] = datetime.datetime.strptime(params[key], MOMENT).replace(tzinfo=datetime.timezone.utc)
-        result = call(load(name, source_file), params)
+        function = load(name, source_file)
+        if job["pickling"] and not unpickle(params, job, function):
+            return 1
+        result = call(function, params)
     except Exception as error:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
@@ -201,12 +287,7 @@ def main(job: Dict[str, Any]) -> int:
         return 1
     if result is None or not job["is_first"] or job["objectives"] == os.devnull:
         return 0
-    try:
-        text = json.dumps(plain(result))
-    except (TypeError, ValueError, RecursionError) as error:
-        # The function did its work, so this is a bad output rather than an error exit.
-        text = "!the function's return value cannot be sent back ({}). ".format(error)
-        text += "Return numbers, text, lists and dicts, or write a file and list it in outputs"
+    text = as_pickle(result, job) if job["pickling"].get("value") else as_json(result, job)
     with open(os.environ["HPC_OBJECTIVES"], "w", encoding="utf-8") as file:
         file.write(text)
     return 0

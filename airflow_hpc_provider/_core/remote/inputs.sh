@@ -110,12 +110,13 @@ hpc_require_intact_links() {
 
 # The rows of a bundle are described in staging/bundles.py.
 hpc_unpack() {
-    local hpc_how hpc_blob hpc_path hpc_words hpc_giver='' hpc_parts=()
+    local hpc_how hpc_blob hpc_path hpc_words hpc_giver='' hpc_parts=() hpc_into=$hpc_into
     [ -e "$hpc_revision/bundles/$1" ] || { hpc_extract "$hpc_revision/blobs/$1-0.tar" "$hpc_into"; return; }
     while IFS= read -r -d '' hpc_how && IFS= read -r -d '' hpc_blob && IFS= read -r -d '' hpc_path; do
         # shellcheck disable=SC2206
         hpc_words=($hpc_how) hpc_blob=$hpc_revision/$hpc_blob
         case ${hpc_words[0]} in
+        aside) hpc_into=$hpc_job/values && mkdir -p "$hpc_into" ;;
         tar) hpc_extract "$hpc_blob" "$hpc_into" ;;
         copy)
             hpc_place_for "$hpc_path" && hpc_copy_upload "$hpc_blob" "$hpc_to" &&

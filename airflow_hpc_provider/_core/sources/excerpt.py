@@ -8,7 +8,7 @@ import inspect
 import logging
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,11 +28,11 @@ class Excerpt:
         #: Each statement, after the line that it came from. Constants come first.
         self._parts: set[tuple[float, str]] = set()
 
-    def around(self, name: str, source: str) -> str:
-        """A module that holds ``source``, which defines ``name``. With nothing to add, it is just that."""
+    def around(self, name: str, source: str, also: Iterable[str] = ()) -> str:
+        """A module that holds ``source``, which defines ``name``, and the names ``also``. It may be just that."""
         nested = "." in self._function.__qualname__
         self._parts.add((math.inf if nested else self._function.__code__.co_firstlineno, source))
-        seen, assigned, sources = {name, "__name__"}, set(dir(builtins)), [source]
+        seen, assigned, sources = {name, "__name__"}, set(dir(builtins)), [source, *sorted(also)]
         for text in sources:
             for symbol in global_symbols(text):
                 used = symbol.get_name()

@@ -23,7 +23,15 @@ class Shipped(NamedTuple):
     source: bytes
 
 
+class WithNames(NamedTuple):
+    """A function whose arguments need these classes of its module."""
+
+    function: object
+    names: frozenset[str]
+
+
 def ship(function: object, source_dir: Path | None) -> Shipped:
+    function, names = function if isinstance(function, WithNames) else (function, frozenset[str]())
     if isinstance(function, str):
         if not _REFERENCE.fullmatch(function) or function.startswith("__main__:"):
             raise InvalidStage(f'function {function!r} must name an importable module, as in "package.module:name".')
@@ -43,7 +51,7 @@ def ship(function: object, source_dir: Path | None) -> Shipped:
             "values as arguments, through params."
         )
     defined, source = _definition(function)
-    return Shipped(defined, Excerpt(function, source_dir).around(defined, source).encode())
+    return Shipped(defined, Excerpt(function, source_dir).around(defined, source, names).encode())
 
 
 def encode_params(params: dict[str, Any]) -> str:
@@ -51,8 +59,8 @@ def encode_params(params: dict[str, Any]) -> str:
         text = json.dumps(plain(params, is_argument=True)) if params else "{}"
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidStage(
-            f"params must be JSON values: {error}. Pass anything else as a file, in inputs; or, to a function on "
-            "PanDA, with the option pickle_params."
+            f'params must be JSON values: {error}. Give a function serializer="pickle" for anything '
+            "else, or pass it as a file, in inputs."
         ) from None
     if len(text) > MAX_PARAMS:
         raise InvalidStage(f"params is larger than {show_size(MAX_PARAMS)}. Pass the bulk as a file, in inputs.")

@@ -2,6 +2,7 @@
 
 A bundle is a file of rows, each of three fields that end in NUL: what to do, with which file, and at which path.
 
+    aside               the rest goes into the job's folder of values, not its working folder
     tar                 unpack an archive, which has the small files and all folders
     copy MODE TIME      copy a file
     link MODE TIME      link to a file
@@ -103,7 +104,7 @@ def entries(revision: str, jobs: Iterable[FrozenJob], known: Container[str] = ()
     for key, bundle in used.items():
         if (listing := f"{here}/bundles/{key}") in known or f"{here}/blobs/{key}-0.tar" in known:
             continue
-        text = ""
+        text = "aside\0\0\0" if bundle.is_aside else ""
         for how, entry, path in _rows(here, bundle):
             text += f"{how}\0../../{entry.path}\0{path}\0"
             if entry.path not in sent:

@@ -13,7 +13,7 @@ from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
 from airflow_hpc_provider._core.model.specs import XCOM_RESERVED_KEYS
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.model.whereabouts import Place, Written
-from airflow_hpc_provider._core.staging import budget, downloads, formats, layout, provenance, records
+from airflow_hpc_provider._core.staging import budget, downloads, formats, layout, pickled_values, provenance, records
 from airflow_hpc_provider._core.staging.files import Files, Read
 from airflow_hpc_provider._core.staging.publishing import Publisher
 from airflow_hpc_provider._core.staging.records import Record
@@ -108,6 +108,7 @@ class _Collector:
             file.note_place(self._files)
         await publisher.check(changed)
         await self._fetch([each for each in files if each not in changed], [each for each in wanted if each.is_folder])
+        await pickled_values.locate(self._reader, self._read)
         self._point_to(await publisher.publish(self._read))
         return result
 
@@ -256,7 +257,7 @@ class _Collector:
             if not spec and data.startswith(b"!"):
                 said = as_log(data[1:])
                 said = (self._mask.text(said) or "") if self._mask else said
-                raise Unusable(f"was not written: {said[:500]}")
+                raise Unusable(f"was not written: {said[:1500]}")
             encoding = self._encoding_of(each)
             parse = functools.partial(formats.parse, data, each.format, allowance.each, encoding, self._mask)
             parsed = await asyncio.to_thread(parse) if each.format == "yaml" else parse()

@@ -32,7 +32,7 @@ def revision_entries(
 ) -> Iterator[Entry]:
     """All that ``jobs`` need. Without ``containers``, their images are the scheduler's business."""
     here = layout.revision_dir(revision)
-    functions = ["call_function.py"] if any(job.definition.kind == "function" for job in jobs) else []
+    functions = ["call_function.py", "pickles.py"] if any(job.definition.kind == "function" for job in jobs) else []
     # Some services carry all this in a command line.
     files = FILE_SCRIPTS if any(map(_has_files, jobs)) else ()
     scratch = ["scratch.sh"] if any(job.scratch for job in jobs) else []

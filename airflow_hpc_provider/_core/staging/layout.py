@@ -17,6 +17,8 @@
     jobs/<slot>/returned/           what has come back into work/ from its node's own disk
     jobs/<slot>/left-out            the failed parents of a job that gathers
     jobs/<slot>/reused              a link to the job of another stage that stands for it
+    jobs/<slot>/values/             its function's pickled arguments, or links to them
+    values/<xx>/<sha256>.pickle     what functions have returned as pickles
     pages/                          the logs of jobs and results, if they are too long for Airflow
     packs/queues/<token>/           some packed jobs: plan, cancelled, claims/
     packs/runs/<slot>/              what one allocation's runners have written

@@ -164,7 +164,7 @@ class SharedFolder(Staging):
             require_written(reply, f"{self.transport.where}:{root_of(stage)}")
 
     async def empty(self, stage: StageRef) -> None:
-        """Remove all but the stage's results."""
+        """Remove all but the stage's results and pickled values."""
         parts = "blobs jobs revisions tokens packs/queues packs/runs"
         await self.write_in(stage, f"rm -rf {parts} 2>/dev/null || {{ chmod -R u+rwX .; rm -rf {parts}; }}")
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from airflow_hpc_provider._core.engine.backends.base import Backend
 from airflow_hpc_provider._core.engine.decide import changes, resources
 from airflow_hpc_provider._core.engine.decide.progress import cancelling, live_slots, mark_cancelling
+from airflow_hpc_provider._core.engine.steps.function_values import FunctionValues
 from airflow_hpc_provider._core.engine.steps.upstream_inputs import UpstreamInputs
 from airflow_hpc_provider._core.engine.steps.upstream_outputs import ResultsOf
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker
@@ -58,6 +59,8 @@ class Declaration:
     jobs_from: Callable[[], object] | None = None
     #: For the inputs that name a task.
     results_of: ResultsOf | None = None
+    #: Gives a function what it asks for of the task's context.
+    with_context: Callable[[JobSpec], JobSpec] = lambda spec: spec
 
     def rules(self, scheduler: Scheduler) -> Rules:
         policy = validated(PolicySpec, {} if self.policy is None else self.policy, "The policy")
@@ -76,6 +79,7 @@ class Declaration:
         staging, jobs = scheduler.staging, list[FrozenJob]()
         part = Part(len(known), limit, Inputs(storage), Counter())
         upstream = UpstreamInputs(scheduler, storage, self.results_of)
+        values = FunctionValues(scheduler, upstream, backend.ledger.stage_id)
 
         def admit(job: FrozenJob) -> None:
             backend.admit(job)
@@ -114,6 +118,7 @@ class Declaration:
                 declared = job_specs(
                     some, scheduler.site.job_defaults, self.job_defaults, first=part.first, limit=limit
                 )
+                declared = await values.complete(list(map(self.with_context, declared)), part.first)
                 specs = list(map(staging.complete, declared))
                 if not staging.shares_files and any(any(spec.secrets.values()) for spec in specs):
                     raise InvalidStage(

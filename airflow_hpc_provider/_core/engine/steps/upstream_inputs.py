@@ -14,9 +14,11 @@ from airflow_hpc_provider._core.model.manifest import Bundle, InputFile, InputFo
 from airflow_hpc_provider._core.model.specs import InputSpec, JobSpec
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.sources.inputs import bundle_of
-from airflow_hpc_provider._core.staging import layout, relay
+from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.files import nanoseconds
+from airflow_hpc_provider._core.staging.relay import Relay, is_relayed, url_of
 from airflow_hpc_provider._core.staging.storage import Storage, is_url, time_of_object
+from airflow_hpc_provider._core.transports.base import Reply
 from airflow_hpc_provider._core.transports.shell import join
 from airflow_hpc_provider.exceptions import InvalidStage
 
@@ -52,8 +54,19 @@ class UpstreamInputs:
             self._bundles[spec] = self.bundles(outputs, spec.mode)
         return self._bundles
 
+    def add(self, spec: InputSpec, bundles: tuple[Bundle, ...]) -> None:
+        self._bundles[spec] = bundles
+
+    def require_there(self, outputs: Iterable[Output]) -> None:
+        for each in outputs:
+            self._file(each, each.size or 0)
+
+    async def run_on(self, conn_id: str | None, script: str) -> Reply:
+        folder = self._scheduler.shared_folder if conn_id == self._scheduler.endpoint.conn_id else None
+        return await (folder.transport.run(script) if folder else self.relay.run(conn_id, script))
+
     @property
-    def _relay(self) -> relay.Relay:
+    def relay(self) -> Relay:
         assert self._storage.relay
         return self._storage.relay
 
@@ -62,7 +75,7 @@ class UpstreamInputs:
             path = posixpath.basename(file.location) if spec.path in (None, ".") else str(spec.path)
             return [Output(path, f"The input {path!r}", file.size, ((file.conn_id, file.location),), writer=file)]
         assert spec.upstream
-        self._outputs = self._outputs or UpstreamOutputs(self._results_of, self._relay)
+        self._outputs = self._outputs or UpstreamOutputs(self._results_of, self.relay)
         return await self._outputs.named_by(spec.upstream, spec.path)
 
     async def look_for(self, outputs: Sequence[Output]) -> None:
@@ -73,7 +86,7 @@ class UpstreamInputs:
                 if each.places[rank:] and not self._intact_place(each):
                     asked[each.places[rank][0]].add(each.places[rank][1])
             for conn_id, locations in asked.items():
-                is_same = await self._relay.is_same_cluster(conn_id, self._scheduler.endpoint)
+                is_same = await self.relay.is_same_cluster(conn_id, self._scheduler.endpoint)
                 self._is_here[conn_id] = is_same and self._scheduler.staging.shares_files
                 if conn_id is None:
                     await asyncio.to_thread(self._look_on_worker, locations)
@@ -87,7 +100,7 @@ class UpstreamInputs:
             if each.size is not None:
                 file, is_here = self._file(each, each.size)
                 (sent if not is_here else taken if layout.is_stage_file(str(file.source)) else unprotected).append(file)
-        self._relay.expect(each for each in sorted(sent, key=lambda e: e.path) if relay.is_relayed(each.source))
+        self.relay.expect(each for each in sorted(sent, key=lambda e: e.path) if is_relayed(each.source))
         folders = [InputFolder(each.path) for each in outputs if each.size is None]
         found = [bundle_of(sent, folders, mode)] if sent or folders else []
         # A file outside the stage folders is the user's, and cannot be made read-only for a link.
@@ -104,11 +117,11 @@ class UpstreamInputs:
         if place := self._intact_place(output):
             (conn_id, location), found = place, self._found[place]
             is_here = self._is_here[conn_id] and not is_url(location)
-            source = location if is_here or conn_id is None else relay.url_of(conn_id, location)
+            source = location if is_here or conn_id is None else url_of(conn_id, location)
             file = replace(file, source=source, mode=file.mode or found.mode, mtime_ns=found.mtime_ns)
         elif output.content is None:
             raise InvalidStage(f"{output.title} {self._loss(output)}")
-        digest = digest_of(output.writer, size, output.mtime_ns or file.mtime_ns)
+        digest = digest_of(output.digest or (output.writer, size, output.mtime_ns or file.mtime_ns))
         return replace(file, digest=digest, executable=bool((file.mode or 0) & 0o100)), is_here
 
     def _intact_place(self, output: Output) -> _Place | None:
@@ -147,13 +160,12 @@ class UpstreamInputs:
                 self._found[None, location] = _Found(int(status.st_size), *facts)
 
     async def _look_on_cluster(self, conn_id: str, locations: Sequence[str]) -> None:
-        is_own = conn_id == self._scheduler.endpoint.conn_id and self._scheduler.shared_folder
         for start in range(0, len(locations), _AT_ONCE):
             script = (
                 f"printf '%s\\0' {join(locations[start : start + _AT_ONCE])} |\n"
                 r"""xargs -0 sh -c 'find -L "$@" -prune -type f -printf "%p\\0%s\\0%m\\0%T@\\0"' sh"""
             )
-            reply = await (is_own.transport.run(script) if is_own else self._relay.run(conn_id, script))
+            reply = await self.run_on(conn_id, script)
             fields = [iter(reply.out.decode(errors="surrogateescape").split("\0"))] * 4
             for location, size, mode, time in zip(*fields, strict=False):
                 self._found[conn_id, location] = _Found(int(size), int(mode, 8) & 0o777, nanoseconds(time))

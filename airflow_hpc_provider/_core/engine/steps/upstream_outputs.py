@@ -38,6 +38,8 @@ class Output(NamedTuple):
     content: bytes | None = None
     #: The location to which it came back from its node, and where its time is not the job's.
     untimed: str | None = None
+    #: Of its content, if that is known.
+    digest: str | None = None
 
 
 class UpstreamOutputs:

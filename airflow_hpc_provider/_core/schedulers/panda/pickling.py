@@ -25,6 +25,8 @@ class _Pickler(pickle.Pickler):
 
 def with_pickled_params(spec: JobSpec) -> JobSpec:
     """A variable says so, and not a mark in the values, which an upstream task's text could imitate."""
+    if spec.serializer == "pickle":
+        return spec
     params = {}
     for name, value in spec.params.items():
         try:

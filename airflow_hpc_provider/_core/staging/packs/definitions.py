@@ -69,6 +69,7 @@ class Definitions(contextlib.ExitStack):
             "ranks.sh",
             "time_limits.sh",
             "call_function.py",
+            "pickles.py",
             *(f"runner/{each}.py" for each in _RUNNER),
         ):
             yield Entry(f"{here}/{name}", contents.remote_file(name))
