@@ -7,7 +7,10 @@ import zlib
 from datetime import timedelta
 from typing import Any
 
-from airflow_hpc_provider._core.engine.state.store import LEDGER
+from cryptography.fernet import InvalidToken
+
+from airflow_hpc_provider._airflow.compat.encryption import get_fernet
+from airflow_hpc_provider._core.engine.state.store import JOBS, LEDGER
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 
 PREFIX = "hpc."
@@ -18,12 +21,16 @@ _RETENTION = timedelta(days=365)
 
 
 class TaskStore:
-    """A small ledger is stored as readable JSON. All else is packed into chunks that a last write names."""
+    """A small ledger is stored as readable JSON. All else is packed into chunks that a last write names.
+
+    A secret that a template has put into the jobs may be in the job log, which is then encrypted.
+    """
 
     def __init__(self, accessor: Any) -> None:
         self._accessor = accessor
         self._heads: dict[str, Any] = {}
         self._texts: dict[str, str] = {}
+        self._has_secrets = False
 
     def read(self, key: str) -> str | None:
         head = self._heads[key] = self._accessor.get(PREFIX + key)
@@ -33,22 +40,32 @@ class TaskStore:
             return json.dumps(head)
         try:
             packed = head["packed"] + "".join(map(self._accessor.get, head["more"]))
-            return zlib.decompress(base64.b64decode(packed)).decode()
-        except (TypeError, ValueError, zlib.error):
+            data = base64.b64decode(packed)
+            return zlib.decompress(get_fernet().decrypt(data) if head.get("encrypted") else data).decode()
+        except (TypeError, ValueError, zlib.error, InvalidToken):
+            if head.get("encrypted"):
+                raise UnknownFormat(
+                    f"{PREFIX}{key} in the task's state store was encrypted with a key that is not in [core] "
+                    "fernet_key here. No job was cancelled. Add that key, and run the task again."
+                ) from None
             raise UnknownFormat(f"{PREFIX}{key} in the task's state store is damaged. No job was cancelled.") from None
 
     def write(self, key: str, text: str) -> None:
         if self._texts.get(key) == text:
             return
+        if key == LEDGER:
+            self._has_secrets = '"templated":' in text
         if key == LEDGER and len(text) <= _CHUNK:
             head = json.loads(text)
         else:
-            packed = base64.b64encode(zlib.compress(text.encode(), 3)).decode()
+            data = zlib.compress(text.encode(), 3)
+            encrypts = self._has_secrets and key.startswith(f"{JOBS}-") and get_fernet().is_encrypted
+            packed = base64.b64encode(get_fernet().encrypt(data) if encrypts else data).decode()
             version = secrets.token_hex(3)
             more = {f"{PREFIX}{key}.{version}.{at // _CHUNK}": at for at in range(_CHUNK, len(packed), _CHUNK)}
             for name, at in more.items():
                 self._accessor.set(name, packed[at : at + _CHUNK], retention=_RETENTION)
-            head = {"packed": packed[:_CHUNK], "more": list(more)}
+            head = {"packed": packed[:_CHUNK], "more": list(more)} | ({"encrypted": True} if encrypts else {})
         self._accessor.set(PREFIX + key, head, retention=_RETENTION)
         self._forget(self._heads.get(key))
         self._heads[key], self._texts[key] = head, text

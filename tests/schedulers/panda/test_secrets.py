@@ -1,5 +1,7 @@
 """What the grid says of a job can quote it."""
 
+import base64
+
 from tests.conftest import QUICK
 
 DAG = """
@@ -27,4 +29,6 @@ def test_a_launchers_error_that_quotes_a_templates_secret_is_masked(airflow, sit
     assert "absent-***: No such file" in xcoms
     assert "s3cret" not in xcoms
     assert "s3cret" not in log
-    assert "s3cret" not in str(airflow.state_store(run, "t"))
+    stored = airflow.state_store(run, "t")
+    (jobs,) = (head for key, head in stored.items() if key.startswith("hpc.jobs-"))
+    assert ("s3cret" in str(stored), base64.b64decode(jobs["packed"]).startswith(b"gAAAA")) == (False, True)

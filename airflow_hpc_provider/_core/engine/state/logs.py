@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from airflow_hpc_provider._core.engine.state import older_logs
 from airflow_hpc_provider._core.engine.state.entries import Result, Reusable
 from airflow_hpc_provider._core.engine.state.pages import PagedLog, Pages
-from airflow_hpc_provider._core.engine.state.store import Store
+from airflow_hpc_provider._core.engine.state.store import JOBS, Store
 from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider._core.model.defaults import without_collecting
 from airflow_hpc_provider._core.model.ledger import Ledger
@@ -130,7 +130,7 @@ class StageLogs:
 
     def _open(self) -> None:
         pages, heads = self._pages, self.heads
-        self._job_log = PagedLog(pages, "jobs", heads.jobs, dump_job, load_jobs)
+        self._job_log = PagedLog(pages, JOBS, heads.jobs, dump_job, load_jobs)
         self.results = PagedLog(pages, "results", heads.results, _dump, _RESULTS.validate_json)
         self._reusable = PagedLog(pages, "reusable", heads.reusable, _dump, _REUSABLE.validate_json)
 

@@ -13,6 +13,7 @@ from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Ledger
 
 LEDGER = "ledger"
+JOBS = "jobs"
 RESULT = "result"
 
 
