@@ -13,8 +13,9 @@ from benchmarks import packages, rows
 from benchmarks.campaigns import adding, campaigns, chain
 from benchmarks.mapped import mapped
 from benchmarks.overheads import instant, overheads
-from benchmarks.packing import million, packing
+from benchmarks.packing import million, packing, search
 from benchmarks.past_results import results
+from benchmarks.pipelines import gathering, unchanged
 from benchmarks.transfers import transfers
 from tests.rigs.slurm import RELEASE
 
@@ -23,8 +24,8 @@ _ROWS = {
     row.__name__: row
     for row in (
         *(rows.submit, rows.complete, rows.notice, rows.watch, rows.growth),
-        *(campaigns, adding, chain, packing, million, overheads, instant, mapped),
-        transfers,
+        *(campaigns, adding, chain, packing, search, million, overheads, instant, mapped),
+        *(transfers, unchanged, gathering),
         results,
     )
 }

@@ -18,6 +18,13 @@ def peers_python():
     return python
 
 
+def snakemake():
+    folder = _HOME / "snakemake"
+    venv = [_UV, "venv", "-q", "--python", sys.executable, folder]
+    _install(folder, "snakemake.txt", ["--python", folder / "bin" / "python"], first=venv)
+    return folder / "bin" / "snakemake"
+
+
 def celery_path():
     """A folder for PYTHONPATH, which adds Celery and the database drivers to this interpreter."""
     folder = _HOME / "celery"

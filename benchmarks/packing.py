@@ -1,5 +1,7 @@
 """Packed stages, beside xargs on the same machine."""
 
+import json
+import os
 import statistics
 import subprocess
 import sys
@@ -8,12 +10,14 @@ import time
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.remote.runner.journal import Journal
 from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider.hooks.slurm import SlurmHook
 from benchmarks import packages
 from benchmarks.arena import ToolFailed, arena
 from benchmarks.tables import judged, table
+from tests.rigs.slurm import SlurmRig
 from tests.scale.stages import folder_of
 
-_SLOTS = 32
+_SLOTS, _TRIALS = 32, 2000
 _RECORD = (
     "1 code=0 term=0 timeout=0 missing=0 restarts=0 parts=1 run=0 objectives={size} start={at} end={at}\n"
     "0m0.001s\n\njobs/{slot}/work\0end\0"
@@ -35,6 +39,33 @@ def packing():
             rows.append([f"{count:,} of `{command}`", *seconds, ratio, sbatch, f"{files:.4f}"])
     head = ["Seconds on 32 slots", "`xargs -P`", "Ours", "HyperQueue", "Ours ÷ `xargs`", "`sbatch`", "Files a job"]
     return table(head, *rows)
+
+
+def search():
+    def propose(progress):
+        return [{"command": "sleep 1"}] * min(4 * _SLOTS - len(progress.live), _TRIALS - len(progress.params))
+
+    with SlurmRig() as cluster:
+        os.environ["AIRFLOW_CONN_BENCHMARK"] = json.dumps(cluster.connection())
+        hook, began = SlurmHook("benchmark", cluster.folder / "ledgers"), time.perf_counter()
+        result = hook.run_stage("search", propose=propose, policy={"pack": {"cpus": _SLOTS}})
+        seconds, sbatch = time.perf_counter() - began, len(cluster.faults.calls("sbatch"))
+    if not result.success or len(result.job_statuses) != _TRIALS:
+        raise ToolFailed(result.error_message)
+    return table(
+        [
+            "2,000 trials of 1 s, 128 live on 32 slots",
+            "Seconds",
+            "`sbatch`, 1",
+            "Share of the slots' time, at least 0.8",
+        ],
+        [
+            "By the hook",
+            f"{seconds:.1f}",
+            judged(sbatch, most=1, digits=0),
+            judged(_TRIALS / _SLOTS / seconds, least=0.8),
+        ],
+    )
 
 
 def million():

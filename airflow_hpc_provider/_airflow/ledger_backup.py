@@ -11,6 +11,7 @@ from typing import Any
 
 from airflow.sdk import Variable
 
+from airflow_hpc_provider._airflow.compat.encryption import get_fernet
 from airflow_hpc_provider._airflow.compat.supervisor import coordinates
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from airflow_hpc_provider._airflow.state_store import TaskStore
@@ -27,7 +28,7 @@ class BackedUpStore(TaskStore):
     """The copy serves only to cancel, so it is written only when the live submissions change."""
 
     def __init__(self, accessor: Any, *, cancel_on_kill: bool) -> None:
-        super().__init__(accessor)
+        super().__init__(accessor, get_fernet)
         self._cancel_on_kill, self._copies = cancel_on_kill, cancel_on_kill or SINCE_3_4
         self._backed_up: tuple[tuple[str, str | None], ...] = ()
 

@@ -4,12 +4,12 @@ import base64
 import json
 import secrets
 import zlib
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 from cryptography.fernet import InvalidToken
 
-from airflow_hpc_provider._airflow.compat.encryption import get_fernet
 from airflow_hpc_provider._core.engine.state.store import JOBS, LEDGER
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 
@@ -26,8 +26,8 @@ class TaskStore:
     A secret that a template has put into the jobs may be in the job log, which is then encrypted.
     """
 
-    def __init__(self, accessor: Any) -> None:
-        self._accessor = accessor
+    def __init__(self, accessor: Any, get_fernet: Callable[[], Any]) -> None:
+        self._accessor, self._get_fernet = accessor, get_fernet
         self._heads: dict[str, Any] = {}
         self._texts: dict[str, str] = {}
         self._has_secrets = False
@@ -41,7 +41,7 @@ class TaskStore:
         try:
             packed = head["packed"] + "".join(map(self._accessor.get, head["more"]))
             data = base64.b64decode(packed)
-            return zlib.decompress(get_fernet().decrypt(data) if head.get("encrypted") else data).decode()
+            return zlib.decompress(self._get_fernet().decrypt(data) if head.get("encrypted") else data).decode()
         except (TypeError, ValueError, zlib.error, InvalidToken):
             if head.get("encrypted"):
                 raise UnknownFormat(
@@ -59,8 +59,8 @@ class TaskStore:
             head = json.loads(text)
         else:
             data = zlib.compress(text.encode(), 3)
-            encrypts = self._has_secrets and key.startswith(f"{JOBS}-") and get_fernet().is_encrypted
-            packed = base64.b64encode(get_fernet().encrypt(data) if encrypts else data).decode()
+            encrypts = self._has_secrets and key.startswith(f"{JOBS}-") and self._get_fernet().is_encrypted
+            packed = base64.b64encode(self._get_fernet().encrypt(data) if encrypts else data).decode()
             version = secrets.token_hex(3)
             more = {f"{PREFIX}{key}.{version}.{at // _CHUNK}": at for at in range(_CHUNK, len(packed), _CHUNK)}
             for name, at in more.items():

@@ -63,6 +63,7 @@ class _PolicyFields(TypedDict, total=False):
     warn_before: Any
     pack: Any
     max_allocations: Any
+    idle_timeout: Any
 
 
 class Job(dict[str, Any]):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from airflow_hpc_provider._airflow.compat.encryption import get_fernet
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from airflow_hpc_provider._airflow.state_store import TaskStore
 from airflow_hpc_provider.hooks.slurm import SlurmHook
@@ -49,7 +50,9 @@ def edit_ledger(airflow, run, task_id, **changes):
         def set(self, key, value, retention):
             airflow.api("PUT", f"{run.path}/taskInstances/{task_id}/state-store/{key}", {"value": value})
 
-    TaskStore(Accessor()).write("ledger", json.dumps(airflow.state_store(run, task_id)["hpc.ledger"] | changes))
+    TaskStore(Accessor(), get_fernet).write(
+        "ledger", json.dumps(airflow.state_store(run, task_id)["hpc.ledger"] | changes)
+    )
 
 
 def stages_in_queue(slurm):

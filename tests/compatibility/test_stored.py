@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from airflow.sdk.exceptions import TaskDeferred
 
+from airflow_hpc_provider._airflow.compat.encryption import get_fernet
 from airflow_hpc_provider._airflow.state_store import TaskStore
 from airflow_hpc_provider._core.model.ledger import FORMAT
 from airflow_hpc_provider.exceptions import HpcError, StageFailed
@@ -77,7 +78,7 @@ def test_stored_stage_resumes_to_its_end(stored, slurm, start):
 
 
 def test_stored_stage_takes_more_jobs_in_the_current_format(stored, tmp_path):
-    ledger, store = stored.store["hpc.ledger"], TaskStore(stored.store)
+    ledger, store = stored.store["hpc.ledger"], TaskStore(stored.store, get_fernet)
     (folder := tmp_path / "state" / ledger["stage_id"]).mkdir(parents=True)
     for key in (name.removeprefix("hpc.") for name in stored.store):
         (folder / f"{key}.json").write_text(store.read(key))

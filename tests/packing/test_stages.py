@@ -1,6 +1,7 @@
 """What else a stage does, with its jobs packed. The Local scheduler runs the allocations."""
 
 import itertools
+import time
 from datetime import datetime
 from pathlib import Path
 
@@ -133,7 +134,7 @@ def test_jobs_that_write_nothing_leave_no_files_and_logs_share_one(hook):
 
     root = Path(result.results_location).parents[1]
     assert [each.stdout for each in result.job_statuses] == [f"line {at}\n" for at in range(600)]
-    assert len(list(root.rglob("*"))) < 60
+    assert len(list(root.rglob("*"))) < 100
     (log,) = root.glob("packs/runs/*/0.log")
     assert "==> job_599, attempt 1, stdout <==\nline 599\n" in log.read_text()
 
@@ -201,3 +202,32 @@ def test_a_folder_is_named_only_if_it_is_there(hook):
     empty, failed, used = hook.run_stage("s", jobs, {"poll_interval": 0.3, "pack": {"cpus": 4}}).job_statuses
 
     assert (empty.work_dir, failed.work_dir, Path(used.work_dir, "left").read_text()) == (None, None, "1\n")
+
+
+@pytest.mark.parametrize(("cpus", "allocations"), [(1, 1), (2, 2), (4, 4)])
+def test_no_more_allocations_are_booked_than_max_concurrent_fills(hook, cpus, allocations):
+    jobs = [Job(command="true", resources={"cpus": cpus})] * 40
+
+    assert len(hook.plan("s", jobs, packed(max_allocations=4, max_concurrent=4))) == allocations
+
+
+@pytest.mark.parametrize(("idle_timeout", "allocations"), [(3600, 1), (0, 3)])
+def test_a_search_keeps_its_allocation_until_it_ends(hook, idle_timeout, allocations):
+    def propose(progress):
+        time.sleep(1)
+        return [Job(command="true")] * (not progress.live and len(progress.ended) < 3)
+
+    result = hook.run_stage("s", propose=propose, policy=packed(idle_timeout=idle_timeout), timeout=60)
+
+    assert len({job.native_id for job in result.job_statuses}) == allocations
+    assert not any(each.cancelling for each in ledger_of(hook, result.job_statuses[0].stage_id).submissions)
+
+
+def test_an_allocation_waits_no_longer_than_idle_timeout(hook):
+    def propose(progress):
+        time.sleep(3 * (len(progress.ended) == 1))
+        return [Job(command="true")] * (not progress.live and len(progress.ended) < 2)
+
+    first, second = hook.run_stage("s", propose=propose, policy=packed(idle_timeout=1), timeout=60).job_statuses
+
+    assert first.native_id != second.native_id

@@ -21,6 +21,7 @@ from airflow.utils.session import create_session
 from sqlalchemy import case, null, select, text
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
+from airflow_hpc_provider._airflow.compat.encryption import get_fernet
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from airflow_hpc_provider._airflow.state_store import PREFIX, TaskStore
@@ -66,7 +67,10 @@ def stores(key: str = LEDGER, *, task: TaskKey | None = None) -> list[tuple[Task
             query = select(null(), *_key_columns(row), *_place_columns(row)).where(row.try_number > 0)
         query = query.where(*_is(row, task)) if task else query
         return [
-            (TaskKey(dag, run, name, index), TaskStore(_Accessor(TaskScope(dag, run, name, *place), key, head)))
+            (
+                TaskKey(dag, run, name, index),
+                TaskStore(_Accessor(TaskScope(dag, run, name, *place), key, head), get_fernet),
+            )
             for head, dag, run, name, index, *place in session.execute(query)
         ]
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
 
-from airflow_hpc_provider._core.engine.backends import collecting, preassigned, secret_files
+from airflow_hpc_provider._core.engine.backends import allocations, collecting, preassigned, secret_files
 from airflow_hpc_provider._core.engine.backends.allocations import for_scheduler
 from airflow_hpc_provider._core.engine.decide.actions import Action, next_actions, spent_makers
 from airflow_hpc_provider._core.engine.decide.planning import postpone
@@ -205,6 +205,7 @@ class Stage:
                 ({Action.SETTLE}, self.settle),
                 *([({Action.PROPOSE}, lambda: self._consult(declare()))] if declare else []),
                 ({Action.CONFIRM, Action.ALLOCATE, Action.SEND, Action.SEND_AHEAD}, self._send),
+                ({Action.DISMISS}, lambda: allocations.dismiss(self._scheduler, self.ledger)),
                 ({Action.REMOVE_TEMPORARY}, self._remove_temporary),
             ]
             actions = self._next_actions()

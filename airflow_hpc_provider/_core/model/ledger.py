@@ -49,6 +49,7 @@ class Rules(BaseModel):
     warn_before: int | None = None
     pack: Request | None = None
     max_allocations: int = 1
+    idle_timeout: float = 60
 
     @property
     def codes(self) -> set[int]:
@@ -184,6 +185,11 @@ class Ledger(Noted):
     def is_eager(self) -> bool:
         """Something is to be done as soon as any one job has ended."""
         return self.gives_early or bool(self.rules.continue_on)
+
+    @property
+    def awaited_events(self) -> dict[int, int]:
+        """For an eager stage's allocations, by slot, how much of their events has been read. See ``for_scheduler``."""
+        return {}
 
     @property
     def packs(self) -> bool:

@@ -37,7 +37,17 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
             key: growth[key] for key in ("proposing", "answered", "stopped", "dropped") if key in growth
         }
         ledger |= {"gives_early": True, "has_grown": bool(growth.get("added"))}
+    for submission in ledger.get("submissions", ()):
+        if submission.get("allocation"):
+            submission["allocation"]["lanes"] = _even_share(ledger.get("rules", {}))
     if ledger.get("revision"):
         journals = {key: growth[key] for key in ("id", "added", "reported") if key in growth} if growth else None
         logs["older"] = {"revision": ledger["revision"], "journals": journals, "in_folder": large}
     return ledger | {"logs": logs}
+
+
+def _even_share(rules: dict[str, Any]) -> int:
+    """These formats divided ``max_concurrent`` among all allocations beforehand."""
+    pack = rules.get("pack") or {}
+    nodes = rules.get("max_allocations", 1) * (pack.get("nodes") or 1)
+    return int(max(min(pack.get("cpus") or 1, (rules.get("max_concurrent") or 2**32) // nodes), 1))

@@ -397,3 +397,4 @@ class PolicySpec(Strict):
     warn_before: Walltime | None = None
     pack: ResourcesSpec | None = None
     max_allocations: Annotated[int, Field(gt=0, le=1000)] = 1
+    idle_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_seconds)] = 60

@@ -36,6 +36,10 @@ class Allocation(BaseModel):
 
     #: The revision that has its runner.
     tools: str
+    #: The most jobs that it runs at once on each node.
+    lanes: int = 1
+    #: With no job left, it waits for more until it is dismissed, or for ``idle_timeout``.
+    waits: bool = False
     #: The jobs that it has claimed or was given, by their queue's token.
     held: dict[str, Slots] = Field(default_factory=dict)
     #: How far each runner's events have been read, and the runners that have said goodbye.

@@ -19,9 +19,10 @@
     jobs/<slot>/reused              a link to the job of another stage that stands for it
     jobs/<slot>/values/             its function's pickled arguments, or links to them
     values/<xx>/<sha256>.pickle     what functions have returned as pickles
+    reused/                         where such jobs are, in a stage that may get more
     pages/                          the logs of jobs and results, if they are too long for Airflow
     packs/queues/<token>/           some packed jobs: plan, cancelled, claims/
-    packs/runs/<slot>/              what one allocation's runners have written
+    packs/runs/<slot>/              what one allocation's runners have written; <slot>.dismissed ends its wait for more
     results/<revision>.jsonl.gz     every job's result, as of that try's end
 """
 
@@ -41,6 +42,7 @@ LAUNCHER = "launch.sh"
 #: A line for each element that must not start, or the line ``all``.
 CANCELLED = "cancelled"
 SECRETS = "secrets"
+REUSED = "reused"
 BLOBS = "blobs"
 
 

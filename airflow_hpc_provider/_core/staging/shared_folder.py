@@ -152,12 +152,13 @@ class SharedFolder(Staging):
     async def link(self, stage: StageRef, targets: Mapping[str, str]) -> None:
         """Symbolic links at these paths, as an archive, since ``ln`` would take a process for each."""
 
+        def header(path: str, target: str) -> bytes:
+            member = tarfile.TarInfo(path)
+            member.type, member.linkname = tarfile.SYMTYPE, target
+            return member.tobuf(tarfile.GNU_FORMAT)
+
         async def chunks() -> AsyncIterator[bytes]:
-            for path, target in targets.items():
-                header = tarfile.TarInfo(path)
-                header.type, header.linkname = tarfile.SYMTYPE, target
-                yield header.tobuf(tarfile.GNU_FORMAT)
-            yield bytes(2 * tarfile.BLOCKSIZE)
+            yield b"".join(itertools.starmap(header, targets.items())) + bytes(2 * tarfile.BLOCKSIZE)
 
         if targets:
             reply = await self.transport.run(f"tar -xmoP -f - -C {quote(root_of(stage))}", chunks())

@@ -117,6 +117,10 @@ class Folder:
                 self._disk.packs[stage.stage_id].queues[token].marked.update(slots)
                 self._process.dice.info("queue %s is marked: %s", token, sorted(slots))
 
+    async def dismiss(self, stage, slots):
+        async with self._process.reaching():
+            self._disk.packs[stage.stage_id].dismissed.update(slots)
+
     async def news(self, questions):
         """The queues first, and the events a moment later."""
         answers = [(each, self._disk.packs[each.stage.stage_id], News()) for each in questions]

@@ -39,6 +39,7 @@ class Packs:
 
     queues: dict = field(default_factory=dict)
     runs: dict = field(default_factory=dict)
+    dismissed: set = field(default_factory=set)
 
     def completed(self):
         files = (file for run in self.runs.values() for file in run.values())
@@ -49,6 +50,7 @@ class Packs:
 class Allocation:
     def __init__(self, cluster, packs, slot, settings):
         self.cluster, self.packs, self.slot, self.settings = cluster, packs, slot, settings
+        self._busy_at = None
         self.walltime, self._runners = settings["walltime"], []
 
     def start(self):
@@ -68,7 +70,9 @@ class Allocation:
             self.cluster.dice.choice(runners).die(with_node=False)
         # The nodes end together, and not before a turn in which all were idle.
         busy = [each.step() for each in runners if not each.is_gone]
-        if any(busy):
+        self._busy_at = now() if any(busy) or self._busy_at is None else self._busy_at
+        waits = now() < self._busy_at + self.settings["idle"] and self.slot not in self.packs.dismissed
+        if any(busy) or (waits and any(not each.told and not each.is_gone for each in runners)):
             return None
         for each in runners:
             each.leave()

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from airflow_hpc_provider._core.engine.decide import resources
+from airflow_hpc_provider._core.engine.decide import autoscale
+from airflow_hpc_provider._core.engine.decide.progress import progress_of
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Payload
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
@@ -35,6 +36,14 @@ class _WithoutQueues:
     def submissions(self) -> list[Submission]:
         return [each for each in self._ledger.submissions if not each.queue]
 
+    @property
+    def awaited_events(self) -> dict[int, int]:
+        ledger = self._ledger
+        running = [(sub, own) for sub, own in ledger.allocations() if sub.is_live and sub.native_id]
+        return {
+            min(sub.slots): sum(own.read.values()) for sub, own in running if ledger.is_eager and not ledger.preassigns
+        }
+
     def watched(self) -> Iterator[SubmissionRef]:
         return (each for each in self._ledger.watched() if not each.queue)
 
@@ -53,7 +62,7 @@ def job_of(ledger: Ledger, submission: Submission, scheduler: Scheduler) -> Froz
     assert pack
     assert own
     settings = {field: getattr(pack, field) or 0 for field in ("cpus", "memory", "gpus", "walltime")}
-    settings |= {"nodes": pack.nodes or 1, "lanes": resources.lanes(ledger.rules)}
+    settings |= {"nodes": pack.nodes or 1, "lanes": own.lanes, "idle": own.waits * ledger.rules.idle_timeout}
     settings |= {"returned": ledger.preassigns and RETURNED}
     head = (
         f"hpc_top={'.' if ledger.preassigns else '../../..'} hpc_slot={slot} hpc_tools={own.tools}\n"
@@ -63,3 +72,11 @@ def job_of(ledger: Ledger, submission: Submission, scheduler: Scheduler) -> Froz
     payload = Payload("command", head.encode() + remote_file("allocation.sh"))
     outputs = (OutputSpec(path=RETURNED, required=False),) if ledger.preassigns else ()
     return FrozenJob(f"allocation-{slot}", 0, slot, "", pack, outputs, payload=payload, revision=submission.revision)
+
+
+async def dismiss(scheduler: Scheduler, ledger: Ledger) -> None:
+    assert scheduler.shared_folder
+    needless = autoscale.to_dismiss(ledger, progress_of(ledger))
+    await scheduler.shared_folder.packs.dismiss(ledger, [min(each.slots) for each in needless])
+    for own in filter(None, (each.allocation for each in needless)):
+        own.waits = False

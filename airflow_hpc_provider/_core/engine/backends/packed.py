@@ -105,10 +105,11 @@ class Packed(Backend):
     def _plan_more(self, now: float) -> list[Submission]:
         """The allocations that are due. Each gets the stage's next slot."""
         ledger = self.ledger
-        if self._found_full or not (count := autoscale.allocations_due(ledger)):
+        if self._found_full or not (lanes := autoscale.allocations_due(ledger)):
             return []
         revision, tools = new_revision(), revision_of(ledger, autoscale.ready(ledger)[-1][0])
-        shares = assign(ledger, count) if ledger.preassigns else [{} for _ in range(count)]
+        shares = assign(ledger, len(lanes)) if ledger.preassigns else [{} for _ in lanes]
+        waits = autoscale.may_get_more(ledger, progress_of(ledger))
         ledger.next_slot += len(shares)
         return [
             Submission(
@@ -117,7 +118,7 @@ class Packed(Backend):
                 try_number=ledger.current.number,
                 submitted_at=now,
                 revision=revision,
-                allocation=Allocation(tools=tools, held=held),
+                allocation=Allocation(tools=tools, lanes=most, waits=waits, held=held),
             )
-            for slot, held in enumerate(shares, ledger.next_slot - len(shares))
+            for slot, (held, most) in enumerate(zip(shares, lanes, strict=False), ledger.next_slot - len(shares))
         ]

@@ -36,6 +36,8 @@ class Action(enum.Enum):
     SEND = enum.auto()
     #: Try whether jobs can wait for their parents in the queue. No worker is woken for it.
     SEND_AHEAD = enum.auto()
+    #: Let allocations go that wait for more jobs.
+    DISMISS = enum.auto()
     REMOVE_TEMPORARY = enum.auto()
     FINISH = enum.auto()
 
@@ -54,6 +56,7 @@ def next_actions(ledger: Ledger, progress: SlotProgress) -> set[Action]:
         Action.ALLOCATE: autoscale.allocations_due(ledger),
         Action.SEND: progress.due,
         Action.SEND_AHEAD: progress.waiting,
+        Action.DISMISS: autoscale.to_dismiss(ledger, progress),
         Action.REMOVE_TEMPORARY: spent_makers(ledger, progress),
         Action.FINISH: progress.over and not proposing,
     }

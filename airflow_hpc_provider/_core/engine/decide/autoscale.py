@@ -3,8 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from airflow_hpc_provider._core.engine.decide import resources
-from airflow_hpc_provider._core.engine.decide.progress import awaits_proposal, mark_cancelling, progress_of, withdraw
+from airflow_hpc_provider._core.engine.decide.progress import (
+    SlotProgress,
+    awaits_proposal,
+    mark_cancelling,
+    progress_of,
+    withdraw,
+)
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS
 from airflow_hpc_provider._core.model.slots import Slots
@@ -39,18 +44,40 @@ def ready(ledger: Ledger) -> list[tuple[Submission, Slots]]:
     return found
 
 
-def allocations_due(ledger: Ledger) -> int:
-    """No more than the jobs can fill."""
-    current = ledger.current
-    if ledger.rules.pack is None or current.opening or current.empty_allocations >= MOST_EMPTY_ALLOCATIONS:
-        return 0
+def allocations_due(ledger: Ledger) -> list[int]:
+    """For each, the most jobs that it may run at once on a node. No more than the jobs and ``max_concurrent`` fill."""
+    current, rules = ledger.current, ledger.rules
+    if rules.pack is None or current.opening or current.empty_allocations >= MOST_EMPTY_ALLOCATIONS:
+        return []
     live = [own for sub, own in ledger.allocations() if sub.is_live]
-    if (room := resources.most_allocations(ledger.rules) - len(live)) <= 0 or not (work := ready(ledger)):
-        return 0
+    if len(live) >= rules.max_allocations or not (work := ready(ledger)):
+        return []
     if not ledger.preassigns:
         work += [each for own in live for each in held_by(ledger, own)]
-    needed = math.ceil(round(sum(len(slots) / sub.queue.width for sub, slots in work if sub.queue), 9))
-    return max(min(needed - (0 if ledger.preassigns else len(live)), room), 0)
+    filled = round(sum(len(slots) / sub.queue.width for sub, slots in work if sub.queue), 9)
+    count = min(math.ceil(filled) - (0 if ledger.preassigns else len(live)), rules.max_allocations - len(live))
+    nodes, cpus = rules.pack.nodes or 1, rules.pack.cpus or 1
+    if rules.max_concurrent is None or count <= 0:
+        return [cpus] * count
+    left = rules.max_concurrent // nodes - sum(own.lanes for own in live)
+    usual = math.ceil(round(sum(len(slots) for _, slots in work) / filled / nodes, 6))
+    count = min(count, math.ceil(left / usual))
+    # Later jobs may be smaller, so each gets at least what it would if all allocations were live.
+    most = min(max(usual, rules.max_concurrent // nodes // rules.max_allocations), cpus)
+    return [min((left + at) // count, most) for at in range(count)]
+
+
+def may_get_more(ledger: Ledger, progress: SlotProgress) -> bool:
+    """A worker may yet queue jobs, for which an allocation is worth keeping."""
+    if ledger.preassigns or ledger.current.closed or not ledger.rules.idle_timeout:
+        return False
+    return bool(progress.waiting or (ledger.gives_early and progress.unfinished)) or awaits_proposal(ledger, progress)
+
+
+def to_dismiss(ledger: Ledger, progress: SlotProgress) -> list[Submission]:
+    """The allocations that would wait for jobs in vain."""
+    waiting = [sub for sub, own in ledger.allocations() if own.waits and sub.is_live and not sub.cancelling]
+    return waiting if waiting and not progress.due and not may_get_more(ledger, progress) else []
 
 
 def unreleased(ledger: Ledger) -> list[Submission]:

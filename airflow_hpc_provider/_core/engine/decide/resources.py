@@ -89,21 +89,9 @@ def require_few(jobs: Iterable[FrozenJob]) -> None:
         )
 
 
-def most_allocations(rules: Rules) -> int:
-    assert rules.pack
-    return min(rules.max_allocations, (rules.max_concurrent or 2**32) // (rules.pack.nodes or 1))
-
-
-def lanes(rules: Rules) -> int:
-    """The most jobs at once on one node. ``max_concurrent`` is shared out evenly."""
-    assert rules.pack
-    share = (rules.max_concurrent or 2**32) // (most_allocations(rules) * (rules.pack.nodes or 1))
-    return min(rules.pack.cpus or 1, share)
-
-
 def width(rules: Rules, asked: Request) -> int:
     """How many such jobs one allocation runs at once."""
     pack = rules.pack
     assert pack
     needs = ((pack.cpus, asked.cpus), (pack.memory, asked.memory), (pack.gpus, asked.gpus))
-    return max(min([lanes(rules), *((has or 0) // need for has, need in needs if need)]), 1) * (pack.nodes or 1)
+    return max(min([pack.cpus or 1, *((has or 0) // need for has, need in needs if need)]), 1) * (pack.nodes or 1)

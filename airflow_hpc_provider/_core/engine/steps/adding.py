@@ -77,6 +77,7 @@ async def add(tracker: Tracker, logs: StageLogs, workspace: Workspace, declarati
         job.revision = revision
     dependencies.bind(jobs, logs.named)
     await backend.define(workspace, revision, jobs, is_first=not ledger.slots)
+    await reuse.link_parents(scheduler, ledger, jobs)
     new = [job for job in jobs if job.digest not in reusable]
     taken = [
         each

@@ -1,6 +1,7 @@
 """Takes the results of jobs that other stages have completed, and says why the rest must run."""
 
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from airflow_hpc_provider._core.engine.steps.offers import Offer
 from airflow_hpc_provider._core.engine.views import report
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker
 from airflow_hpc_provider._core.model import globs
+from airflow_hpc_provider._core.model.defaults import without_collecting
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.model.graph import Graph
 from airflow_hpc_provider._core.model.ledger import Ledger
@@ -22,8 +24,9 @@ from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging.base import Workspace
-from airflow_hpc_provider._core.staging.layout import job_dir
+from airflow_hpc_provider._core.staging.layout import REUSED, job_dir
 from airflow_hpc_provider._core.staging.packs.files import EndIndex
+from airflow_hpc_provider._core.transports.shell import quote
 from airflow_hpc_provider.exceptions import InvalidStage
 
 ANY_RUN, ANY_TASK = "any_run", "any_task"
@@ -94,9 +97,12 @@ async def take(
         results = [each for each in results if each.slot not in unread]
         taken.update(each.slot for each in results)
         yield results
-    # A hook's stage may get more jobs at any time.
-    needed = taken if proposing or not ledger.origin else taken & graph.ancestors(Slots(graph.parents) - taken)
+    needed = taken & graph.ancestors(Slots(graph.parents) - taken)
     await folder.link(ledger, {f"{job_dir(slot)}/reused": home(chosen[slot]) for slot in needed})
+    # A hook's stage may get more jobs at any time.
+    if taken and (proposing or not ledger.origin):
+        homes = "".join(f"{slot} {home(chosen[slot])}\n" for slot in taken)
+        await folder.put(ledger, f"{REUSED}/{time.time_ns()}", homes.encode())
     if taken:
         tracker.log.info("Taking the results of %d job(s) from other runs.", len(taken))
 
@@ -109,6 +115,16 @@ async def take(
 
     forget_reasons(ledger, Slots(job.slot for job in jobs))
     explain(tracker, [(job, reason_for(job)) for job in jobs if job.slot not in taken])
+
+
+async def link_parents(scheduler: Scheduler, ledger: Ledger, jobs: Sequence[FrozenJob]) -> None:
+    """For added jobs that take files from reused ones."""
+    slots = ledger.logs.reused & (link.slot for job in jobs for link in job.links if link.slot is not None)
+    if slots and (folder := scheduler.shared_folder):
+        patterns = quote("".join(f"^{slot} \n" for slot in slots))
+        lines = await folder.write_in(ledger, f"printf %s {patterns} | grep -hsf - {REUSED}/*[0-9]; :")
+        homes = (line.split(" ", 1) for line in lines.splitlines())
+        await folder.link(ledger, {f"{job_dir(int(slot))}/reused": home for slot, home in homes})
 
 
 async def take_after_gaps(tracker: Tracker, logs: StageLogs, workspace: Workspace, due: Slots) -> None:
@@ -168,7 +184,7 @@ async def _read(
     for root, group in groups.items():
         source = found[next(iter(group.values())).slot].source
         theirs = {slot: replace(job, slot=slot) for slot, job in group.items()}
-        with contextlib.suppress(StageGone):
+        with contextlib.suppress(StageGone), without_collecting():
             if root not in indexes:
                 indexes[root] = await settling.index_for(scheduler, source, in_all)
             attempts = [replace(each, downloaded=False) for each in report.latest_attempts(source, theirs)]

@@ -68,6 +68,9 @@ def take_event(ledger: Ledger, payload: dict[str, Any]) -> None:
         return
     for submission in ledger.submissions:
         if (progress := event.submissions.get(submission.token)) and submission.is_live:
+            if progress.allocation and submission.allocation:
+                # Only a worker sets it, and an event of the first format lacks it.
+                progress.allocation.lanes = submission.allocation.lanes
             for field, value in progress:
                 setattr(submission, field, value)
             if submission.queue:

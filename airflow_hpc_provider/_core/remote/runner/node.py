@@ -53,6 +53,7 @@ class Node:
         self._selector = selectors.DefaultSelector()
         self._told_at, self._ended, self._failures = 0.0, 0, 0
         self._look_at = self._watch_at = 0.0
+        self._busy_at = time.time()
         #: It has cut a job off ahead of the allocation's time limit, which only the scheduler can give as the reason.
         self._awaits_limit = False
 
@@ -61,13 +62,16 @@ class Node:
         os.makedirs(self._root + "/jobs", exist_ok=True)
         while True:
             was_idle = not self._running and not self._unjudged
-            if was_idle or time.time() >= self._look_at:
+            has_room = self._lanes and self._settings.get("idle") and not any(each.has_work for each in self._queues)
+            if was_idle or time.time() >= self._look_at - (LOOK_EVERY - WATCH_EVERY if has_room else 0):
                 self._look()
             for queue in self._queues:
                 self._fill(queue)
             is_busy = bool(self._running or self._unjudged) or any(map(self._could_start, self._queues))
             is_busy = is_busy or (self._awaits_limit and not self._told_at)
-            if not self._others_are_busy(is_busy) and was_idle and not is_busy:
+            if self._others_are_busy(is_busy) or is_busy:
+                self._busy_at = time.time()
+            elif was_idle and not self._waits():
                 break
             self._journal.sync()
             pause = WATCH_EVERY if self._running or self._unjudged or was_idle else 0
@@ -77,6 +81,14 @@ class Node:
                 self._watch()
         self._chores.finish()
         self._journal.close(self._root)
+
+    def _waits(self) -> bool:
+        """For jobs that a worker may yet queue. Not if some are there already, which need another allocation."""
+        if self._told_at or any(queue.has_work for queue in self._queues):
+            return False
+        return time.time() < self._busy_at + self._settings.get("idle", 0) and not os.path.exists(
+            self._run + ".dismissed"
+        )
 
     def _listen(self) -> None:
         def on_term(*_: object) -> None:

@@ -73,6 +73,11 @@ class PackQueues:
         lines = (f"echo {format_ranges(slots)} >>{file}" for file, (*_, slots) in zip(files, marks, strict=True))
         await self._transport.run("\n".join(lines))
 
+    async def dismiss(self, stage: StageRef, slots: Sequence[int]) -> None:
+        """Tell these allocations not to wait for more jobs. On a full disk they only wait out their time."""
+        folders = join(f"{root_of(stage)}/{layout.run_dir(slot)}.dismissed" for slot in slots)
+        await self._transport.run(f"mkdir -p {folders}")
+
     async def news(self, questions: Sequence[Question]) -> list[News]:
         """One command for all stages, unless much has happened."""
         answers = [
