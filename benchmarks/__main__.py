@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 from benchmarks import packages, rows
+from benchmarks.batches import batch
 from benchmarks.campaigns import adding, campaigns, chain
 from benchmarks.mapped import mapped
 from benchmarks.overheads import instant, overheads
@@ -27,6 +28,7 @@ _ROWS = {
         *(campaigns, adding, chain, packing, search, million, overheads, instant, mapped),
         *(transfers, unchanged, gathering),
         results,
+        batch,
     )
 }
 

@@ -20,7 +20,7 @@ with DAG("mapped", max_active_tasks={_TASKS}):
     )
 """
 # Airflow's own defaults of 32 workers and a heartbeat every 5 s; and patience, since they all share this machine.
-_CONFIG = {
+CONFIG = {
     "core.parallelism": 32,
     # Its plugin imports the provider once, and not in each worker.
     "core.plugins_folder": Path(__file__).parents[1] / "tests/rigs/plugins",
@@ -39,7 +39,7 @@ def mapped():
 
 def _run(transport, most_logins):
     with SlurmRig() as cluster:
-        with AirflowRig(connections={"cluster": cluster.connection(transport=transport)}, config=_CONFIG) as airflow:
+        with AirflowRig(connections={"cluster": cluster.connection(transport=transport)}, config=CONFIG) as airflow:
             airflow.write_dag("mapped.py", _DAG)
             began, run = time.monotonic(), airflow.trigger("mapped")
             airflow.wait_for_run(run, 3600)

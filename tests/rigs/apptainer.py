@@ -26,7 +26,7 @@ def tiny_image(folder, programs=PROGRAMS):
     (root / "bin").symlink_to("usr/bin")
     for program in programs:
         path = shutil.which(program, path=os.defpath)
-        shutil.copy(path, root / "usr/bin" / program)
+        shutil.copy(path, root / "usr/bin" / Path(program).name)
         for library in re.findall(r"/\S+", subprocess.check_output(["ldd", path], text=True)):
             copy = root / library.lstrip("/")
             copy.parent.mkdir(parents=True, exist_ok=True)

@@ -19,6 +19,7 @@ from airflow_hpc_provider.hooks.local import LocalHook
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
 from tests.contract.suite import FAST
+from tests.rigs import apptainer
 from tests.rigs.link import Link
 
 
@@ -212,3 +213,34 @@ def test_an_argument_that_cannot_be_pickled_is_refused_and_others_are_the_same_i
         subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": n}) for n in "12"
     }
     assert len(said) == 1
+
+
+def contained(value):
+    return (
+        int(Path("/in-container").exists()),
+        sys.version_info[:2],
+        len(value["bytes"]),
+        type(value["model"]).__name__,
+    )
+
+
+class Plain:
+    pass
+
+
+def made():
+    return {"bytes": bytes(2**21), "model": Plain()}
+
+
+@pytest.mark.parametrize("pack", [None, {"cpus": 2}])
+def test_values_pass_into_and_out_of_a_container_with_python_3_6(slurm, make_hook, tmp_path, pack):
+    hook = make_hook(SlurmHook, slurm.connection(login_setup=f"PATH={apptainer.BIN}:$PATH", **QUICK))
+    old = (Path(__file__).parents[2] / ".venv-python").resolve()
+    job = {
+        "python": old / "bin/python",
+        "env": {**apptainer.ENV, "APPTAINER_BIND": str(old)},
+        "resources": {"image": apptainer.tiny_image(tmp_path, (*apptainer.PROGRAMS, str(old / "bin/python")))},
+    }
+    (value,) = values(hook, call(made), pack=pack)
+    (seen,) = values(hook, call(contained, job=job, value=value), pack=pack)
+    assert values(hook, call(described, "json", value=seen), pack=pack) == ["(1, (3, 6), 2097152, 'Plain')"]
