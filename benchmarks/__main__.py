@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks import packages, rows
 from benchmarks.batches import batch
 from benchmarks.campaigns import adding, campaigns, chain
+from benchmarks.environments import environment
 from benchmarks.mapped import mapped
 from benchmarks.overheads import instant, overheads
 from benchmarks.packing import million, packing, search
@@ -26,7 +27,7 @@ _ROWS = {
     for row in (
         *(rows.submit, rows.complete, rows.notice, rows.watch, rows.growth),
         *(campaigns, adding, chain, packing, search, million, overheads, instant, mapped),
-        *(transfers, unchanged, gathering),
+        *(transfers, environment, unchanged, gathering),
         results,
         batch,
     )

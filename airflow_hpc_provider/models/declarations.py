@@ -28,6 +28,8 @@ class _JobFields(TypedDict, total=False):
     working_dir: Any
     scratch: Any
     python: Any
+    requirements: Any
+    conda: Any
     source_dir: Any
     per_task: Any
     resources: Any

@@ -23,6 +23,8 @@ class JobStatus(BaseModel):
     message: str | None = None
     reason: str | None = None
     stage_id: str | None = None
+    #: The versions in its environment, by name, if it has ``requirements`` or ``conda``.
+    packages: dict[str, str] | None = Field(default=None, exclude_if=lambda value: value is None)
     #: Its earlier attempts and slices, oldest first.
     history: list[dict[str, Any]] = Field(default_factory=list)
     #: The ``location``, ``size`` and ``conn_id`` of each output.

@@ -177,9 +177,9 @@ class BaseHpcTrigger(BaseTrigger):
         ids = "the task's jobs"
         try:
             ledger = self._ledger = self._ledger or await trigger_ledger.load(self._arguments)
-            ids = live_ids(ledger)
+            ids = live_ids(ledger) or "the build of its environment"
             state = await asyncio.to_thread(supervisor.task_state, ledger.origin)
-            if live_slots(ledger) and (state is None or state in ENDED_STATES):
+            if (live_slots(ledger) or ledger.current.building) and (state is None or state in ENDED_STATES):
                 self.log.info("The task has been %s, so %s must go.", "ended" if state else "cleared", ids)
                 await self._cancel(ledger)
                 # After a clear, the copy may be the new try's by now.

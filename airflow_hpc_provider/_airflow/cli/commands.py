@@ -127,6 +127,15 @@ def _sweep(hook: BaseHpcHook, args: Namespace) -> Report:
     except HpcError as error:
         survey.errors.append(str(error))
     removed = sweeping.remove(hook._watcher, old, cancelled) if args.yes else {}
+    unused = []
+    try:
+        # They belong to no DAG.
+        for each in [] if args.dag_id else sweeping.unused_environments(hook._watcher, survey.stages, args.older_than):
+            done = sweeping.remove_environment(hook._watcher, each) if args.yes else sweeping.Outcome("none")
+            unused.append({"path": each.path, "last_used": _moment(each.used_at), **done._asdict()})
+            survey.errors += [str(done.detail)] if done.action == "failed" else []
+    except HpcError as error:
+        survey.errors.append(str(error))
 
     def outcome(outcomes: dict[str, sweeping.Outcome], stage: OwnStage) -> dict[str, Any]:
         return outcomes.get(stage.ledger.stage_id, sweeping.Outcome("none"))._asdict()
@@ -137,6 +146,7 @@ def _sweep(hook: BaseHpcHook, args: Namespace) -> Report:
         "dry_run": not args.yes,
         "jobs": [job | outcome(cancelled, stage) for stage in orphans for job in _job_entries(stage)],
         "folders": [_folder_entry(stage) | outcome(removed, stage) for stage in old],
+        "environments": unused,
         "left_alone": survey.left_alone,
     }
 
@@ -156,8 +166,12 @@ def _job_entries(stage: OwnStage) -> Iterator[dict[str, Any]]:
         yield job | _stage_entry(stage) | {"orphaned": stage.task_has_ended}
 
 
+def _moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
 def _folder_entry(stage: OwnStage) -> dict[str, Any]:
-    used = datetime.fromtimestamp(sweeping.last_used(stage) or 0, UTC).isoformat(timespec="seconds")
+    used = _moment(sweeping.last_used(stage) or 0)
     return {"path": stage.folder and stage.folder.path, "last_used": used} | _stage_entry(stage)
 
 

@@ -43,8 +43,11 @@ def sweep_lines(report: Report) -> Iterator[str]:
     yield "\nOld stage folders:"
     rows = [[each["path"], each["last_used"][:10], *_task(each), _outcome(each)] for each in report["folders"]]
     yield from table([["FOLDER", "LAST USED", "TASK", "RUN", "TASK STATE", ""], *rows]) if rows else ["None."]
+    if rows := [[each["path"], each["last_used"][:10], _outcome(each)] for each in report["environments"]]:
+        yield "\nUnused environments:"
+        yield from table([["FOLDER", "LAST USED", ""], *rows])
     yield from _left_alone(report)
-    if report["dry_run"] and (report["jobs"] or report["folders"]):
+    if report["dry_run"] and (report["jobs"] or report["folders"] or report["environments"]):
         yield "\nNothing was changed. Add --yes to cancel these jobs and remove these folders."
 
 

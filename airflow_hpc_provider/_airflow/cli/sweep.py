@@ -5,6 +5,7 @@ It never stores a ledger. A task can be cleared at any moment, and the ledger is
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -17,7 +18,8 @@ from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker
 from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.submission import Submission
-from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.staging import environments, layout
+from airflow_hpc_provider._core.staging.environments import Stored
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider._core.transports.shell import join
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
@@ -28,6 +30,7 @@ class Outcome(NamedTuple):
     detail: str | None = None
 
 
+_LONGEST_STAGE = 30 * 24 * 3600
 _REVIVED = Outcome("skipped", "Its task has been cleared or changed meanwhile.")
 
 
@@ -114,6 +117,33 @@ def remove_secrets(watcher: Watcher, stages: Sequence[OwnStage]) -> None:
 def evict(watcher: Watcher) -> None:
     if isinstance(folder := watcher.scheduler.staging, SharedFolder):
         portal.run(folder.evict())
+
+
+def unused_environments(watcher: Watcher, stages: Sequence[OwnStage], age: float) -> list[Stored]:
+    """One that a stage may still need is never among them. Of a hook's stage, that is assumed for some weeks."""
+    if (folder := watcher.scheduler.shared_folder) is None:
+        return []
+    now, known = time.time(), {each.folder.path: each for each in stages if each.folder}
+
+    def is_needed(path: str, since: float) -> bool:
+        stage = known.get(path)
+        return bool(stage.live or not stage.task_has_ended) if stage else now - since < _LONGEST_STAGE
+
+    return [
+        each
+        for each in portal.run(environments.stored(folder.transport, folder.work_dir))
+        if max(now - each.used_at, 0) >= age and not any(itertools.starmap(is_needed, each.stages.items()))
+    ]
+
+
+def remove_environment(watcher: Watcher, environment: Stored) -> Outcome:
+    folder = watcher.scheduler.shared_folder
+    assert folder
+    try:
+        is_gone = portal.run(environments.remove(folder.transport, folder.work_dir, environment))
+    except HpcError as error:
+        return Outcome("failed", str(error))
+    return Outcome("removed") if is_gone else Outcome("skipped", "It has been used meanwhile.")
 
 
 def _remove(watcher: Watcher, stage: OwnStage) -> Outcome:

@@ -43,7 +43,7 @@ class OutputReader:
 
     async def stream(self, ledger: Ledger, changes: Sequence[Change], watcher: Watcher) -> bool:
         """Log what a single job has printed since the last look. True if there was anything."""
-        jobs = [(sub, slot) for sub in ledger.watched() if not sub.allocation for slot in sub.running]
+        jobs = [(sub, slot) for sub in ledger.watched() if not sub.is_for_the_stage for slot in sub.running]
         jobs += [(each.submission, each.slot) for each in changes if each.ends and each.submission.native_id]
         found = False
         for job, output, stream, piece in await self._read(ledger, jobs, watcher, _STREAMED):

@@ -144,7 +144,11 @@ class StageView:
         """Catch up with the ledger, a submission at a time. ``now`` stands in for times that a look does not give."""
         latest: dict[int, str] = {}
         for submission in ledger.submissions:
-            if (submission.native_id is None and submission.is_live) or submission.allocation or not ledger.is_listed:
+            if (
+                (submission.native_id is None and submission.is_live)
+                or submission.is_for_the_stage
+                or not ledger.is_listed
+            ):
                 continue
             row = self.rows.get(submission.token)
             if row is None:

@@ -60,10 +60,12 @@ class SharedStage(Stage):
         async with self._holding():
             self._declare = (lambda: declaration) if declaration.propose else None
             sender = Stage(self.tracker, self._store, self._storage)
-            await sender.run(
-                lambda: declaration, until=lambda: not (self.ledger.current.opening or self.ledger.unconfirmed())
-            )
+            await sender.run(lambda: declaration, until=self._is_submitted)
             self._logs = sender.logs
+
+    def _is_submitted(self) -> bool:
+        current = self.ledger.current
+        return not (current.opening or current.building or self.ledger.unconfirmed())
 
     async def add(self, jobs: object) -> None:
         async with self._holding():

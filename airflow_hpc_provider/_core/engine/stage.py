@@ -204,7 +204,7 @@ class Stage:
                 ({Action.RELEASE}, lambda: preassigned.release_ended(self._scheduler, self._workspace(), self.ledger)),
                 ({Action.SETTLE}, self.settle),
                 *([({Action.PROPOSE}, lambda: self._consult(declare()))] if declare else []),
-                ({Action.CONFIRM, Action.ALLOCATE, Action.SEND, Action.SEND_AHEAD}, self._send),
+                ({Action.CONFIRM, Action.ALLOCATE, Action.BUILD, Action.SEND, Action.SEND_AHEAD}, self._send),
                 ({Action.DISMISS}, lambda: allocations.dismiss(self._scheduler, self.ledger)),
                 ({Action.REMOVE_TEMPORARY}, self._remove_temporary),
             ]

@@ -11,7 +11,7 @@ from airflow_hpc_provider._core.model.specs import PAYLOAD_FIELDS, JobSpec, Reso
 from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider.exceptions import InvalidStage
 
-_LIST_FIELDS = ("setup", "inputs", "outputs", "after")
+_LIST_FIELDS = ("setup", "inputs", "outputs", "after", "requirements")
 
 
 def job_specs(jobs: object, *defaults: object, first: int = 0, limit: int = MOST_JOBS) -> list[JobSpec]:

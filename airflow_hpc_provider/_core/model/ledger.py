@@ -15,6 +15,7 @@ from typing import Any, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from airflow_hpc_provider._core.model import sizes
+from airflow_hpc_provider._core.model.environments import Build
 from airflow_hpc_provider._core.model.faults import UnknownFormat, require_format
 from airflow_hpc_provider._core.model.graph import Graph
 from airflow_hpc_provider._core.model.log_heads import LogHeads
@@ -88,6 +89,9 @@ class Try(BaseModel):
     unreadable_since: float | None = None
     worked_at: float = 0
     trigger_crashes: int = 0
+    #: The keys of the environments that the jobs wait for; and whether a look has found that a build has ended.
+    building: list[str] = Field(default_factory=list)
+    has_built: bool = False
     #: How many allocations in a row have finished no job; and when that was too many, the jobs' outcome and note.
     empty_allocations: int = 0
     gave_up: tuple[str, str] | None = None
@@ -161,6 +165,12 @@ class Ledger(Noted):
     not_reused: dict[str, Slots] = Field(default_factory=dict)
     #: The jobs whose temporary outputs have yet to be removed.
     temporary: Slots = Field(default_factory=Slots)
+    #: The jobs' environments, by key.
+    builds: dict[str, Build] = Field(default_factory=dict)
+
+    @property
+    def has_unbuilt(self) -> bool:
+        return not all(each.is_ready for each in self.builds.values())
 
     @property
     def hidden(self) -> list[str]:

@@ -135,6 +135,33 @@ class Ranks:
 
 
 @dataclass(frozen=True, slots=True)
+class Packages:
+    """What ``requirements`` and ``conda`` ask for. Its texts may hold an index's password, and its digest does not."""
+
+    digest: str
+    requirements: str = ""
+    constraints: str = ""
+    conda: str = ""
+    #: An environment file's own, which jobs get.
+    variables: tuple[tuple[str, str], ...] = ()
+    #: Wheels and source archives, which ``requirements`` names as ``./files/<path>``.
+    files: tuple[InputFile, ...] = ()
+    #: Of those that are asked for by name.
+    names: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """For an environment. Jobs with the same ``key`` are sure to get the same one."""
+
+    key: str
+    #: With the platform, which only the cluster can tell, it names the environment there.
+    content: str
+    packages: Packages
+    image: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Payload:
     """What runs. ``text`` is shell text, a script, or a function's source (empty when it is imported)."""
 
@@ -157,6 +184,7 @@ class Payload:
     #: What its earlier slices wrote, where no folder outlasts a slice.
     carried: tuple[Bundle, ...] = ()
     ranks: Ranks | None = None
+    recipe: Annotated[Recipe | None, Field(exclude=True)] = None
 
 
 @dataclass(slots=True)
@@ -194,6 +222,8 @@ class FrozenJob:
     scratch: str | None = None
     #: A job that comes after it, in its ``working_dir``, has some of the same outputs.
     is_overwritten: bool = False
+    #: Its recipe's key.
+    environment: str | None = None
     #: Its digest by the first rules, which left out images and empty folders, if that differs.
     first_digest: str | None = None
     #: In a stage that reuses jobs, for saying what has changed.

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
@@ -60,6 +60,7 @@ class Site(Settings):
     cache_days: Annotated[float, Field(ge=0, le=36500)] = shown(
         7, "Cache days", "How long uploads are kept under work_dir after their last use; 0 keeps none"
     )
+    build_on: Literal["login", "node"] = shown("login", "Build on", "Where environments are built: login or node")
     job_url: Line | None = shown(None, "Job page", "A link to each job's own page, with {id} for the scheduler's id")
 
 

@@ -38,7 +38,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _OUR_VARIABLES = ("HPC_JOB_NAME", "HPC_JOB_INDEX", "HPC_ATTEMPT", "HPC_PARAMS", "HPC_OBJECTIVES")
 _WRAPPER_VARIABLE = re.compile(
-    r"hpc_(arg(s|v|ument)|at|conda|env|file|function|gpus|image|inputs|interpreter|job|kind|python|revision"
+    r"hpc_(arg(s|v|ument)|at|conda|env|environment|file|function|gpus|image|inputs|interpreter|job|kind|python|revision"
     r"|ranks|runtime|self|setup|text)"
 )
 # Every bash sets these afresh, or hides them from the programs that it starts.
@@ -359,6 +359,10 @@ class JobSpec(Strict):
     working_dir: Location | None = None
     scratch: Annotated[str | None, PlainValidator(_scratch)] = None
     python: Location = "python3"
+    requirements: Annotated[
+        tuple[_Value, ...], BeforeValidator(lambda value: () if value is None else as_list(value))
+    ] = ()
+    conda: Location | None = None
     source_dir: Location | None = None
     per_task: bool | None = None
     resources: ResourcesSpec = ResourcesSpec()

@@ -95,6 +95,8 @@ class Submission(Standing):
     #: For each of its jobs that has a quorum, the parents that did not complete.
     left_out: dict[int, Slots] = Field(default_factory=dict)
     slice: int = 1
+    #: It is one job, in no manifest, that builds the environment with this key.
+    builds: str | None = None
     #: The seconds after which its jobs are warned of their walltime.
     warn_after: int | None = None
     scratch: ScratchPlan | None = None
@@ -105,6 +107,11 @@ class Submission(Standing):
     def label(self) -> str:
         """The token as it stands in a job's name."""
         return f"hpc-{self.token}"
+
+    @property
+    def is_for_the_stage(self) -> bool:
+        """It has none of the user's jobs."""
+        return bool(self.allocation or self.builds)
 
     @property
     def is_queue(self) -> bool:

@@ -6,7 +6,7 @@ hpc_revision=$1 hpc_job=$2
 hpc_name='' hpc_index='' hpc_kind=command hpc_text='' hpc_params='{}' hpc_function='' hpc_python=python3
 hpc_source='' hpc_image='' hpc_gpus='' hpc_sized='' hpc_args=() hpc_env=() hpc_setup=() hpc_inputs=()
 hpc_links=() hpc_secrets=() hpc_token='' hpc_carried=() hpc_outputs=() hpc_taken=() hpc_dir='' hpc_member=''
-hpc_group='' hpc_shared='' hpc_uses='' hpc_scratch='' hpc_ranks=() hpc_gathers=''
+hpc_environment='' hpc_group='' hpc_shared='' hpc_uses='' hpc_scratch='' hpc_ranks=() hpc_gathers=''
 IFS= read -r hpc_spec <&9 || exit 1
 exec 9<&-
 eval "$hpc_spec"
@@ -144,6 +144,12 @@ if [ "$hpc_conda" = 1 ] || { [ -n "$hpc_conda" ] && [ "$(declare -f conda)" = "$
     else
         unset -f conda
     fi >/dev/null
+fi
+
+if [ -n "$hpc_environment" ]; then
+    hpc_environment=${hpc_job%/*/*}/environments/$hpc_environment
+    # shellcheck disable=SC1091
+    . "${hpc_environment%/*}/use_environment.sh" || exit 1
 fi
 
 if [ "$hpc_kind" = function ]; then

@@ -123,6 +123,10 @@ class Scheduler(ABC):
         """Changes when there are new credentials to log in with."""
         return self.transport and self.transport.credentials_stamp()
 
+    async def login_script(self) -> str:
+        """Shell text that gives a command on the ``shared_folder``'s host the environment of a login."""
+        return ""
+
     async def extend(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
         """As ``prepare``, for more jobs of a stage that has been prepared. The earlier revisions stay in use."""
         return await self.prepare(workspace, revision, jobs)

@@ -8,11 +8,21 @@ from typing import Any, NamedTuple
 
 from airflow_hpc_provider._core.model import globs, text_limits
 from airflow_hpc_provider._core.model.defaults import require_stage_size
-from airflow_hpc_provider._core.model.manifest import Bundle, FrozenJob, Link, Payload, Ranks, Request, digest_of
+from airflow_hpc_provider._core.model.manifest import (
+    Bundle,
+    FrozenJob,
+    Link,
+    Payload,
+    Ranks,
+    Recipe,
+    Request,
+    digest_of,
+)
 from airflow_hpc_provider._core.model.sizes import MOST_JOBS
 from airflow_hpc_provider._core.model.specs import MAX_PARAMS_IN_ALL, InputSpec, JobSpec
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.sources import functions
+from airflow_hpc_provider._core.sources.environments import Recipes
 from airflow_hpc_provider._core.sources.fingerprints import INDEX
 from airflow_hpc_provider._core.sources.inputs import Inputs, empty_folders
 from airflow_hpc_provider._core.sources.remote_inputs import RemoteInputs
@@ -43,6 +53,7 @@ class Cluster(NamedTuple):
     default_image: str | None = None
     #: For the inputs that other stages have written.
     upstream: Mapping[InputSpec, Sequence[Bundle]] = {}
+    builds_on_nodes: bool = False
 
 
 def image_path(spec: JobSpec) -> str | None:
@@ -97,6 +108,7 @@ class _Freezer:
         self._cluster = cluster
         self._empty: dict[str, list[str]] = {}
         self._inputs = inputs
+        self._recipes = Recipes(storage, inputs, by_queue=cluster.builds_on_nodes)
         self._remote = RemoteInputs(cluster.inputs)
         self._destinations: set[str] = set()
         self._requests: dict[int, Request] = {}
@@ -173,10 +185,17 @@ class _Freezer:
             source_dir=self._inputs.source_dir(spec.source_dir) if spec.source_dir and function else None,
             args=spec.args,
             links=links,
+            recipe=self._recipe(spec),
             ranks=Ranks() if spec.per_task else None,
             gathered=tuple(each for each in spec.inputs if each.jobs),
             secrets=tuple((key, each) for key, each in sorted(spec.secrets.items()) if each),
         )
+
+    def _recipe(self, spec: JobSpec) -> Recipe | None:
+        if not spec.requirements and not spec.conda:
+            return None
+        path = image_path(spec)
+        return self._recipes.of(spec, path or spec.resources.image, self._cluster.images.get(path or ""))
 
     def _bundles(self, spec: InputSpec) -> Sequence[Bundle]:
         return self._cluster.upstream[spec] if spec.is_from_a_stage else [self._inputs.bundle(spec)]
@@ -230,6 +249,7 @@ class _Freezer:
             *([("secrets", payload.secrets)] if payload.secrets else []),
             # What it computes may depend on how many share the work.
             *([("ranks", spec.resources.nodes or 1, spec.resources.tasks_per_node or 1)] if spec.per_task else []),
+            *([("environment", payload.recipe.content)] if payload.recipe else []),
             *(["scratch"] if spec.scratch else []),
             *((link.source, link.path, link.job) for link in payload.links),
             *(self._remote.stamp(each) for each in spec.inputs if each.remote),
@@ -249,7 +269,7 @@ class _Freezer:
         job = FrozenJob(
             name, index, index, digest, request, spec.outputs, folder, script_name, None, payload, after=after
         )
-        job.scratch = spec.scratch
+        job.scratch, job.environment = spec.scratch, payload.recipe.key if payload.recipe else None
         if newer:
             job.digest, job.first_digest = digest_of(digest, newer), digest
         return job

@@ -52,8 +52,9 @@ def revision_entries(
 
 
 def _has_files(job: FrozenJob) -> bool:
+    """An environment that cannot be used is reported as an input is."""
     payload = job.definition
-    return any(
+    return bool(job.environment) or any(
         (job.outputs, job.taken, job.scratch, payload.inputs, payload.links, payload.source_dir, payload.carried)
     )
 
@@ -104,6 +105,8 @@ def spec(job: FrozenJob, *, containers: bool) -> str:
         words.append(f"hpc_links=({' '.join(map(_link, payload.links))})")
     if job.quorums:
         words.append("hpc_gathers=1")
+    if job.environment:
+        words.append(f"hpc_environment={job.environment}")
     if payload.source_dir:
         words.append(f"hpc_source={payload.source_dir.key}")
     if job.outputs:

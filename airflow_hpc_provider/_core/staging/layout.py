@@ -8,6 +8,7 @@
     revisions/<revision>/           one try's wrapper, job definitions and small inputs
     revisions/<revision>/pieces/    for an input that lies in pieces: their names, and its files' times if they differ
     blobs/                          larger inputs and their pieces, shared by all tries and with the input cache
+    environments/                   links to the environments that jobs run in, and the logs of their builds
     tokens/<token>/                 one submission: plan, launch.sh, owner, cancelled, <element>.log, ends/<element>
     secrets/<token>                 the stage's secrets, while a job of that submission can start
     completed-<task>                the jobs that later stages may reuse
@@ -80,6 +81,10 @@ def large_blob(name: str) -> str:
 
 def pieces_dir(revision: str) -> str:
     return f"{revision_dir(revision)}/pieces"
+
+
+def build_dir(key: str) -> str:
+    return f"environments/{key}.build"
 
 
 def token_dir(token: str) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import json
 import tarfile
-from collections.abc import AsyncIterator, Container, Mapping, Sequence
+from collections.abc import AsyncIterator, Container, Iterable, Mapping, Sequence
 
 from airflow_hpc_provider._core.model.faults import StageGone, UnknownFormat, require_format
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, LogPiece, LogRequest
@@ -57,7 +57,7 @@ class SharedFolder(Staging):
         self._hints = CompletionHints(transport)
 
     async def fill(
-        self, workspace: Workspace, revision: str, entries: Sequence[Entry], *, bind: bool = False, then: str = ":"
+        self, workspace: Workspace, revision: str, entries: Iterable[Entry], *, bind: bool = False, then: str = ":"
     ) -> str:
         """Make the folder if need be and add a revision. Returns what ``then`` printed in it.
 
@@ -71,7 +71,7 @@ class SharedFolder(Staging):
             hpc_work_dir=${{hpc_root%/*}}
             mkdir -p -- "$hpc_work_dir" &&
             {{ [ -d "$hpc_root" ] || mkdir -m 700 -- "$hpc_root"; }} &&
-            cd -- "$hpc_root" && mkdir -p revisions incoming.$$ &&
+            cd -- "$hpc_root" && mkdir -p revisions incoming.$$/{here} &&
             {{ [ -s {layout.ORIGIN} ] || printf %s {quote(json.dumps(stage.identity))} >{layout.ORIGIN}; }} &&
             : >{layout.MARKER} &&
             tar -xzmo -f - -C incoming.$$ && {{ [ -d {here} ] || mv incoming.$$/{here} {here}; }}
@@ -166,7 +166,7 @@ class SharedFolder(Staging):
 
     async def empty(self, stage: StageRef) -> None:
         """Remove all but the stage's results and pickled values."""
-        parts = "blobs jobs revisions tokens packs/queues packs/runs"
+        parts = "blobs environments jobs revisions tokens packs/queues packs/runs"
         await self.write_in(stage, f"rm -rf {parts} 2>/dev/null || {{ chmod -R u+rwX .; rm -rf {parts}; }}")
 
     async def pieces_of(self, path: str, size: int = 16 * CHUNK) -> AsyncIterator[bytes]:

@@ -45,7 +45,15 @@ async def write(
     scheduler: Scheduler, workspace: Workspace, ledger: Ledger, submissions: Sequence[Submission], text: bytes
 ) -> None:
     """Each submission has a name of its own for the file, so that nobody can remove one that a later one needs."""
-    tokens = [each.token for each in submissions if not each.allocation]
+    await write_for(
+        scheduler, workspace, ledger, [each.token for each in submissions if not each.is_for_the_stage], text
+    )
+
+
+async def write_for(
+    scheduler: Scheduler, workspace: Workspace, ledger: Ledger, tokens: Sequence[str], text: bytes
+) -> None:
+    """The build of an environment has its key for a token."""
     if not text or not tokens:
         return
     folder = scheduler.shared_folder
@@ -69,7 +77,7 @@ async def remove_spent(scheduler: Scheduler, ledger: Ledger) -> None:
     if not ledger.secret_files or (folder := scheduler.shared_folder) is None:
         return
     needed = {each.token for each in ledger.submissions if each.live - each.cancelling}
-    if spent := set(ledger.secret_files) - needed:
+    if spent := set(ledger.secret_files) - needed - set(ledger.current.building):
         with contextlib.suppress(HpcError):
             with contextlib.suppress(StageGone):
                 await folder.write_in(

@@ -33,6 +33,8 @@ class Action(enum.Enum):
     #: Look up a submission whose reply was lost.
     CONFIRM = enum.auto()
     ALLOCATE = enum.auto()
+    #: See how the environments stand that jobs wait for. A worker is woken only when a build has ended.
+    BUILD = enum.auto()
     SEND = enum.auto()
     #: Try whether jobs can wait for their parents in the queue. No worker is woken for it.
     SEND_AHEAD = enum.auto()
@@ -54,7 +56,8 @@ def next_actions(ledger: Ledger, progress: SlotProgress) -> set[Action]:
         Action.PROPOSE: proposing,
         Action.CONFIRM: ledger.unconfirmed(),
         Action.ALLOCATE: autoscale.allocations_due(ledger),
-        Action.SEND: progress.due,
+        Action.BUILD: ledger.current.building,
+        Action.SEND: progress.due and not ledger.current.building,
         Action.SEND_AHEAD: progress.waiting,
         Action.DISMISS: autoscale.to_dismiss(ledger, progress),
         Action.REMOVE_TEMPORARY: spent_makers(ledger, progress),
@@ -84,6 +87,8 @@ def needs_worker(
     if now < current.not_before:
         return False
     actions = next_actions(ledger, progress) - {Action.SEND_AHEAD}
+    if not current.has_built:
+        actions.discard(Action.BUILD)
     if now < current.worked_at + _POLLS_BETWEEN_REMOVALS * ledger.rules.poll_interval:
         actions.discard(Action.REMOVE_TEMPORARY)
     if actions != {Action.SEND}:

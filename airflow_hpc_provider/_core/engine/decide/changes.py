@@ -22,6 +22,7 @@ _PARTS: dict[str, Callable[[FrozenJob], object]] = {
     "working_dir": lambda job: job.working_dir,
     "image": lambda job: job.request.image,
     "after": lambda job: job.after,
+    "packages": lambda job: job.definition.recipe and job.definition.recipe.packages.digest,
 }
 
 NEW = "no earlier job of that name has completed"

@@ -153,7 +153,7 @@ def shares(ledger: Ledger) -> list[tuple[Submission, int | None]]:
     changes: list[tuple[Submission, int | None]] = []
     for submission in () if ledger.throttle_refusal else ledger.submissions:
         live = len(submission.live)
-        if not live or submission.queue or submission.allocation:
+        if not live or submission.queue or submission.is_for_the_stage:
             continue
         has = live if submission.throttle is None else min(submission.throttle, live)
         share = live if left is None else min(live, left)

@@ -34,6 +34,8 @@ def appointment(
     cancelled_at = ledger.current.cancelled_at or 0
     # These times may be from another machine, whose clock is ahead.
     born = min(max(ledger.submissions[-1].submitted_at if ledger.submissions else 0, cancelled_at), now)
+    if ledger.current.building:
+        born = min(max(born, ledger.current.worked_at), now)
     looked_at = min(ledger.looked_at, now)
     stopping = bool(cancelling(ledger))
     if stopping and (looked_at <= cancelled_at or failed_at) and now < cancelled_at + _URGENT_FOR:

@@ -34,7 +34,7 @@ class SlotProgress:
     continuing: Slots = field(default_factory=Slots)
     #: Not in the queue, and what becomes of them is up to other jobs.
     waiting: Slots = field(default_factory=Slots)
-    #: An allocation has yet to end.
+    #: An allocation, or a job that builds an environment, has yet to end.
     allocated: bool = False
 
     @property
@@ -59,7 +59,7 @@ def progress_of(ledger: Ledger) -> SlotProgress:
     unseen, withdrawn = ledger.slots - settled, ledger.current.withdrawn | dropped
     ended: dict[str, Slots] = defaultdict(Slots)
     progress = SlotProgress(Slots(), Slots(), Slots(), ended, len(ledger.slots))
-    progress.allocated = any(submission.is_live for submission, _ in ledger.allocations())
+    progress.allocated = any(each.is_for_the_stage and each.is_live for each in ledger.submissions)
     for submission in reversed(ledger.submissions):
         if not (latest := unseen & submission.tried):
             continue

@@ -11,7 +11,7 @@ from airflow_hpc_provider._core.engine.decide import quorums
 from airflow_hpc_provider._core.engine.decide.progress import mark_cancelling, progress_of
 from airflow_hpc_provider._core.engine.state.entries import Result, Reusable
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
-from airflow_hpc_provider._core.engine.steps import reuse, try_setup
+from airflow_hpc_provider._core.engine.steps import building, reuse, try_setup
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
 from airflow_hpc_provider._core.engine.views.report import job_id
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker
@@ -78,6 +78,7 @@ async def add(tracker: Tracker, logs: StageLogs, workspace: Workspace, declarati
     dependencies.bind(jobs, logs.named)
     await backend.define(workspace, revision, jobs, is_first=not ledger.slots)
     await reuse.link_parents(scheduler, ledger, jobs)
+    await building.define(scheduler, workspace, ledger, jobs)
     new = [job for job in jobs if job.digest not in reusable]
     taken = [
         each

@@ -12,7 +12,7 @@ from airflow_hpc_provider._core.engine.decide import changes, quorums
 from airflow_hpc_provider._core.engine.decide.progress import live_slots, mark_cancelling, progress_of
 from airflow_hpc_provider._core.engine.state.entries import Reusable
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
-from airflow_hpc_provider._core.engine.steps import adding, intact, republishing, reuse, try_setup
+from airflow_hpc_provider._core.engine.steps import adding, building, intact, republishing, reuse, try_setup
 from airflow_hpc_provider._core.engine.steps.rerun import Rerun
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
 from airflow_hpc_provider._core.engine.watch.tracker import Log, Tracker
@@ -54,9 +54,11 @@ async def open_try(
 
     slots, revision = Slots(job.slot for job in chain(jobs, past.added)), new_revision()
     completed, workspace = _completed(tracker, slots), Workspace(ledger, storage, save)
+    building.begin_try(ledger, chain(jobs, past.added))
     if jobs:
         save()
         await backend.define(workspace, revision, jobs, is_first=True)
+        await building.define(scheduler, workspace, ledger, jobs)
     # Somebody has built on the results that were given early, so only a clear takes them back.
     goes_on = ledger.gives_early and not ledger.current.cleared
     gives_early = goes_on or bool(declaration.propose or past.reusable)

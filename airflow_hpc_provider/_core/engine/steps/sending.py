@@ -2,18 +2,20 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from airflow_hpc_provider._core.engine.backends import secret_files
 from airflow_hpc_provider._core.engine.backends.choice import backend_for
 from airflow_hpc_provider._core.engine.decide import autoscale
 from airflow_hpc_provider._core.engine.decide.planning import postpone
 from airflow_hpc_provider._core.engine.decide.progress import accept, progress_of
-from airflow_hpc_provider._core.engine.steps import leaving_out
+from airflow_hpc_provider._core.engine.steps import building, leaving_out
 from airflow_hpc_provider._core.engine.views.report import defused
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker, sentence
 from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full, NotSent, Rejected, Unknown
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.outcomes import RECALLED
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider.exceptions import OutcomeUnknown
@@ -39,13 +41,22 @@ class Sender:
         submissions = await self._reconcile()
         for submission in submissions:
             submission.sends += 1
+        may_build = ledger.has_unbuilt
         while True:
             if submissions:
                 await self._send(submissions)
             if ledger.unconfirmed():
                 return postpone(ledger, self._scheduler.site.min_poll_interval, ledger.rules.poll_interval, time.time())
             self._tracker.draw_conclusions()
+            if may_build:
+                may_build = False
+                if submissions := await building.Builder(self._tracker, self._workspace, self._secrets).advance(
+                    self._jobs
+                ):
+                    continue
             progress = progress_of(ledger)
+            if ledger.current.building:
+                progress = replace(progress, due=Slots(), waiting=Slots())
             submissions = backend.add_round(progress, self._jobs, backend.offer(progress), time.time())
             if not submissions:
                 return None
@@ -76,7 +87,10 @@ class Sender:
         try:
             await secret_files.write(self._scheduler, self._workspace, self._ledger, submissions, self._secrets)
             await leaving_out.tell(self._scheduler, self._ledger, submissions)
-            answers = await self._backend.submit(self._workspace, self._jobs, submissions)
+            if submissions[0].builds:
+                answers = await building.submit(self._scheduler, self._workspace, self._ledger, submissions)
+            else:
+                answers = await self._backend.submit(self._workspace, self._jobs, submissions)
         except OutcomeUnknown as doubt:
             answers = {submission.token: Unknown(str(doubt)) for submission in submissions}
         answered = [(submission, answers.get(submission.token)) for submission in submissions]
@@ -90,7 +104,14 @@ class Sender:
         await self._reconcile()
         for submission, answer in answered:
             if isinstance(answer, Full):
-                if news := self._backend.learn_room(len(submission.slots), answer):
+                if submission.builds:
+                    postpone(
+                        self._ledger,
+                        self._ledger.rules.poll_interval,
+                        8 * self._ledger.rules.poll_interval,
+                        time.time(),
+                    )
+                elif news := self._backend.learn_room(len(submission.slots), answer):
                     self._tracker.log.info("%s %s", sentence(answer.reason), news)
                 break
 
@@ -128,6 +149,9 @@ class Sender:
         if not sent:
             return
         log, title, ids = self._tracker.log, self._scheduler.title, ", ".join(str(each.native_id) for each in sent)
+        if sent[0].builds:
+            log.info("Submitted the build to %s as %s.", title, ids)
+            return
         if sent[0].allocation:
             log.info("Asked %s for %s: %s.", title, "an allocation" if len(sent) == 1 else "allocations", ids)
             return

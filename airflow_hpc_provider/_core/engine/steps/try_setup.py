@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from airflow_hpc_provider._core.engine.backends.base import Backend
 from airflow_hpc_provider._core.engine.decide import changes, resources
 from airflow_hpc_provider._core.engine.decide.progress import cancelling, live_slots, mark_cancelling
+from airflow_hpc_provider._core.engine.steps import building
 from airflow_hpc_provider._core.engine.steps.function_values import FunctionValues
 from airflow_hpc_provider._core.engine.steps.upstream_inputs import UpstreamInputs
 from airflow_hpc_provider._core.engine.steps.upstream_outputs import ResultsOf
@@ -94,6 +95,7 @@ class Declaration:
 
         def relate() -> None:
             require_distinct(jobs, known)
+            building.admit(scheduler, jobs)
             gathering.expand(jobs, known, admit)
             deliveries.require_apart(jobs, known.values())
             dependencies.check_and_digest(jobs, known)
@@ -127,7 +129,9 @@ class Declaration:
                     )
                 await _require_publishable(specs, scheduler, rules)
                 cluster = await _look_up(specs, scheduler, backend.default_image)
-                cluster = cluster._replace(upstream=await upstream.of(specs))
+                cluster = cluster._replace(
+                    upstream=await upstream.of(specs), builds_on_nodes=scheduler.site.build_on == "node"
+                )
                 jobs += await asyncio.to_thread(freeze, specs, storage, cluster, admit, single=self.single, part=part)
             await asyncio.to_thread(relate)
         return jobs

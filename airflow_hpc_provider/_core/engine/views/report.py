@@ -102,6 +102,8 @@ def job_statuses(
                 metrics=_metrics(ledger, attempt, left),
                 history=[_earlier(ledger, each, left, id_of(each)) for each in past[:-1]],
             )
+            if build := ledger.builds.get(job.environment or ""):
+                fields["packages"] = build.versions_in(attempt.submission.try_number, len(ledger.slots))
             runs = (fields["metrics"], *(each["metrics"] for each in fields["history"]))
             if hours := [each["core_hours"] for each in runs if "core_hours" in each]:
                 fields["metrics"]["total_core_hours"] = round(sum(hours), 6)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Set
 from typing import Any, Protocol
 
-from airflow_hpc_provider._core.engine.backends import polling, secret_files
+from airflow_hpc_provider._core.engine.backends import builds, polling, secret_files
 from airflow_hpc_provider._core.engine.decide import autoscale
 from airflow_hpc_provider._core.engine.decide.actions import cancel_overdue, needs_worker
 from airflow_hpc_provider._core.engine.decide.dependencies import withdraw_descendants
@@ -85,6 +85,7 @@ class Tracker:
             self.log.info("%s answers again.", self.watcher.scheduler.title)
         self._outage_since = None
         self.draw_conclusions()
+        await builds.look(self.watcher.scheduler, ledger, time.time())
         await secret_files.remove_spent(self.watcher.scheduler, ledger)
         await self.observer.seen(ledger, observations, self.watcher)
 
@@ -159,6 +160,8 @@ class Tracker:
         ledger.current.closed |= slots is None and ledger.gives_early
         slots = ledger.slots | live_slots(ledger) if slots is None else slots
         withdraw(ledger, slots, time.time())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(builds.stop_needless(self.watcher.scheduler, ledger, time.time()), patience)
         if not cancelling(ledger):
             await self._remove_secrets(patience)
             return True

@@ -49,6 +49,9 @@ class BatchScheduler(Scheduler):
     def credentials_stamp(self) -> object:
         return self._node.credentials_stamp()
 
+    async def login_script(self) -> str:
+        return await self._node.login.script()
+
     def admit(self, job: FrozenJob) -> None:
         self._dialect.admit(job)
 

@@ -27,7 +27,7 @@ def definition(job: FrozenJob) -> bytes:
     payload = job.definition
     if job.taken or job.scratch or (job.working_dir and (job.outputs or payload.inputs or payload.links)):
         fields["finish"] = True
-    elif payload.inputs or payload.links or payload.source_dir:
+    elif job.environment or payload.inputs or payload.links or payload.source_dir:
         fields["finish"] = "if noted"
     return json.dumps(fields).encode() + b"\n"
 
