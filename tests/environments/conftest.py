@@ -18,7 +18,8 @@ from tests.rigs.unprivileged import AS_ROOT, USER
 
 ROOT = Path(__file__).parents[2]
 POLICY = {**FAST, "poll_interval": 0.3}
-_CHANNELS = ("CONDA_CHANNELS", "CONDA_DEFAULT_CHANNELS", "CONDA_CHANNEL_ALIAS", "MAMBA_CHANNEL_ALIAS")
+# Whichever channel an installer thinks of, it is ours.
+_CHANNELS = {"CONDA_CHANNELS": "own", "CONDA_DEFAULT_CHANNELS": "usual", "CONDA_CHANNEL_ALIAS": "any"}
 
 
 @pytest.fixture(scope="session")
@@ -79,9 +80,8 @@ class Site:
         index = index or self.index.url
         setup = f"export PATH={path} PIP_CONFIG_FILE=/dev/null PIP_RETRIES=1 PIP_INDEX_URL={index}"
         setup += f" UV_DEFAULT_INDEX={index} UV_HTTP_RETRIES=0 CONDA_NOTIFY_OUTDATED_CONDA=false"
-        setup += (
-            "".join(f" {name}={self.index.channel}-empty" for name in _CHANNELS) + " CONDA_NUMBER_CHANNEL_NOTICES=0"
-        )
+        setup += "".join(f" {name}={self.index.channel}-{path}" for name, path in _CHANNELS.items())
+        setup += " CONDA_NUMBER_CHANNEL_NOTICES=0"
         extra = {"work_dir": str(self.work_dir), "min_poll_interval": 0.1, "grace_period": 1, "cpus": 8, **extra}
         extra |= {"commands": {"python3": "/usr/bin/python3"}, "login_shell": False, "login_setup": setup}
         return self._make_hook(LocalHook, {"conn_type": "local", "extra": extra})
