@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -159,7 +160,7 @@ def test_a_stage_too_large_for_xcom_gives_its_files(hook, monkeypatch):
 
 def test_the_worker_relays_between_clusters_and_only_there(hook, slurm, make_hook, monkeypatch):
     monkeypatch.setattr(relay, "_PIECE", 2**20)
-    size = 17 * 2**20
+    size = 40 * 2**20
     command = f"{MAKE}head -c {size} /dev/urandom > big; for n in $(seq 300); do echo $n > case/$n; done; md5sum big"
     taker = [{"command": "cd a; md5sum big; cat case/{1..300} | md5sum; stat -c '%a %Y' raw", "inputs": some()}]
     with Link(slurm.sshd.port) as link:
@@ -172,7 +173,12 @@ def test_the_worker_relays_between_clusters_and_only_there(hook, slurm, make_hoo
         assert sum(link.sent.values()) < 2**20
 
         link.cut_after(size // 2, "down")
-        assert seen(run_after(earlier, hook, taker, FAST)) == expected
+        tracemalloc.start()
+        try:
+            assert seen(run_after(earlier, hook, taker, FAST)) == expected
+            assert tracemalloc.get_traced_memory()[1] < size
+        finally:
+            tracemalloc.stop()
         assert (link.cuts, size < link.sent["down"] < 1.5 * size) == (1, True)
 
 

@@ -102,3 +102,17 @@ def test_database_clears_tasks_as_airflow_does():
     database = module("database")
     assert list(inspect.signature(database.clear_task_instances).parameters)[:2] == ["tis", "session"]
     assert {"dag_run", "session"} <= set(inspect.signature(database.DBDagBag.get_dag_for_run).parameters)
+
+
+def test_references_can_ask_which_instances_of_a_task_are_meant():
+    ti = task_runner.RuntimeTaskInstance.model_construct(map_index=-1)
+    assert module("references").relevant_map_indexes(ti, None) is None
+    assert {"iter_references", "resolve"} <= set(vars(module("references").ResolveMixin))
+
+
+def test_decorators_keep_their_class_and_their_partial_arguments():
+    class Own(module("decorators").DecoratedFunction):
+        pass
+
+    made = Own(function=lambda a: a, operator_class=module("decorators").DecoratedOperator).partial(a=1).override(b=2)
+    assert (type(made), made.kwargs["op_kwargs"], made.kwargs["b"]) == (Own, {"a": 1}, 2)

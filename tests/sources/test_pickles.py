@@ -160,7 +160,8 @@ def test_a_value_that_json_cannot_hold_is_kept_and_the_message_says_where(hook):
 
 
 def test_a_value_that_is_gone_changed_or_needs_a_missing_package_says_so(hook, tmp_path):
-    frame, changed, gone = values(hook, call(table), call(same, value="abc"), call(same, value="gone"))
+    large = call(same, value=table().assign(x=[bytes(2**20), b""]))
+    frame, changed, gone = values(hook, large, call(same, value="abc"), call(same, value="gone"))
     Path(gone["location"]).unlink()
     with pytest.raises(InvalidStage, match=r"pickled str among the arguments is not at .* purged"):
         values(hook, call(same, value=[gone]))
@@ -173,7 +174,7 @@ def test_a_value_that_is_gone_changed_or_needs_a_missing_package_says_so(hook, t
     result = hook.run_stage("s", [call(same, job={"python": bare}, value=frame), call(same, value=changed)], FAST)
     lacking, altered = (job.stderr for job in result.job_statuses)
     assert "argument 'value' holds a pandas.DataFrame, which needs the module pandas" in lacking
-    assert "has been changed since it was written" in altered
+    assert ("has been changed since it was written" in altered, "link" in result.error_message) == (True, False)
 
 
 def test_a_job_whose_value_has_been_purged_is_not_reused(hook):

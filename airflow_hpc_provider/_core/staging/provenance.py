@@ -1,5 +1,6 @@
 """Makes sure that an output is what its job wrote, where other jobs can reach it too."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from airflow_hpc_provider._core.staging.records import OutputFile, Record
 from airflow_hpc_provider._core.staging.wanted import Reader, Wanted, shown
 
 _SECOND = 10**9
+# The link to a function's pickled argument, which the function never sees.
+_ARGUMENT = re.compile(r"[0-9a-f]{64}\.pickle")
 
 
 def explain(attempt: Attempt, record: Record, left: JobFiles) -> None:
@@ -28,7 +31,7 @@ def explain(attempt: Attempt, record: Record, left: JobFiles) -> None:
                 else f"{path!r} is an input"
             )
             facts.append(f'{what}, and did not change; "allow_existing": True takes such files')
-    linked = [repr(shown(text)) for kind, _, text in record.notes if kind == "link"]
+    linked = [repr(shown(text)) for kind, _, text in record.notes if kind == "link" and not _ARGUMENT.fullmatch(text)]
     if linked and attempt.outcome == "exit_code":
         # The one that it has complained of comes first.
         linked.sort(key=lambda name: name[1:-1] not in (left.stderr or ""))

@@ -115,7 +115,8 @@ class _Frame:
         self.marker = secrets.token_hex(12)
         self.collected = bytearray()
         self.code: int | None = None
-        self._sink = sink or self._collect
+        # Not a method of its own, whose circle of references would keep a large reply until the next collection.
+        self._sink = sink
         self._pending = b""
         self._inside = False
 
@@ -149,7 +150,7 @@ class _Frame:
             safe = at if at >= 0 else max(len(self._pending) - len(marker), 0)
             output, self._pending = self._pending[:safe], self._pending[safe:]
             if output:
-                await self._sink(output)
+                await (self._sink or self._collect)(output)
             if at >= 0 and b"\n" in self._pending:
                 self.code = int(self._pending.split()[1])
 
