@@ -139,6 +139,7 @@ def test_a_failed_build_fails_the_stage_before_any_job_with_the_installers_words
     for change, message in [
         ({"python": "python9"}, "There is no python9 on .* name it in python"),
         ({"setup": "cat my-input"}, "(?s)my-input: No such file.*setup too, in an empty folder"),
+        ({"setup": "kill -KILL 0"}, "was killed 3 times.*set build_on"),
         ({"requirements": None, "conda": "env.yml"}, "There is no micromamba, mamba or conda"),
     ]:
         Path("env.yml").write_text("dependencies: [tool]")
@@ -189,7 +190,9 @@ def test_with_no_index_in_reach_the_worker_sends_wheels_for_the_clusters_python(
 def test_a_build_on_a_node_is_a_job_once_and_no_part_of_the_result(site):
     hook = site.hook("uv", build_on="node")
     job = {"command": "alpha", "requirements": "alpha", "setup": f"echo $HPC_LOCAL_ID >> {site.home}/places"}
-    for policy, tokens in (({"pack": {"cpus": 1}}, 2), ({"max_concurrent": 1}, 1)):
+    # The jobs' time limit is not for the build.
+    job["setup"] += '; [ "$HPC_STEP" != install ] || sleep 3.2'
+    for policy, tokens in (({"max_concurrent": 1, "timeout_sec": 3}, 2), ({"pack": {"cpus": 1}}, 1)):
         status = site.run(hook, policy, **job)
         assert (status.stdout, status.attempts, status.packages["alpha"]) == ("2.0\n", 1, "2.0")
         (folder,) = site.work_dir.glob(f"s-{status.stage_id[:12]}")

@@ -186,6 +186,18 @@ def test_with_no_days_nothing_is_kept(site, mode):
     assert [each for each in site.work_dir.iterdir() if not each.name.startswith(".cpus")] == []
 
 
+def test_an_object_is_sent_again_only_when_it_has_changed(site, tmp_path):
+    def sent():
+        before, job = site.link.sent["up"], {"command": SUM, "inputs": f"file://{tmp_path}/data"}
+        assert site.hook().run_stage("s", [job], FAST).job_statuses[0].stdout == true_sum()
+        return (site.link.sent["up"] - before) // MIB
+
+    fill(1, 17 * MIB)
+    first, second = sent(), sent()
+    fill(1, 17 * MIB, seed=1)
+    assert (first, second, sent()) == (17, 0, 17)
+
+
 def test_inline_text_is_not_cached(site):
     job = {"command": "wc -c < key", "inputs": {"text": "secret" * 50_000, "path": "key"}}
     assert site.hook().run_stage("s", [job], FAST).job_statuses[0].stdout == "300000\n"

@@ -56,6 +56,11 @@ def workspace_for_scheduler(workspace: Workspace, ledger: Ledger) -> Workspace:
     return replace(workspace, stage=for_scheduler(ledger))
 
 
+def workspace_without_timeout(workspace: Workspace, ledger: Ledger) -> Workspace:
+    """For a job of the stage's own, packed or not."""
+    return replace(workspace, stage=_WithoutQueues(ledger))
+
+
 def job_of(ledger: Ledger, submission: Submission, scheduler: Scheduler) -> FrozenJob:
     """Its working folder lies within the stage folder or, if its jobs are preassigned, stands for it."""
     pack, own, (slot,) = ledger.rules.pack, submission.allocation, submission.slots

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from airflow_hpc_provider._core.engine.backends import base, builds, secret_files
-from airflow_hpc_provider._core.engine.backends.allocations import workspace_for_scheduler
+from airflow_hpc_provider._core.engine.backends.allocations import workspace_without_timeout
 from airflow_hpc_provider._core.engine.decide.progress import progress_of
 from airflow_hpc_provider._core.engine.views.report import defused
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker
@@ -79,7 +79,7 @@ async def submit(
     scheduler: Scheduler, workspace: Workspace, ledger: Ledger, submissions: Sequence[Submission]
 ) -> Mapping[str, Answer]:
     """As ``Backend.submit``, for the jobs that build."""
-    own, batches = workspace_for_scheduler(workspace, ledger), []
+    own, batches = workspace_without_timeout(workspace, ledger), []
     for each in submissions:
         key = str(each.builds)
         job = environments.job_of(ledger, key, ledger.builds[key], min(each.slots), each.revision)
@@ -183,7 +183,9 @@ class Builder:
                 if job
                 else 'If the login node limits memory or time, set build_on to "node"'
             )
-            raise self._failure(key, build, left, f"was killed {_MOST_KILLS} times.{why} {remedy}.")
+            raise self._failure(
+                key, build, left, f"was killed {_MOST_KILLS} times, or the disk is full.{why} {remedy}."
+            )
         else:
             raise self._failure(key, build, left, "failed.")
 
