@@ -58,7 +58,8 @@ def rows_of(over: Mapping[str, Any], shared: Mapping[str, Any]) -> list[Mapping[
 
 
 def call_text(function: str, row: Mapping[str, Any]) -> str:
-    return f"{function}({', '.join(f'{name}={_shown(name, value)}' for name, value in row.items())})"
+    shown = ", ".join(f"{name}={_shown(name, value)}" for name, value in row.items())
+    return masking.redacted(f"{function}({shown})")
 
 
 def _shown(name: str, value: Any) -> str:

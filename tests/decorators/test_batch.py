@@ -5,7 +5,9 @@ import sys
 import pytest
 from airflow.sdk import DAG, task
 
+from airflow_hpc_provider._airflow.compat.masking import mask_secret
 from airflow_hpc_provider._core.model.defaults import job_specs
+from airflow_hpc_provider.decorators.batches import call_text
 from airflow_hpc_provider.exceptions import InvalidStage
 from tests.conftest import QUICK
 
@@ -108,6 +110,12 @@ def test_the_product_and_order_are_those_of_expand():
         ]
         many = calls(f.batch(a=range(200), b=range(100)))
         assert many == [(f"item_{n}", {"a": n // 100, "b": n % 100}) for n in range(20_000)]
+
+
+def test_a_failed_items_arguments_are_masked_before_they_are_cut():
+    mask_secret(secret := "open-se'sa\\me-" * 4)
+    text = call_text("f", {"a": secret, "b": ["x" * 70 + secret], "password": 1, "c": b"z" * 99})
+    assert text == f"f(a='***', b=['{'x' * 70}***'], password=***, c=<bytes>)"
 
 
 def test_mistakes_are_refused_with_their_cause():

@@ -114,7 +114,7 @@ def test_what_cannot_be_taken_is_refused_with_the_reason(hook, tmp_path):
         (one("raw", "a"), "'raw' of job 'a' in task 'earlier' is not at .*/raw on connection .* purged"),
         (one("raw", "b"), "has changed since its job ended"),
         (one(ODD), "2 jobs have written one. Name one with job="),
-        (one("row", "a"), "Only what a job lists in outputs can be taken, which here is: .*'raw'"),
+        (one("row", "a"), "Only outputs that are not temporary can be taken, which here is: .*'raw'"),
         (one("raw", "c"), "Its jobs are: 'a', 'b'"),
         (some("*.bam"), "has an output that matches '\\*.bam'"),
         (one("../raw"), "outside the job's working folder"),
@@ -145,6 +145,20 @@ def test_a_download_is_taken_from_the_cluster_while_that_has_it(hook, tmp_path):
     Path(first.job_statuses[0].work_dir, "raw").unlink()
     with pytest.raises(InvalidStage, match=r"has changed since its job ended: .*got/a/raw on this worker"):
         run_after(first, hook, taker, FAST)
+
+
+def test_a_published_file_is_taken_after_cleanup_and_a_temporary_one_is_refused(hook, tmp_path):
+    outputs = [{"path": "raw", "publish_to": tmp_path / "project"}, {"path": "note", "temporary": True}]
+    jobs = [
+        {"name": "a", "command": "printf 'a\\0' > raw; echo n > note", "outputs": outputs},
+        {"command": "true", "inputs": {"job": "a", "source": "note"}},
+    ]
+    earlier = hook.run_stage("s", jobs, FAST | {"cleanup": "on_success"})
+    taker = {"command": f"{LOOK}; echo spoilt > a/raw", "inputs": some()}
+    assert seen(run_after(earlier, hook, [taker], FAST)) == [["a/raw 2 644"]]
+    assert (tmp_path / "project/a/raw").read_bytes() == b"a\0"
+    with pytest.raises(InvalidStage, match="temporary"):
+        run_after(earlier, hook, [{"command": "true", "inputs": one("note", "a")}], FAST)
 
 
 def test_a_stage_too_large_for_xcom_gives_its_files(hook, monkeypatch):

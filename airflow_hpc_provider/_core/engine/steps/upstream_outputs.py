@@ -109,7 +109,7 @@ class UpstreamOutputs:
         if any(job["outputs"] and "files" not in job for job in statuses):
             return "It ran under an earlier release. Clear it, with reuse_completed=True to keep its jobs."
         paths = sorted({path for job in statuses if job["status"] == COMPLETED for path in job.get("files", ())})
-        return f"Only what a job lists in outputs can be taken, which here is: {_some(paths)}."
+        return f"Only outputs that are not temporary can be taken, which here is: {_some(paths)}."
 
     async def _load(self, task: str) -> dict[str, dict[int, Mapping[str, Any] | bytes]]:
         if self._results_of is None:
