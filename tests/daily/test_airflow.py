@@ -87,6 +87,7 @@ def test_files_come_from_s3_and_go_there_and_the_outlet_and_lineage_say_so(scene
     airflow, s3 = scene.airflow, scene.s3
     for path, content in {"/lab": b"", "/lab/in/a.txt": b"1\n", "/lab/in/b é.txt": b"2\n"}.items():
         s3.put(path, content=content).raise_for_status()
+    s3.put("/lab/in/zeros", content=bytes(6_000_000)).raise_for_status()
 
     run = succeeds(airflow, airflow.trigger("files"))
 

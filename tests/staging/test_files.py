@@ -98,9 +98,10 @@ def test_an_object_store_gives_inputs_and_takes_outputs(slurm, hook, tmp_path):
     store = fsspec.filesystem("sftp", host=server.host, port=server.port, **login)
     attach("sftp", conn_id="lab", fs=store)
     write(tmp_path, {"bucket/in/a.txt": "a\n", "bucket/in/more/b.txt": "b\n"})
+    (tmp_path / "bucket/in/large").write_bytes(bytes(5 * 2**20))
     url = f"sftp://lab@{tmp_path}/bucket"
     job = {
-        "command": "cat a.txt in/more/b.txt > both; head -c 2000000 /dev/urandom > noise",
+        "command": "cat a.txt in/more/b.txt > both; head -c 2000000 in/large > noise",
         "inputs": [f"{url}/in/*.txt", f"{url}/in"],
         "outputs": [
             {"path": "both", "download_to": f"file://{tmp_path}/near"},

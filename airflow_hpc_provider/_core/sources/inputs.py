@@ -42,6 +42,7 @@ class Inputs:
         self._bundles: dict[InputSpec | str, Bundle] = {}
         self._files: dict[str, InputFile] = {}
         self._fingerprints = Fingerprints()
+        self._stores: set[int] = set()
         #: The digests of the files and bundles that mention ``INDEX``.
         self.indexed: set[str] = set()
 
@@ -66,6 +67,10 @@ class Inputs:
     def matches(self, location: str, what: str) -> tuple[list[Any], bool]:
         """What a path, URL or glob names, and whether it was a glob."""
         path = self._storage.path(location)
+        if is_url(location) and id(path.fs) not in self._stores:
+            # A store remembers its listings for as long as the process lives, and an old one would name old content.
+            self._stores.add(id(path.fs))
+            path.fs.invalidate_cache()
         if path.exists():
             return [path], False
         found: list[Any] = []

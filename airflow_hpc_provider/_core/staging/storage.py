@@ -81,7 +81,7 @@ class Storage:
                     is_intact = _has_its_stamp(file, source) or piece_name(data) == name
             else:
                 path = self.path(str(file.source))
-                data = path.fs.cat_file(path.path, offset, offset + size)
+                data = path.fs.cat_file(path.path, start=offset, end=offset + size)
                 is_intact = _is_same_object(file, path)
         _require(is_intact and len(data) == size, file)
         return data
@@ -139,7 +139,8 @@ def _has_its_stamp(file: InputFile, source: IO[bytes]) -> bool:
 def _is_same_object(file: InputFile, path: Any) -> bool:
     path.fs.invalidate_cache(path.path)
     status = path.stat()
-    return (status.st_size, time_of_object(status)) == (file.size, file.mtime_ns)
+    # A store's listing may have fractions of a second that its answer for one object lacks.
+    return status.st_size == file.size and abs((time_of_object(status) or 0) - (file.mtime_ns or 0)) < 10**9
 
 
 def _require(is_intact: bool, file: InputFile) -> None:
