@@ -22,7 +22,7 @@ IMPORTS = FIRST_DAG.partition("with DAG")[0]
 WHOLE_DAGS = ["README.md-0", "docs/getting-started.md-0", "docs/schedulers/local.md-0"]
 HOW_TO = [
     *(f"docs/{page}.md-0" for page in ("scripts", "functions", "files", "secrets", "packing", "retries", "reference")),
-    *(f"docs/campaigns.md-{at}" for at in range(3)),
+    *(f"docs/campaigns.md-{at}" for at in range(4)),
     *(name for name, text in EXAMPLES.items() if "output_files(" in text or ".batch(" in text),
 ]
 # What the examples take the reader to have, beside the DAG and at home on the cluster.
