@@ -29,6 +29,8 @@ postgresql pg_ctlcluster
 libmariadb-dev mariadb_config
 pkgconf pkg-config
 gcc gcc
+mpich mpirun.mpich
+libmpich-dev /usr/include/$(uname -m)-linux-gnu/mpich/mpi.h
 python3-dev /usr/bin/python3-config
 PACKAGES
 [ -n "$missing" ] || exit 0

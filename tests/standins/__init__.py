@@ -129,6 +129,9 @@ class StandIn:
         | {"status_fails", "status_garbage", "log_fails", "cancel_fails"}
     )
 
+    #: What a job first gets at its time limit.
+    limit_signal = signal.SIGTERM
+
     def __init__(self, quirks, *, slots=8, kill_grace=2.0):
         self.quirks = quirks
         self.slots = slots
@@ -365,7 +368,7 @@ class StandIn:
                 job.send_signal(signal.SIGKILL)
             elif job.cause and not warned:
                 warned = now
-                job.send_signal(signal.SIGTERM)
+                job.send_signal(self.limit_signal if job.cause == "timeout" else signal.SIGTERM)
                 job.send_signal(signal.SIGCONT)
 
     def _stop_everything(self):

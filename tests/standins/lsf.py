@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import signal
 from pathlib import Path
 
 from tests.standins import Job
@@ -32,6 +33,8 @@ class LsfStandIn(CommandStandIn):
     After `forget` only bhist knows a job, and not even that without ``history``. Output is delivered as a job ends,
     after LSF's report. Limits on time and memory are not enforced: see `evict`.
     """
+
+    limit_signal = signal.SIGUSR2
 
     COMMANDS = ("bsub", "bjobs", "bkill", "bhist", "bmod", "bstop", "bresume", "bparams", "bqueues")
     LOST = ("Failed in an LSF library call: Communication time out. Job not submitted.", 255)

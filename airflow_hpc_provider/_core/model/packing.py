@@ -26,7 +26,10 @@ class QueuePlan(BaseModel):
     slots: str
     attempt: int
     slice: int
+    #: For each task.
     cpus: int
+    tasks: int = 1
+    nodes: int = 1
     memory: int
     gpus: int
     walltime: int

@@ -39,7 +39,7 @@ _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _OUR_VARIABLES = ("HPC_JOB_NAME", "HPC_JOB_INDEX", "HPC_ATTEMPT", "HPC_PARAMS", "HPC_OBJECTIVES")
 _WRAPPER_VARIABLE = re.compile(
     r"hpc_(arg(s|v|ument)|at|conda|env|environment|file|function|gpus|image|inputs|interpreter|job|kind|python|revision"
-    r"|ranks|runtime|self|setup|text)"
+    r"|ranks|runtime|self|setup|text|warm)"
 )
 # Every bash sets these afresh, or hides them from the programs that it starts.
 BASH_VARIABLES = frozenset(

@@ -16,5 +16,7 @@ if ! python3 -E -c 'import sys; sys.exit(sys.version_info < (3, 6))'; then
 fi
 
 cd "$hpc_top/revisions/${hpc_tools:?}" || exit
+# The runners' own srun sets another.
+export HPC_MPI_TYPE=${SLURM_MPI_TYPE:-}
 # shellcheck disable=SC2086
 exec ${hpc_on_each_node:-} python3 -E -S -B -m runner "$hpc_top" "$hpc_run" "{\"began\": $(date +%s), ${hpc_settings:?}}"

@@ -6,7 +6,7 @@ hpc_revision=$1 hpc_job=$2
 hpc_name='' hpc_index='' hpc_kind=command hpc_text='' hpc_params='{}' hpc_function='' hpc_python=python3
 hpc_source='' hpc_image='' hpc_gpus='' hpc_sized='' hpc_args=() hpc_env=() hpc_setup=() hpc_inputs=()
 hpc_links=() hpc_secrets=() hpc_token='' hpc_carried=() hpc_outputs=() hpc_taken=() hpc_dir='' hpc_member=''
-hpc_environment='' hpc_group='' hpc_shared='' hpc_uses='' hpc_scratch='' hpc_ranks=() hpc_gathers=''
+hpc_environment='' hpc_group='' hpc_shared='' hpc_uses='' hpc_scratch='' hpc_ranks=() hpc_gathers='' hpc_warm=''
 IFS= read -r hpc_spec <&9 || exit 1
 exec 9<&-
 eval "$hpc_spec"
@@ -38,6 +38,8 @@ if [ -n "${hpc_inputs[*]}$hpc_source${hpc_links[*]}${hpc_carried[*]}${hpc_dir:+$
     # shellcheck disable=SC1091
     (. "$hpc_revision/inputs.sh") </dev/null || exit 1
 fi
+# A warm process does the rest, once for many calls.
+[ "$hpc_warm" != prepare ] || exit 0
 # From here on, these are the options that show a container where the links lead.
 hpc_inputs=()
 if [ -n "$hpc_image" ]; then
@@ -153,7 +155,8 @@ if [ -n "$hpc_environment" ]; then
 fi
 
 if [ "$hpc_kind" = function ]; then
-    hpc_argv=("$hpc_python" -u "$hpc_revision/call_function.py" "$hpc_function" "$0" "$hpc_job/source")
+    hpc_file=${hpc_warm:+warm_calls.py}
+    hpc_argv=("$hpc_python" -u "$hpc_revision/${hpc_file:-call_function.py}" "$hpc_function" "$0" "$hpc_job/source")
 elif [ "${hpc_text:0:2}" = '#!' ]; then
     # Read as the kernel reads it, since the folder may be mounted noexec.
     IFS=$' \t' read -r hpc_interpreter hpc_argument <"$0"

@@ -23,6 +23,8 @@ _PARTS: dict[str, Callable[[FrozenJob], object]] = {
     "image": lambda job: job.request.image,
     "after": lambda job: job.after,
     "packages": lambda job: job.definition.recipe and job.definition.recipe.packages.digest,
+    "scratch": lambda job: bool(job.scratch),
+    "ranks": lambda job: job.definition.ranks and (job.request.nodes or 1, job.request.tasks_per_node or 1),
 }
 
 NEW = "no earlier job of that name has completed"

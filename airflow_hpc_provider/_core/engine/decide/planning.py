@@ -117,6 +117,8 @@ def queue_plan(ledger: Ledger, submission: Submission, jobs: Mapping[int, Frozen
         attempt=submission.attempt,
         slice=submission.slice,
         cpus=request.cpus or 1,
+        tasks=request.tasks_per_node or 1,
+        nodes=request.nodes or 1,
         memory=request.memory or 0,
         gpus=request.gpus or 0,
         walltime=request.walltime or 0,

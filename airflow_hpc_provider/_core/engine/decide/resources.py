@@ -57,8 +57,13 @@ def _mistake(rules: Rules, pack: Request, scheduler: Scheduler) -> str | None:
 
 def admit(job: FrozenJob, pack: Request, scheduler: Scheduler) -> None:
     asked = job.request
-    if (asked.nodes or 1) > 1 or (asked.tasks_per_node or 1) > 1:
-        raise InvalidStage("a packed job is one task on one node. Ask for cpus instead, or run it in another stage.")
+    if (asked.nodes or 1) > (pack.nodes or 1):
+        remedy = "Raise that" if scheduler.on_each_node else f"On {scheduler.title}, run it in a stage of its own"
+        raise InvalidStage(f"it asks for more nodes than policy.pack does. {remedy}.")
+    if asked.tasks_per_node and (cpus := _cpus_on_a_node(asked)) > (pack.cpus or 0):
+        raise InvalidStage(
+            f"its tasks need {cpus} cpus on a node, which is more than policy.pack has. Raise that, or ask for less."
+        )
     for field in _SHARED:
         own, whole = getattr(asked, field) or 0, getattr(pack, field)
         if own > (whole or 0) and (whole or field != "walltime"):
@@ -93,5 +98,10 @@ def width(rules: Rules, asked: Request) -> int:
     """How many such jobs one allocation runs at once."""
     pack = rules.pack
     assert pack
-    needs = ((pack.cpus, asked.cpus), (pack.memory, asked.memory), (pack.gpus, asked.gpus))
-    return max(min([pack.cpus or 1, *((has or 0) // need for has, need in needs if need)]), 1) * (pack.nodes or 1)
+    groups = max((pack.nodes or 1) // (asked.nodes or 1), 1)
+    needs = ((pack.cpus, _cpus_on_a_node(asked)), (pack.memory, asked.memory), (pack.gpus, asked.gpus))
+    return max(min([pack.cpus or 1, *((has or 0) // need for has, need in needs if need)]), 1) * groups
+
+
+def _cpus_on_a_node(asked: Request) -> int:
+    return (asked.cpus or 1) * (asked.tasks_per_node or 1)

@@ -1,4 +1,7 @@
-"""Lists the outputs of a job that had its folder to itself, as ``outputs.sh`` does, but with no process."""
+"""Lists the outputs of a job that had its folder to itself, as ``outputs.sh`` does, but with no process.
+
+Its patterns have no wildcard but ``*``, in which Python and bash agree.
+"""
 
 import contextlib
 import glob
@@ -14,9 +17,7 @@ def of(folder: str, outputs: Iterable[Tuple[str, bool]]) -> Tuple[bytes, str]:
     listing, outcome = bytearray(), "completed"
     for number, (pattern, required) in enumerate(outputs):
         literal = os.path.join(folder, pattern)
-        paths = (
-            [literal] if os.path.exists(literal) else glob.iglob(glob.escape(folder) + "/" + pattern, recursive=True)
-        )
+        paths = [literal] if os.path.exists(literal) else glob.iglob(glob.escape(folder) + "/" + pattern)
         for path, status in (found for match in paths for found in _below(match)):
             kind = "d" if stat.S_ISDIR(status.st_mode) else "f"
             facts = "%s %d %o %d.%09d" % (
@@ -42,6 +43,8 @@ def _below(path: str, above: Tuple[Tuple[int, int], ...] = ()) -> Iterator[Tuple
     """Links are followed, but not in circles."""
     with contextlib.suppress(OSError):
         status = os.stat(path)
+        if os.path.basename(path).startswith(".airflow-hpc-"):
+            return
         if stat.S_ISREG(status.st_mode):
             yield path, status
         elif stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in above:

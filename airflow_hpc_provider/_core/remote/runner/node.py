@@ -2,27 +2,32 @@
 
 import collections
 import contextlib
+import functools
 import glob
 import os
-import re
 import resource
 import selectors
 import signal
 import tempfile
 import time
-from typing import Any, Dict, List, Set, Tuple
+from typing import Any, Dict, List, Optional, Set, Tuple
 
-from . import processes
+from . import limits, processes
 from .chores import Chores
-from .jobs import SIGNAL_LAG, Job
+from .jobs import Job, exported
 from .journal import Journal, Others
+from .launchers import Launchers
+from .loans import LOAN_EVERY, Loan, Loans
 from .queues import Queue
+from .shares import Pool, Share
+from .streams import Stream
+from .warm import WarmCalls
 
 LOOK_EVERY, WATCH_EVERY = 1, 0.25
-SHOW_LOGS_AFTER = 5
 FAILURES_WITH_FILES = 50
-STOP_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
-GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+# LSF sends it to all of a job's processes at its time limit.
+ENDS_BY_USR2 = [signal.SIGUSR2] if "LSB_JOBID" in os.environ else []
+STOP_CODES = [128 + number for number in (signal.SIGTERM, signal.SIGKILL, *ENDS_BY_USR2)]
 
 Attempt = Tuple[str, int]
 
@@ -31,10 +36,7 @@ class Node:
     def __init__(self, root: str, run: str, name: str, settings: Dict[str, Any]) -> None:
         self._root, self._run, self._settings = root, run, settings
         self._deadline = settings["began"] + (settings["walltime"] or float("inf"))
-        self._gpu_variables = [key for key in GPU_VARIABLES if os.environ.get(key)] or GPU_VARIABLES[:1]
-        given = list(filter(None, os.environ.get(self._gpu_variables[0], "").split(",")))
-        self._gpus = (given or list(map(str, range(settings["gpus"]))))[: settings["gpus"]]
-        self._cpus, self._memory = settings["cpus"], settings["memory"]
+        self._pool = Pool(settings, os.environ)
         self._lanes = list(range(settings["lanes"]))
         self._scratch = tempfile.mkdtemp(prefix="airflow-hpc-")
         self._sessions = processes.guard(len(self._lanes), self._scratch)
@@ -44,13 +46,21 @@ class Node:
         self._busy_mark, self._is_busy = "%s/%s.busy" % (run, name), False
         self._known: Set[str] = set()
         self._queues: List[Queue] = []
-        self._running: Dict[int, Job] = {}
+        self._running: Set[Job] = set()
+        self._children_by_pid: Dict[int, Job] = {}
+        self._exited: List[Job] = []
         self._unjudged: List[Job] = []
         #: A job counts as running until it is judged, so the start of the one in its place is told only then.
         self._untold: List[Job] = []
         self._completed: Dict[str, Set[int]] = collections.defaultdict(set)
         self._children: Dict[Attempt, List[Tuple[Queue, int, Set[Attempt]]]] = collections.defaultdict(list)
         self._selector = selectors.DefaultSelector()
+        self._number, self._launchers = int(name), Launchers(settings, self._scratch, "%s/%s" % (run, name))
+        self._loans = Loans(run, self._number, settings["nodes"], self._pool)
+        home = "%s/packs/warm-%s-%s" % (root, os.path.basename(run), name)
+        self._warm = WarmCalls(
+            self._selector, self._scratch + "/warm", home, self._note_call, self._note_exit, self._launch
+        )
         self._told_at, self._ended, self._failures = 0.0, 0, 0
         self._look_at = self._watch_at = 0.0
         self._busy_at = time.time()
@@ -65,25 +75,33 @@ class Node:
             has_room = self._lanes and self._settings.get("idle") and not any(each.has_work for each in self._queues)
             if was_idle or time.time() >= self._look_at - (LOOK_EVERY - WATCH_EVERY if has_room else 0):
                 self._look()
+            self._use_loan()
             for queue in self._queues:
                 self._fill(queue)
-            is_busy = bool(self._running or self._unjudged) or any(map(self._could_start, self._queues))
+            is_busy = bool(self._running or self._exited or self._unjudged or self._loans.open) or any(
+                map(self._could_start, self._queues)
+            )
             is_busy = is_busy or (self._awaits_limit and not self._told_at)
             if self._others_are_busy(is_busy) or is_busy:
                 self._busy_at = time.time()
             elif was_idle and not self._waits():
                 break
             self._journal.sync()
-            pause = WATCH_EVERY if self._running or self._unjudged or was_idle else 0
+            pause = WATCH_EVERY if self._running or self._unjudged or was_idle else 0.0
+            pause = 0 if self._exited else min(pause, LOAN_EVERY) if self._loans.open else pause
             self._wait(min([pause] + [job.judge_at - time.time() for job in self._unjudged]))
             self._reap()
             if time.time() >= self._watch_at:
                 self._watch()
+        self._loans.close()
+        self._warm.close()
         self._chores.finish()
         self._journal.close(self._root)
 
     def _waits(self) -> bool:
         """For jobs that a worker may yet queue. Not if some are there already, which need another allocation."""
+        if self._loans.may_be_asked and not self._told_at:
+            return True
         if self._told_at or any(queue.has_work for queue in self._queues):
             return False
         return time.time() < self._busy_at + self._settings.get("idle", 0) and not os.path.exists(
@@ -97,13 +115,13 @@ class Node:
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer)
-        self._selector.register(reader, selectors.EVENT_READ)
+        self._selector.register(reader, selectors.EVENT_READ, lambda: os.read(reader, 4096))
         for number in (signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda *_: None)
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU):
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU, *ENDS_BY_USR2):
             signal.signal(number, on_term)
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4 * len(self._lanes) + 64, hard)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4 * len(self._lanes) + 256, hard)), hard))
 
     def _look(self) -> None:
         """At what the worker and the other runners have done."""
@@ -115,17 +133,19 @@ class Node:
                 self._join(Queue(self._root, "%s/%s" % (folder, token)))
         for attempt in self._others.completed() if self._children else ():
             self._note_completed(attempt)
-        active = {job.queue for job in self._running.values()}
+        active = {job.queue for job in self._running}
         self._queues = [each for each in self._queues if each.has_work or each in active or each.plan["parents"]]
         self._queues.sort(key=lambda queue: queue.plan["at"])
         for queue in self._queues:
             if queue.held or queue in active:
                 queue.read_marks()
-        for job in self._running.values():
+        for job in self._running:
             if job.slot in job.queue.cancelled:
                 job.stop("cancelled")
 
     def _join(self, queue: Queue) -> None:
+        if queue.plan["nodes"] > 1 and not self._loans.leads(queue.plan["nodes"]):
+            return
         self._queues.append(queue)
         for slot, parents in queue.plan["parents"].items():
             awaited = {(token, parent) for token, parent in parents if parent not in self._completed[token]}
@@ -152,58 +172,95 @@ class Node:
 
     def _room(self, queue: Queue) -> int:
         """How many of its jobs could start now."""
-        plan = queue.plan
-        if self._told_at or (self._ended and time.time() + plan["walltime"] > self._deadline):
+        plan, now = queue.plan, time.time()
+        if self._told_at or self._loans.is_asked or (self._ended and now + plan["walltime"] > self._deadline):
             return 0
-        if queue.margin and time.time() > self._deadline - queue.margin:
+        if (queue.margin and now > self._deadline - queue.margin) or not self._lanes:
             return 0
         # The allocation may be ending, and would take a new job with it.
         if any(job.code in STOP_CODES for job in self._unjudged):
             return 0
-        needs = ((self._cpus, plan["cpus"]), (self._memory, plan["memory"]), (len(self._gpus), plan["gpus"]))
-        return min([len(self._lanes)] + [int(free // need) for free, need in needs if need])
+        if plan["nodes"] > 1 and not self._loans.can_lead(plan["nodes"]):
+            return 0
+        return self._pool.room(queue.need, len(self._lanes) - bool(self._loans.open))
 
     def _could_start(self, queue: Queue) -> bool:
         return queue.has_work and self._room(queue) > 0
 
     def _fill(self, queue: Queue) -> None:
         while self._could_start(queue):
+            if queue.plan["nodes"] > 1:
+                self._loans.begin(queue)
+                return
+            slot = self._next(queue)
+            if slot is None:
+                return
+            share = self._pool.take(queue.need)
+            self._start(queue, slot, share, {self._number: self._pool.gpu_variables(share)})
+
+    def _next(self, queue: Queue) -> Optional[int]:
+        while queue.has_work:
             if not queue.held:
-                room = self._room(queue)
+                room = self._room(queue) if queue.plan["nodes"] == 1 else 1
                 queue.claim(room, room + len(self._running), self._journal)
             if not queue.held:
-                return
+                break
             slot = queue.held.popleft()
-            if slot in queue.cancelled:
-                self._journal.tell(["end", queue.token, slot, "cancelled"])
-            else:
-                self._start(queue, slot)
+            if slot not in queue.cancelled:
+                return slot
+            self._journal.tell(["end", queue.token, slot, "cancelled"])
+        return None
 
-    def _start(self, queue: Queue, slot: int) -> None:
-        plan = queue.plan
-        gpus = [self._gpus.pop(0) for _ in range(plan["gpus"])]
-        self._cpus, self._memory = self._cpus - plan["cpus"], self._memory - plan["memory"]
-        job = Job(self._root, queue, slot, self._scratch, self._lanes.pop(), gpus)
-        # Programs go by these, and would each take the whole node.
-        variables: Dict[str, object] = {"OMP_NUM_THREADS": plan["cpus"]}
-        if "SLURM_CPUS_PER_TASK" in os.environ:
-            # Or srun would start as many copies as fit in the allocation.
-            variables.update(SLURM_CPUS_PER_TASK=plan["cpus"], SLURM_NTASKS=1)
-        if "SLURM_TRES_PER_TASK" in os.environ:
-            # srun refuses to start if the two differ.
-            share = r"\g<1>%d" % plan["cpus"]
-            variables["SLURM_TRES_PER_TASK"] = re.sub(r"\b(cpu[=:])\d+", share, os.environ["SLURM_TRES_PER_TASK"])
-        variables.update(dict.fromkeys(self._gpu_variables if self._settings["gpus"] else (), ",".join(gpus)))
+    def _use_loan(self) -> None:
+        """A job is claimed only once it has all its nodes, which may take long."""
+        loan = self._loans.exchange()
+        if loan or (self._loans.open and (self._told_at or not self._loans.open.queue.has_work)):
+            slot = self._next(loan.queue) if loan and not self._told_at else None
+            if loan and slot is not None:
+                self._start(loan.queue, slot, loan.share, loan.gpus, loan)
+            else:
+                self._loans.give_back(loan or self._loans.open)  # type: ignore[arg-type]
+
+    def _start(
+        self, queue: Queue, slot: int, share: Share, gpus: Dict[int, Dict[str, str]], loan: Optional[Loan] = None
+    ) -> None:
+        if repr(gpus) not in queue.exports:
+            queue.exports[repr(gpus)] = exported(self._launchers.variables(queue.plan, gpus))
+        job = Job(self._root, queue, slot, self._scratch, self._lanes.pop(), share, queue.exports[repr(gpus)])
+        job.loan = loan
+        self._running.add(job)
         self._untold.append(job)
         self._tell_starts()
-        started = job.start(variables)
+        job.open()
         for stream in job.streams:
-            self._selector.register(stream.pipe, selectors.EVENT_READ, stream)
-        if started:
-            self._running[job.session], self._sessions[job.lane] = job, job.session
+            self._selector.register(stream.pipe, selectors.EVENT_READ, functools.partial(self._pull, stream))
+        self._launch(job, may_be_warm=True)
+
+    def _launch(self, job: Job, may_be_warm: bool = False) -> None:
+        try:
+            job.make_folders()
+            if not (may_be_warm and self._warm.offer(job)):
+                job.start()
+                self._note_child(job)
+        except OSError as error:
+            job.streams[1].say("the job could not be started: %s" % error)
+            self._note_exit(job, 1 << 8, 0)
+
+    def _note_child(self, job: Job) -> None:
+        self._children_by_pid[job.session], self._sessions[job.lane] = job, job.session
+
+    def _note_call(self, job: Job, pid: int) -> None:
+        job.session = self._sessions[job.lane] = pid
+        if job.stopped_for:
+            processes.send([pid], signal.SIGKILL)
+
+    def _note_exit(self, job: Job, status: int, cpu_seconds: float) -> None:
+        job.exited(status, cpu_seconds)
+        if job.is_finishing:
+            self._note_child(job)
         else:
             self._release(job)
-            self._record(job)
+            self._exited.append(job)
 
     def _tell_starts(self) -> None:
         while len(self._untold) > len(self._unjudged):
@@ -215,25 +272,22 @@ class Node:
 
     def _wait(self, seconds: float) -> None:
         for key, _ in self._selector.select(seconds):
-            if key.data is None:
-                os.read(key.fd, 4096)
-            elif not key.data.pull():
-                self._selector.unregister(key.fd)
+            # An earlier one may have closed it.
+            if self._selector.get_map().get(key.fd) is key:
+                key.data()
+
+    def _pull(self, stream: Stream) -> None:
+        if not stream.pull():
+            self._selector.unregister(stream.pipe)
 
     def _reap(self) -> None:
-        exited = []
-        while self._running:
+        while True:
             pid, status, usage = os.wait4(-1, os.WNOHANG)
             if not pid:
                 break
-            job = self._running.pop(pid, None)
-            if job:
-                job.exited(status, usage.ru_utime + usage.ru_stime)
-            if job and job.is_finishing:
-                self._running[job.session], self._sessions[job.lane] = job, job.session
-            elif job:
-                self._release(job)
-                exited.append(job)
+            if pid in self._children_by_pid:
+                self._note_exit(self._children_by_pid.pop(pid), status, usage.ru_utime + usage.ru_stime)
+        exited, self._exited = self._exited, []
         # A cancel is noted before any signal is sent, so it shows here if it may have ended a job's program.
         for queue in {job.queue for job in exited}:
             queue.read_marks()
@@ -247,6 +301,7 @@ class Node:
         self._tell_starts()
 
     def _release(self, job: Job) -> None:
+        job.close_writers()
         for stream in job.streams:
             if stream.pipe in self._selector.get_map():
                 self._selector.unregister(stream.pipe)
@@ -254,10 +309,13 @@ class Node:
                 with contextlib.suppress(BlockingIOError):
                     all(stream.pull() for _ in range(32))
             os.close(stream.pipe)
-        self._cpus, self._memory = self._cpus + job.queue.plan["cpus"], self._memory + job.queue.plan["memory"]
+        if job.loan:
+            self._loans.give_back(job.loan)
+        else:
+            self._pool.give(job.share)
+        self._running.remove(job)
         self._sessions[job.lane] = 0
         self._lanes.append(job.lane)
-        self._gpus += job.gpus
         self._ended += 1
         job.queue.took(job.ended_at - job.started_at)
 
@@ -274,42 +332,13 @@ class Node:
             self._failures += 1
 
     def _watch(self) -> None:
-        """Over the jobs' time and memory."""
         now = time.time()
-        jobs = [
-            job for job in self._running.values() if now > job.started_at + WATCH_EVERY / 2 and not job.is_finishing
-        ]
+        jobs = [job for job in self._running if now > job.started_at + WATCH_EVERY / 2 and not job.is_finishing]
         found = processes.by_session() if jobs else {}
+        # A session of 0 is that of the kernel's own threads.
+        own = {job: found[job.session] if job.session else [] for job in jobs}
         for job in jobs:
-            plan, age = job.queue.plan, now - job.started_at
-            if now > job.kill_at:
-                job.signal(signal.SIGKILL)
-            elif self._told_at:
-                # Most schedulers have signalled it themselves.
-                if now > self._told_at + SIGNAL_LAG:
-                    job.stop("cut")
-            elif any(0 < limit < age for limit in (plan["timeout"], plan["walltime"] - job.queue.margin)):
-                job.timed_out = job.timed_out or (not job.stopped_for and 0 < plan["timeout"] < age)
-                job.stop("timeout")
-            elif job.queue.margin and now > self._deadline - job.queue.margin:
-                self._awaits_limit = True
-                job.stop("cut")
-            elif 0 < plan["warn_after"] < age and not job.warned:
-                job.warn(found[job.session])
-            for stream in job.streams if age > SHOW_LOGS_AFTER else ():
-                stream.write_out()
-        self._watch_memory({job: found[job.session] for job in jobs if not job.stopped_for})
+            self._awaits_limit |= limits.keep_time(job, own[job], self._told_at, self._deadline)
+        limits.keep_memory({job: own[job] for job in jobs if not job.stopped_for}, self._settings["memory"])
+        self._warm.withdraw_stopped()
         self._watch_at = now + max(WATCH_EVERY, 20 * (time.time() - now))
-
-    def _watch_memory(self, jobs: Dict[Job, List[processes.Process]]) -> None:
-        """A job that asked for none may use what the others leave, and the largest of those goes first."""
-        sizes = {job: sum(each.resident for each in found) for job, found in jobs.items()}
-        left = 0.95 * self._settings["memory"] or float("inf")
-        for job in sorted(sizes, key=lambda job: (not job.queue.plan["memory"], sizes[job])):
-            limit = job.queue.plan["memory"] or left
-            size = sizes[job] if sizes[job] <= limit else processes.own_memory(jobs[job])
-            job.peak = max(job.peak, size)
-            if size > limit:
-                job.stop("out_of_memory", at_once=True)
-            else:
-                left -= size

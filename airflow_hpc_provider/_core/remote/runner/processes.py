@@ -17,6 +17,9 @@ KILLED_BY_USR1 = re.compile(
     rb"|Cancelled pending job step with signal 10",
     re.MULTILINE,
 )
+MAPPING = re.compile(
+    rb"^[0-9a-f]+-(?:\S+ +){5}(.*)\n(?:.*\n)*?Pss: +(\d+).*\n(?:.*\n)*?Anonymous: +(\d+)", re.MULTILINE
+)
 TRAP = re.compile(b"trap.*USR1", re.IGNORECASE)
 
 
@@ -27,24 +30,28 @@ class Process(NamedTuple):
     #: Masks of signals.
     blocked: int
     caught: int
+    is_srun: bool
 
 
 def by_session() -> Dict[int, List[Process]]:
     found = collections.defaultdict(list)
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError), open("/proc/" + name + "/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-            process = Process(int(name), int(fields[1]), int(fields[21]) * PAGE, int(fields[29]), int(fields[31]))
+            title, _, rest = file.read().rpartition(b")")
+            fields = rest.split()
+            sizes = int(fields[21]) * PAGE, int(fields[29]), int(fields[31])
+            process = Process(int(name), int(fields[1]), *sizes, title.endswith(b"(srun"))
             found[int(fields[3])].append(process)
     return found
 
 
 def own_memory(processes: Iterable[Process]) -> int:
-    """Counts a shared page once. That is too slow to ask all the time."""
+    """Counts a shared page once, and none of a file, which can be read again. That is too slow to ask all the time."""
     total = 0
     for process in processes:
-        with contextlib.suppress(OSError), open("/proc/%d/smaps" % process.pid, "rb") as file:
-            total += sum(int(line.split()[1]) * 1024 for line in file if line.startswith(b"Pss:"))
+        for name, share, anonymous in MAPPING.findall(_read(process.pid, "smaps")):
+            is_shared_memory = name.startswith((b"/dev/shm/", b"/dev/zero", b"/SYSV", b"/memfd:"))
+            total += 1024 * (int(share) if is_shared_memory else min(int(share), int(anonymous)))
     return total
 
 
@@ -82,6 +89,24 @@ def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(OSError):
             os.kill(pid, number)
+
+
+def has_group(leader: int) -> bool:
+    try:
+        os.killpg(leader, 0)
+    except OSError:
+        return False
+    return True
+
+
+def signal_session(session: int, number: int) -> None:
+    """srun is never killed, since its tasks are not in the session and would run on. It kills them for a TERM."""
+    found = by_session()[session]
+    send([each.pid for each in found if not each.is_srun], number)
+    send([each.pid for each in found if each.is_srun], signal.SIGTERM)
+    if number == signal.SIGKILL and not any(each.is_srun for each in found):
+        # Also what has been forked since.
+        send([-session], number)
 
 
 def guard(lanes: int, scratch: str) -> memoryview:

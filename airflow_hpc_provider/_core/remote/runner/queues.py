@@ -9,6 +9,7 @@ import time
 from typing import Any, Deque, Dict, List, Optional, Set
 
 from .journal import Journal
+from .shares import Need
 
 # Short jobs are claimed for this many seconds ahead, since each claim costs the file server a few calls.
 AHEAD = 0.5
@@ -17,7 +18,9 @@ AHEAD = 0.5
 class Queue:
     def __init__(self, root: str, folder: str) -> None:
         with open(folder + "/plan") as file:
-            self.plan: Dict[str, Any] = dict({"scratch": None}, **json.load(file))
+            self.plan: Dict[str, Any] = dict({"scratch": None, "tasks": 1, "nodes": 1}, **json.load(file))
+        #: What each of its jobs takes of each of its nodes.
+        self.need = Need(self.plan["cpus"] * self.plan["tasks"], self.plan["memory"], self.plan["gpus"])
         #: The seconds before a time limit that its jobs need, to bring their files back from scratch.
         self.margin: int = self.plan["scratch"]["margin"] if self.plan["scratch"] else 0
         self.token = os.path.basename(folder)
@@ -26,6 +29,8 @@ class Queue:
         self.held: Deque[int] = collections.deque()
         #: Where jobs come after others: those whose parents have all completed.
         self.ready: Deque[int] = collections.deque()
+        #: By the GPUs that a job has, the shell text that sets its share's variables.
+        self.exports: Dict[str, str] = {}
         self.cancelled: Set[int] = set()
         self._folder, self._marks_read = folder, 0
         self._slots = _numbers(self.plan["slots"])

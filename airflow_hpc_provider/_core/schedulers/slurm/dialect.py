@@ -53,7 +53,7 @@ class SlurmDialect(Dialect):
     has_test_mode = True
     on_each_node = (
         "srun --nodes=$SLURM_JOB_NUM_NODES --ntasks=$SLURM_JOB_NUM_NODES --ntasks-per-node=1 "
-        "--cpus-per-task=$SLURM_CPUS_PER_TASK --export=ALL --mpi=none --wait=0 --kill-on-bad-exit=1"
+        "--cpus-per-task=$SLURM_CPUS_PER_TASK --mem=0 --overlap --export=ALL --mpi=none --wait=0 --kill-on-bad-exit=1"
     )
     logged: ClassVar = {
         r"error: .*(?:xceeded (?:job |step )?memory limit|oom[-_]kill event)": "out_of_memory",

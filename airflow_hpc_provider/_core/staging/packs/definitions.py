@@ -1,35 +1,82 @@
 """Writes the files that define packed jobs. They go to disk as they come, since there may be a million."""
 
 import contextlib
+import functools
 import hashlib
 import json
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from importlib import resources
 from pathlib import Path
 
 from airflow_hpc_provider._core.model.manifest import FrozenJob, InputFile
+from airflow_hpc_provider._core.remote import runner
 from airflow_hpc_provider._core.staging import bundles, contents, layout
 from airflow_hpc_provider._core.staging.bundles import Entry
 
 PER_FILE = 5000
-_RUNNER = ("__init__", "__main__", "chores", "jobs", "journal", "listings", "node", "processes", "queues")
+_RUNNER = sorted(each.name for each in resources.files(runner).iterdir() if each.name.endswith((".py", ".sh")))
 _HELD = 16 * 1024**2
+# Only the node's bash knows what these match.
+_BEYOND_PYTHON = re.compile(r"[?\[\\]|\*\*")
+# A line of setup that does the same for every job, and nothing but choose its software.
+_WORD = r"""[-\w.,:+=@/~${}"']+"""
+_COMMANDS = r"module|ml|export|spack (un)?load|(conda|mamba|micromamba|spack env) (de)?activate"
+_SOURCES = rf"""(source|\.) +"?[/~$]{_WORD}/(activate|conda\.sh|modules\.sh|setup-env\.sh)"?"""
+_ACTIVATES = re.compile(rf"\s*(#.*|({_COMMANDS}|{_SOURCES})( +{_WORD})*)?\s*")
+_DIFFERS = re.compile(r"HPC_|PWD|RANDOM|SECONDS|EPOCH|BASHPID|\$\$")
 
 
 def definition(job: FrozenJob) -> bytes:
     """One line."""
-    fields: dict[str, object] = {"name": job.name, "spec": contents.spec(job, containers=True)}
+    fields: dict[str, object] = {"name": job.name}
     if job.working_dir:
         fields["dir"] = job.working_dir
     if job.outputs:
         fields["outputs"] = [(each.path, each.required) for each in job.outputs]
     payload = job.definition
-    if job.taken or job.scratch or (job.working_dir and (job.outputs or payload.inputs or payload.links)):
+    has_inputs = payload.inputs or payload.links
+    shares_folder = job.working_dir and (job.outputs or has_inputs)
+    if job.taken or job.scratch or shares_folder or any(_BEYOND_PYTHON.search(each.path) for each in job.outputs):
         fields["finish"] = True
-    elif job.environment or payload.inputs or payload.links or payload.source_dir:
+    elif job.environment or has_inputs or payload.source_dir or payload.carried:
         fields["finish"] = "if noted"
+    is_plain = not (shares_folder or job.scratch or job.request.image or payload.ranks)
+    if payload.kind == "function" and is_plain and _only_activates(payload.setup):
+        fields |= _for_warm_start(job)
+    else:
+        fields["spec"] = contents.spec(job, containers=True)
     return json.dumps(fields).encode() + b"\n"
+
+
+@functools.lru_cache(64)
+def _only_activates(setup: tuple[str, ...]) -> bool:
+    lines = (line for entry in setup for line in re.split(r"\n|&&|;", entry))
+    return all(_ACTIVATES.fullmatch(line) and not _DIFFERS.search(line) for line in lines)
+
+
+def _for_warm_start(job: FrozenJob) -> dict[str, object]:
+    """``warm`` is the spec of what it shares with other calls, or true if that is all of its own."""
+    payload = replace(job.definition, params="{}", sharing=None)
+    nameless = replace(job, name="", index=0, payload=payload)
+    spec = shared = contents.spec(nameless, containers=True)
+    if job.outputs or job.taken or payload.inputs or payload.links or payload.carried:
+        bare = replace(payload, inputs=(), links=(), carried=())
+        shared = contents.spec(replace(nameless, outputs=(), taken=(), quorums=(), payload=bare), containers=True)
+    places: dict[str, object] = (
+        {"places_files": True}
+        if any((job.taken, payload.inputs, payload.links, payload.carried, payload.source_dir))
+        else {}
+    )
+    return places | {
+        "index": job.index,
+        "params": job.definition.params,
+        "spec": spec,
+        "warm": shared == spec or shared,
+    }
 
 
 class Definitions(contextlib.ExitStack):
@@ -69,8 +116,9 @@ class Definitions(contextlib.ExitStack):
             "ranks.sh",
             "time_limits.sh",
             "call_function.py",
+            "warm_calls.py",
             "pickles.py",
-            *(f"runner/{each}.py" for each in _RUNNER),
+            *(f"runner/{each}" for each in _RUNNER),
         ):
             yield Entry(f"{here}/{name}", contents.remote_file(name))
         for file in filter(Path.is_file, self.folder.rglob("*")):
