@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from airflow_hpc_provider._airflow.cli import sweep
 from airflow_hpc_provider._core.engine.steps import building
 from airflow_hpc_provider.exceptions import HpcError, StageTimeout
 from airflow_hpc_provider.hooks.local import LocalHook
@@ -125,6 +126,7 @@ def test_a_half_purged_environment_is_never_used(site):
     # While the job waits.
     first = {"name": "first", "command": f"until [ -e {site.folder}/go ]; do sleep 0.05; done"}
     stage = hook.submit_stage("waits", [first, {**job, "command": "echo ran"}], POLICY | {"max_concurrent": 1})
+    assert [each.path for each in sweep.unused_environments(hook._watcher, [], 0)] == [str(site.builds()[0])]
     purge()
     (site.folder / "go").touch()
     late = list(hook.as_completed(stage))[-1]
@@ -185,6 +187,13 @@ def test_with_no_index_in_reach_the_worker_sends_wheels_for_the_clusters_python(
     if not old:
         with pytest.raises(HpcError, match=r"(?s)worker could not download.*alpha==3"):
             site.run(hook, command=":", requirements="alpha==3")
+
+
+def test_a_new_password_in_a_variable_needs_no_new_environment(site):
+    hook = site.hook("uv")
+    for password in (PASSWORD, "the-next-one"):
+        site.run(hook, command="beta", requirements="beta", env={"UV_DEFAULT_INDEX": site.index.private(password)})
+    assert len(site.builds()) == 1
 
 
 def test_a_build_on_a_node_is_a_job_once_and_no_part_of_the_result(site):

@@ -120,7 +120,7 @@ def evict(watcher: Watcher) -> None:
 
 
 def unused_environments(watcher: Watcher, stages: Sequence[OwnStage], age: float) -> list[Stored]:
-    """One that a stage may still need is never among them. Of a hook's stage, that is assumed for some weeks."""
+    """One that a stage may still need is never among them. Of a hook's stage, only its folder can tell."""
     if (folder := watcher.scheduler.shared_folder) is None:
         return []
     now, known = time.time(), {each.folder.path: each for each in stages if each.folder}

@@ -6,6 +6,7 @@
 #   install     makes the environment $HPC_TARGET. If it needs wheels from the worker, it writes $HPC_BUILD/python.json
 
 set +e -o pipefail
+shopt -s extglob
 
 hpc_refuse() {
     echo "$1" >&2

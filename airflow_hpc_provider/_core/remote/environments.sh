@@ -192,17 +192,31 @@ hpc_report() {
 
 hpc_time_of() { stat -c %Y "$1/used" 2>/dev/null || stat -c %Y "$1"; }
 
+# Whether the stage folder $1 has yet to submit, or has a submission with a job that has left no record.
+hpc_has_jobs_left() {
+    local hpc_plan hpc_slots hpc_ends
+    set -- "$1"/tokens/*/plan
+    for hpc_plan; do
+        { read -r _ && read -r -a hpc_slots; } <"$hpc_plan"
+        hpc_ends=("${hpc_plan%/*}"/ends/*)
+        ((${#hpc_ends[@]} >= ${#hpc_slots[@]})) || return 0
+    done
+    (($# == 0))
+}
+
 # Prints three fields for each build that nobody works on: when it was used, its path, and an empty one. Then for each
-# stage's link: its time, its target and the stage folder.
+# stage's link: its time, or 0 if the stage has no jobs left; its target; and the stage folder.
 hpc_list() {
-    local hpc_each
+    local hpc_each hpc_time
     hpc_find_store . || return 0
     shopt -s nullglob
     for hpc_each in "$hpc_store"/*-*/*[0-9]; do
         hpc_is_alive "$hpc_each.by" || printf '%s\0' "$(hpc_time_of "$hpc_each")" "$hpc_each" ''
     done
     for hpc_each in "$PWD"/*/environments/*; do
-        [ ! -L "$hpc_each" ] || printf '%s\0' "$(stat -c %Y "$hpc_each")" "$(readlink "$hpc_each")" "${hpc_each%/*/*}"
+        [ -L "$hpc_each" ] || continue
+        if hpc_has_jobs_left "${hpc_each%/*/*}"; then hpc_time=$(stat -c %Y "$hpc_each"); else hpc_time=0; fi
+        printf '%s\0' "$hpc_time" "$(readlink "$hpc_each")" "${hpc_each%/*/*}"
     done
 }
 

@@ -144,7 +144,7 @@ class Stored(NamedTuple):
 
     path: str
     used_at: int
-    #: The stage folders that link to it, each with when it began to.
+    #: The stage folders that link to it, each with when it began to; or with 0, if all its jobs have left records.
     stages: dict[str, int]
 
 
