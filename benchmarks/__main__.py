@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import packages, rows
 from benchmarks.batches import batch
-from benchmarks.campaigns import adding, campaigns, chain
+from benchmarks.campaigns import adding, campaigns, chain, pruning
 from benchmarks.environments import environment
 from benchmarks.mapped import mapped
 from benchmarks.overheads import instant, overheads
@@ -26,7 +26,7 @@ _ROWS = {
     row.__name__: row
     for row in (
         *(rows.submit, rows.complete, rows.notice, rows.watch, rows.growth),
-        *(campaigns, adding, chain, packing, search, million, overheads, instant, mapped),
+        *(campaigns, pruning, adding, chain, packing, search, million, overheads, instant, mapped),
         *(transfers, environment, unchanged, gathering),
         results,
         batch,

@@ -5,6 +5,7 @@ They are validated after rendering, by the models in ``specs``.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
 
@@ -56,6 +57,8 @@ class _PolicyFields(TypedDict, total=False):
     max_memory: Any
     max_walltime: Any
     timeout_sec: Any
+    stall_timeout: Any
+    max_core_hours: Any
     poll_interval: Any
     min_success_ratio: Any
     fail_fast: Any
@@ -87,3 +90,10 @@ class Policy(dict[str, Any]):
 
     def __init__(self, base: Mapping[str, Any] | None = None, /, **fields: Unpack[_PolicyFields]) -> None:
         super().__init__(base or {}, **fields)
+
+
+@dataclass(frozen=True)
+class Prune:
+    """For ``propose`` to return among its jobs: stop the job of this name, which is no failure."""
+
+    name: str

@@ -25,6 +25,7 @@ class JobStatus(BaseModel):
     stage_id: str | None = None
     #: The versions in its environment, by name, if it has ``requirements`` or ``conda``.
     packages: dict[str, str] | None = Field(default=None, exclude_if=lambda value: value is None)
+    nodes: list[str] = Field(default_factory=list)
     #: Its earlier attempts and slices, oldest first.
     history: list[dict[str, Any]] = Field(default_factory=list)
     #: The ``location``, ``size`` and ``conn_id`` of each output.
@@ -47,7 +48,7 @@ class StageStatus(BaseModel):
 
 
 class StageExecutionResult(BaseModel):
-    """A stage that has ended. ``success`` means that every job completed."""
+    """A stage that has ended. ``success`` means that every job completed, but for those that ``propose`` stopped."""
 
     stage_name: str
     success: bool
@@ -71,5 +72,7 @@ class Progress(BaseModel):
     fresh: list[JobStatus] = Field(default_factory=list)
     #: The names of all the others.
     live: list[str] = Field(default_factory=list)
+    #: What the jobs that have written to ``$HPC_REPORTS`` have said, by name.
+    reports: dict[str, list[Any]] = Field(default_factory=dict)
     #: Each job's ``params``, by name.
     params: dict[str, dict[str, Any]] = Field(default_factory=dict)

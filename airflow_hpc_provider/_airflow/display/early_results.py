@@ -75,7 +75,7 @@ def take(board: StageView, statuses: Mapping[int, JobStatus], *, final: bool = F
             changed = True
             failures += failed
             kept = status.model_dump(
-                include={"job_id", "name", "status", "reason", "message", "return_code", "work_dir"}
+                include={"job_id", "name", "status", "reason", "message", "return_code", "work_dir", "nodes"}
             )
             kept |= {
                 "objectives": status.objectives,

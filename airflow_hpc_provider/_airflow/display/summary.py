@@ -57,6 +57,7 @@ def details_of(jobs: Sequence[JobStatus]) -> list[dict[str, Any]]:
             **{key: value for key, value in job.metrics.items() if not key.endswith("_time")},
             "objectives": objectives[:room] + "…" * (len(objectives) > room) or None,
             "numbers": _numbers(job.objectives) if len(objectives) > room else None,
+            "nodes": job.nodes[:_OUTPUTS_NAMED] or None,
             "codes": [each["return_code"] for each in job.history] or None,
             "outputs": list(job.outputs)[:_OUTPUTS_NAMED] or None,
         }

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
 
-from airflow_hpc_provider._core.engine.backends import allocations, collecting, preassigned, secret_files
+from airflow_hpc_provider._core.engine.backends import allocations, collecting, preassigned, reports, secret_files
 from airflow_hpc_provider._core.engine.backends.allocations import for_scheduler
 from airflow_hpc_provider._core.engine.decide.actions import Action, next_actions, spent_makers
 from airflow_hpc_provider._core.engine.decide.planning import postpone
@@ -37,6 +37,7 @@ from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.downloads import Undelivered
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
+from airflow_hpc_provider.models.declarations import Prune
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 
 _LONGEST_BACKOFF = 300
@@ -264,13 +265,20 @@ class Stage:
         given = self.ledger.logs.results.entries
         # A verdict that has been given is final, whatever happens next.
         self.save()
-        jobs = await adding.ask(self.logs, declaration.propose) if declaration.propose else []
-        if jobs is None:
+        running = progress_of(self.ledger).running
+        mark = await reports.mark(self._scheduler, self.ledger, running)
+        mask = secret_files.mask_for(self.ledger, self._storage)
+        reported = await reports.read(self._scheduler, self.ledger, running, mask) if mark else {}
+        wishes = await adding.ask(self.logs, declaration.propose, reported) if declaration.propose else []
+        if wishes is None:
             self.tracker.log.info("propose has stopped the stage.")
             adding.stop(self.ledger)
-        elif jobs:
+        elif jobs := [each for each in wishes if not isinstance(each, Prune)]:
             added = replace(declaration, jobs=jobs, jobs_from=None)
             await adding.add(self.tracker, self.logs, self._workspace(), added)
+        if pruned := adding.prune(self.logs, [each for each in wishes or () if isinstance(each, Prune)]):
+            self.tracker.log.info("Pruning %s.", report.defused(report.some_names(self.jobs, pruned)))
+        search.asked_at, search.reports_mark, search.has_reports = time.time(), mark, False
         search.answered = given
         self.save()
 

@@ -41,6 +41,8 @@ class Rules(BaseModel):
     max_memory: int | None = None
     max_walltime: int | None = None
     timeout_sec: float | None = None
+    stall_timeout: float | None = None
+    max_core_hours: float | None = None
     poll_interval: float = 30
     min_success_ratio: float = 1.0
     fail_fast: bool = False
@@ -95,6 +97,13 @@ class Try(BaseModel):
     #: How many allocations in a row have finished no job; and when that was too many, the jobs' outcome and note.
     empty_allocations: int = 0
     gave_up: tuple[str, str] | None = None
+    #: Jobs that ``max_core_hours`` has withdrawn; and while it keeps some back, the hours that the cheapest needs.
+    over_budget: Slots = Field(default_factory=Slots)
+    hours_awaited: float = 0
+    #: For each node on which a job has failed, how many have completed there since.
+    passed_on: dict[str, int] = Field(default_factory=dict)
+    #: The lists of nodes without which the scheduler has refused jobs.
+    unavoidable: list[tuple[str, ...]] = Field(default_factory=list)
 
 
 class Search(BaseModel):
@@ -104,8 +113,13 @@ class Search(BaseModel):
     #: How many results it has answered; None before its first answer.
     answered: int | None = None
     stopped: bool = False
-    #: The jobs that had not ended when it was stopped.
+    #: The jobs that it has stopped, by pruning or by stopping the stage, and which so do not count.
     dropped: Slots = Field(default_factory=Slots)
+    pruned: Slots = Field(default_factory=Slots)
+    #: When it was last asked, the mark of the running jobs' reports then, and whether they have reported since.
+    asked_at: float = 0
+    reports_mark: int = 0
+    has_reports: bool = False
 
 
 class Ledger(Noted):
@@ -143,6 +157,8 @@ class Ledger(Noted):
     #: Why the scheduler will not change a throttle, so that the engine must keep jobs back instead.
     throttle_refusal: str | None = None
     submissions: list[Submission] = Field(default_factory=list)
+    #: What the submissions cost that have been dropped from those.
+    forgotten_core_hours: float = 0
     looked_at: float = 0
     gone_since: float | None = None
     #: The result has been stored, and what the cluster held may have been removed.

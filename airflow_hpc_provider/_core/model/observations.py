@@ -34,6 +34,8 @@ class Observation:
     code: int | None = None
     #: The scheduler removed it for a dependency that it thought could never be met.
     unmet: bool = False
+    #: Where it runs or ran, as ``hosts`` reads it.
+    nodes: str | None = None
 
     @property
     def is_live(self) -> bool:
@@ -87,6 +89,9 @@ class JobFiles:
     ended_at: float | None = None
     cpu_seconds: float | None = None
     peak_memory_bytes: int | None = None
+    nodes: str | None = None
+    #: From ``$HPC_REPORTS``, where ``propose`` will want them.
+    reports: list[Any] = field(default_factory=list)
     #: How many it was given, where the scheduler says.
     cores: int | None = None
     #: Where the values in ``outputs``, and under None the objectives, were read: ``location`` and ``size``; and

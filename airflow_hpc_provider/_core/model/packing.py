@@ -35,6 +35,7 @@ class QueuePlan(BaseModel):
     walltime: int
     timeout: float
     warn_after: int
+    stall_after: float = 0
     scratch: ScratchPlan | None = None
     #: For each slot, the token and slot of the attempts that must complete first. Empty if none must.
     parents: dict[int, list[tuple[str, int]]] = Field(default_factory=dict)

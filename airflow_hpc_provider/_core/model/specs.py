@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from airflow_hpc_provider._core.model.outcomes import REASONS, RETRIED_BY_DEFAULT, UPSTREAM_FAILED
+from airflow_hpc_provider._core.model.outcomes import DECIDED, REASONS, RETRIED_BY_DEFAULT, UPSTREAM_FAILED
 from airflow_hpc_provider._core.model.scratch import AUTO
 from airflow_hpc_provider._core.model.secrets import reference
 from airflow_hpc_provider._core.model.units import MIB, parse_duration, parse_memory, show_size
@@ -36,7 +36,7 @@ _MAX_VARIABLE, _MAX_ENV = 128 * 1024 - 1, MIB
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_OUR_VARIABLES = ("HPC_JOB_NAME", "HPC_JOB_INDEX", "HPC_ATTEMPT", "HPC_PARAMS", "HPC_OBJECTIVES")
+_OUR_VARIABLES = ("HPC_JOB_NAME", "HPC_JOB_INDEX", "HPC_ATTEMPT", "HPC_PARAMS", "HPC_OBJECTIVES", "HPC_REPORTS")
 _WRAPPER_VARIABLE = re.compile(
     r"hpc_(arg(s|v|ument)|at|conda|env|environment|file|function|gpus|image|inputs|interpreter|job|kind|python|revision"
     r"|ranks|runtime|self|setup|text|warm)"
@@ -168,10 +168,12 @@ def _cause(value: object) -> str | int:
     """A reason, or an exit code, which a template gives as text."""
     if value == UPSTREAM_FAILED:
         raise ValueError(f"{value!r} is never retried; name the reasons for which the earlier job fails")
+    if value in DECIDED:
+        raise ValueError(f"{value!r} is never retried; remove it")
     if str(value).isdecimal() and 0 < int(str(value)) < 256:
         return int(str(value))
     if not isinstance(value, str) or value not in REASONS:
-        reasons = ", ".join(each for each in REASONS if each != UPSTREAM_FAILED)
+        reasons = ", ".join(each for each in REASONS if each not in DECIDED)
         raise ValueError(f"{value!r} is not a reason; choose from: {reasons}, or an exit code from 1 to 255")
     return value
 
@@ -392,6 +394,8 @@ class PolicySpec(Strict):
     max_memory: Memory | None = None
     max_walltime: Walltime | None = None
     timeout_sec: Seconds | None = None
+    stall_timeout: Seconds | None = None
+    max_core_hours: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     poll_interval: Seconds = 30
     min_success_ratio: Annotated[float, Field(ge=0, le=1)] = 1.0
     fail_fast: bool = False

@@ -54,6 +54,17 @@ class Allocation(BaseModel):
     released: bool = False
 
 
+class Price(BaseModel):
+    """What each job of a submission may cost, in a stage that has a budget."""
+
+    cores: int
+    walltime: int
+
+    @property
+    def hours(self) -> float:
+        return self.cores * self.walltime / 3600
+
+
 class Standing(Noted):
     """The part of a submission that looks change, and that a trigger therefore hands back."""
 
@@ -74,6 +85,10 @@ class Standing(Noted):
     #: Jobs that seem to have ended but lack evidence, by the time at which that was first seen.
     awaiting_evidence: dict[int, Slots] = Field(default_factory=dict)
     cancelling: Slots = Field(default_factory=Slots)
+    #: By a list of nodes, the jobs that have ended there, unless they completed at their first attempt.
+    nodes: dict[str, Slots] = Field(default_factory=dict)
+    #: With a ``price``, how long its ended jobs ran in all.
+    seconds: float = 0
 
 
 class Submission(Standing):
@@ -99,6 +114,10 @@ class Submission(Standing):
     builds: str | None = None
     #: The seconds after which its jobs are warned of their walltime.
     warn_after: int | None = None
+    stall_after: float | None = None
+    price: Price | None = None
+    #: The nodes that it is to stay off, as long as it can start without them.
+    avoid: tuple[str, ...] = ()
     scratch: ScratchPlan | None = None
     #: Jobs whose outputs have reached their ``download_to``.
     downloaded: Slots = Field(default_factory=Slots)
@@ -161,6 +180,9 @@ class Submission(Standing):
     def revive(self, slots: Set[int]) -> None:
         for earlier in (*self.ended.values(), *self.own_notes.values(), *self.codes.values()):
             earlier -= slots
+
+    def nodes_of(self, slot: int) -> str | None:
+        return next((nodes for nodes, slots in self.nodes.items() if slot in slots), None)
 
     def note_on(self, slot: int, outcome: str) -> str | None:
         return next((note for note, slots in self.own_notes.items() if slot in slots), self.notes.get(outcome)) or None

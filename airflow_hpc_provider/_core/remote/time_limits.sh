@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154
-# Warns a job of its time limit, and stops it at timeout_sec. The wrapper sources this for a job that has either.
+# Warns a job of its time limit, and stops it at timeout_sec or stall_timeout. The wrapper sources this for those.
 
 hpc_descendants() {
     local hpc_pid
@@ -60,12 +60,40 @@ hpc_died_of_warning() {
     return 1
 } 2>/dev/null
 
+# Prints what changes when the job writes. Its folders are searched only while its logs stay as they were.
+hpc_signs_of_life() {
+    local hpc_logs
+    hpc_logs=$(stat -L -c %s "/proc/$$/fd/"{8,9} "$hpc_reports")
+    echo "$hpc_logs"
+    [[ $1 = "$hpc_logs"* ]] || return 0
+    local hpc_folders=("$hpc_job")
+    [[ $PWD = "$hpc_job"/* ]] || hpc_folders+=(.)
+    [ ! -s "$hpc_prefix.scratch" ] || hpc_folders+=("$(<"$hpc_prefix.scratch")")
+    find "${hpc_folders[@]}" -printf '%s %T@\n' | cksum
+}
+
+# Returns when the job has been silent for $hpc_stall seconds, or has run out of time. Sets hpc_why to tell which.
+hpc_await_a_stall() {
+    local hpc_step=$(((hpc_stall + 4) / 5)) hpc_last hpc_now hpc_silent=0 hpc_left=${hpc_timeout%.*}
+    hpc_last=$(hpc_signs_of_life '')
+    while ((hpc_silent < hpc_stall)); do
+        if [ "$hpc_timeout" != 0 ] && (((hpc_left -= hpc_step) < 0)); then
+            sleep $((hpc_left + hpc_step + 1))
+            return
+        fi
+        sleep "$hpc_step" || return
+        hpc_now=$(hpc_signs_of_life "$hpc_last")
+        if [ "$hpc_now" = "$hpc_last" ]; then hpc_silent=$((hpc_silent + hpc_step)); else hpc_silent=0 hpc_last=$hpc_now; fi
+    done
+    hpc_why=stalled
+}
+
 # The payload stays in our process group, where the scheduler can find it, so it is stopped as a tree.
 hpc_watch_the_time() {
-    local hpc_tree
+    local hpc_tree hpc_why=''
     trap '' HUP USR1 USR2 ALRM XCPU
-    sleep "$hpc_timeout" || return
-    : >"$hpc_prefix.timeout"
+    if [ -n "$hpc_stall" ]; then hpc_await_a_stall; else sleep "$hpc_timeout"; fi || return
+    printf %s "$hpc_why" >"$hpc_prefix.timeout"
     hpc_tree="$hpc_payload $(hpc_descendants "$hpc_payload")"
     # shellcheck disable=SC2086
     kill -TERM $hpc_tree

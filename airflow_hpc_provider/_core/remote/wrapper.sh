@@ -29,7 +29,7 @@ fi
 {
     read -r hpc_attempt hpc_timeout hpc_patience hpc_as_script hpc_per_file
     read -r -a hpc_slots
-    read -r hpc_slice hpc_warning hpc_grace
+    read -r hpc_slice hpc_warning hpc_grace hpc_stall
     read -r -a hpc_parents
     read -r hpc_stop hpc_margin hpc_may_repeat || :
 } <"$hpc_token/plan" || exit 1
@@ -47,7 +47,8 @@ if ((hpc_stop)) && { [ "$hpc_timeout" = 0 ] || ((${hpc_timeout%.*} >= hpc_stop))
 hpc_job=$hpc_root/jobs/$hpc_slot
 hpc_prefix=$hpc_job/$hpc_attempt${hpc_part:+-$hpc_part}
 hpc_record=$hpc_token/ends/$hpc_element${hpc_part:+-$hpc_part}
-mkdir -p "$hpc_job/work" || exit 1
+mkdir -p "$hpc_job/work" "$hpc_root/reports" || exit 1
+hpc_reports=$hpc_root/reports/$hpc_slot.$((hpc_attempt - hpc_slice + 1))
 # Set where several runs share the job's folder: the parts of a script's array, or a job's nodes.
 hpc_member=$hpc_part
 [ "${hpc_slots[0]}" != "${hpc_slots[1]}" ] || hpc_member=${hpc_part:-0}
@@ -145,14 +146,19 @@ hpc_see_to_files() {
 hpc_write_record() {
     local hpc_size=-1 hpc_late=0 hpc_written hpc_unfinished=$hpc_token/ends/.$hpc_element.$hpc_part.$$
     [ ! -f "$hpc_objectives" ] || hpc_size=$(($(wc -c <"$hpc_objectives")))
-    if [ -e "$hpc_prefix.timeout" ]; then
+    # A long list of nodes would not fit in the part of a record that a poll reads.
+    local hpc_nodes=${SLURM_JOB_NODELIST:-$HOSTNAME}
+    ((${#hpc_nodes} <= 80)) || hpc_nodes=${SLURMD_NODENAME:-${HOSTNAME:0:80}}
+    if [ -s "$hpc_prefix.timeout" ]; then
+        hpc_late=3
+    elif [ -e "$hpc_prefix.timeout" ]; then
         hpc_late=1
     elif [ -n "$hpc_warner" ] && [ -e "$hpc_prefix.warned" ] && hpc_died_of_warning; then
         hpc_late=2
     fi
     {
         echo "1 code=$hpc_code term=$hpc_term timeout=$hpc_late missing=$hpc_missing restarts=$hpc_restarts" \
-            "parts=$hpc_parts run=$hpc_run objectives=$hpc_size start=$hpc_start end=$hpc_end$hpc_early" &&
+            "parts=$hpc_parts run=$hpc_run objectives=$hpc_size start=$hpc_start end=$hpc_end on=${hpc_nodes// /}$hpc_early" &&
             times &&
             hpc_working_folder &&
             { [ -z "$hpc_has_files" ] || hpc_list_outputs; } && printf 'end\0'
@@ -183,7 +189,7 @@ hpc_start=${EPOCHREALTIME:-$(date +%s)}
 if [ -z "$hpc_code" ]; then
     [[ ! -e $hpc_prefix.timeout && ! -e $hpc_prefix.problem ]] || rm -f "$hpc_prefix".{timeout,problem}
     # shellcheck disable=SC1091
-    [ "$hpc_timeout$hpc_warning" = 00 ] || . "$hpc_revision/time_limits.sh"
+    [ "$hpc_timeout$hpc_warning$hpc_stall" = 00 ] || . "$hpc_revision/time_limits.sh"
     hpc_post_bystander
     for hpc_signal in TERM HUP INT QUIT USR1 USR2 ALRM XCPU; do
         # shellcheck disable=SC2064
@@ -193,14 +199,14 @@ if [ -z "$hpc_code" ]; then
     (
         trap - INT QUIT
         export HPC_ATTEMPT=$hpc_attempt HPC_SLICE=$hpc_slice
-        export HPC_OBJECTIVES=$hpc_objectives HPC_PARAMS=$hpc_prefix.params.json
+        export HPC_OBJECTIVES=$hpc_objectives HPC_PARAMS=$hpc_prefix.params.json HPC_REPORTS=$hpc_reports
         # The definition travels on a pipe, because its variables may be secrets.
         # shellcheck disable=SC2016
         exec "$BASH" -c '. "$1/payload.sh"' "$hpc_prefix.payload" "$hpc_revision" "$hpc_job" \
             >&8 2>&9 8>&- 9< <(printf 'hpc_token=%s hpc_member=%s %s\n' "${hpc_token##*/}" "$hpc_member" "$hpc_spec")
     ) <&0 &
     hpc_payload=$!
-    if [ "$hpc_timeout" != 0 ]; then
+    if [ "$hpc_timeout$hpc_stall" != 0 ]; then
         hpc_watch_the_time </dev/null >/dev/null 2>&1 8>&- 9>&- &
         hpc_watchdog=$!
     fi

@@ -54,6 +54,8 @@ class Scheduler(ABC):
     throttles = False
     #: What ``SubmissionRef.after`` may hold, as ``Dialect.dependencies``. The engine keeps other jobs back.
     dependencies: Collection[str] = ()
+    #: It obeys ``SubmissionRef.avoid``.
+    avoids_nodes = False
     #: A command might not reach the cluster, so only a function can test it.
     tested_by_function = False
     #: For sensors: the way to anybody's jobs, and to the cluster's files.

@@ -129,7 +129,7 @@ class _Collector:
         job = attempt.job
         folder = record.work_dir or layout.work_dir(job.slot)
         left.return_code, left.cpu_seconds = record.code, round(record.cpu_seconds, 3)
-        left.started_at, left.ended_at = record.started_at, record.ended_at
+        left.started_at, left.ended_at, left.nodes = record.started_at, record.ended_at, record.nodes
         left.work_dir = None if folder == records.REMOVED else shown(self._files.locate(folder))
         if record.timed_out:
             left.message = "ran for longer than policy.timeout_sec"

@@ -67,11 +67,12 @@ def plan(
     parents = (
         f"{token}/ends/{element}" for token, elements in submission.after.items() for element in sorted(elements) or "="
     )
+    stall = [math.ceil(submission.stall_after)] if submission.stall_after else []
     # The wrappers in older stage folders read only two lines.
     lines: list[Iterable[object]] = [
         [submission.attempt, timeout or 0, patience, int(as_script), _SPECS_PER_FILE],
         sorted(slots),
-        [submission.slice, submission.warn_after or 0, math.ceil(grace)],
+        [submission.slice, submission.warn_after or 0, math.ceil(grace), *stall],
         parents,
     ]
     if scratch := submission.scratch:

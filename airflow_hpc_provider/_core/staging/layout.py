@@ -21,6 +21,7 @@
     jobs/<slot>/values/             its function's pickled arguments, or links to them
     values/<xx>/<sha256>.pickle     what functions have returned as pickles
     reused/                         where such jobs are, in a stage that may get more
+    reports/<slot>.<run>            a job's $HPC_REPORTS
     pages/                          the logs of jobs and results, if they are too long for Airflow
     packs/queues/<token>/           some packed jobs: plan, cancelled, claims/
     packs/runs/<slot>/              what one allocation's runners have written; <slot>.dismissed ends its wait for more
@@ -151,6 +152,11 @@ def kept(slot: int) -> str:
 def is_stage_file(path: str) -> bool:
     """Whether an absolute path is that of a job's file in some stage folder."""
     return bool(re.search(r"-[0-9a-f]{12}/jobs/\d+/(work|kept)/", path))
+
+
+def reports(slot: int, run: int) -> str:
+    """``run`` counts the attempts that were no slices."""
+    return f"reports/{slot}.{run}"
 
 
 def changed_mark(slot: int) -> str:

@@ -27,8 +27,8 @@ WHOLE = 4 * 1024**2
 REMOVED = "-"
 
 _FIRST_LINE = re.compile(
-    rb"1 code=(\d+) term=([01]) timeout=([012]) missing=([01]) restarts=(\d+) parts=(\d+) run=(\d+) "
-    rb"objectives=(-?\d+) start=(\d+(?:[.,]\d+)?) end=(\d+(?:[.,]\d+)?)( early| changed)?\n"
+    rb"1 code=(\d+) term=([01]) timeout=([0-3]) missing=([01]) restarts=(\d+) parts=(\d+) run=(\d+) "
+    rb"objectives=(-?\d+) start=(\d+(?:[.,]\d+)?) end=(\d+(?:[.,]\d+)?)(?: on=(\S*))?( early| changed)?\n"
 )
 _TIMES = re.compile(rb"(\d{1,9})m(\d{1,2}(?:[.,]\d{1,9})?)s")
 _FACTS = re.compile(r"([fd]) (\d{1,19}) ([0-7]{1,4}) (-?\d{1,12}(?:\.\d+)?)(?: .*)?")
@@ -67,6 +67,8 @@ class Record:
     #: Our warning of its time limit has killed it, or its program.
     died_of_warning: bool = False
     changed_input: bool = False
+    stalled: bool = False
+    nodes: str | None = None
     work_dir: str | None = None
     #: The rows that are not about files.
     notes: tuple[tuple[str, str, str], ...] = ()
@@ -80,6 +82,8 @@ class Record:
             return RECALLED
         if self.timed_out or self.died_of_warning:
             return "timeout"
+        if self.stalled:
+            return "stalled"
         if self.terminated:
             return "cancelled"
         if self.changed_input:
@@ -129,8 +133,10 @@ def _parse(data: bytes, part: str | None) -> Record | None:
         started_at=_number(match[9]),
         ended_at=_number(match[10]),
         cpu_seconds=sum(int(m) * 60 + _number(s) for m, s in _TIMES.findall(b" ".join(times))),
-        early=match[11] == b" early",
-        changed_input=match[11] == b" changed",
+        early=match[12] == b" early",
+        changed_input=match[12] == b" changed",
+        stalled=timeout == 3,
+        nodes=(match[11] or b"").decode(errors="replace") or None,
         notes=tuple(row for row in rows if not row[0].isdigit()),
         work_dir=fields[0] if len(fields) > 1 else None,
         outputs=tuple(_outputs(rows)) if fields[-2:] == ["end", ""] else None,
@@ -161,6 +167,8 @@ def _joined(parts: list[Record]) -> Record:
         early=all(part.early for part in parts),
         changed_input=any(part.changed_input for part in parts),
         notes=next((part.notes for part in parts if part.code or part.changed_input), last.notes),
+        stalled=any(part.stalled for part in parts),
+        nodes=",".join(sorted({part.nodes for part in parts if part.nodes})) or None,
         timed_out=any(part.timed_out for part in parts),
         died_of_warning=any(part.died_of_warning for part in parts),
         missing_output=all(part.missing_output for part in parts),

@@ -45,7 +45,13 @@ def _weighed(evidence: Evidence) -> Observation:
     if record and record.restarts < evidence.restarts:
         record = None
     if record:
-        said = replace(said, started_at=record.started_at, ended_at=record.ended_at, code=record.code)
+        said = replace(
+            said,
+            started_at=record.started_at,
+            ended_at=record.ended_at,
+            code=record.code,
+            nodes=said.nodes or record.nodes,
+        )
         if record.early:
             return Observation(RECALLED)
     if said.state == "unknown":
@@ -58,7 +64,10 @@ def _weighed(evidence: Evidence) -> Observation:
     if (
         failed
         and record
-        and (record.outcome in evidence.explained_by or (vague and (record.timed_out or record.changed_input)))
+        and (
+            record.outcome in evidence.explained_by
+            or (vague and (record.timed_out or record.stalled or record.changed_input))
+        )
     ):
         return replace(said, state=record.outcome, provisional=False, note=None)
     # A scheduler that kills for memory may call that a cancellation.
@@ -70,4 +79,4 @@ def _weighed(evidence: Evidence) -> Observation:
     if record or not vague:
         return said
     ending = evidence.unrecorded or Observation(said.state if failed else "lost", True, _NO_RECORD)
-    return replace(ending, started_at=said.started_at, ended_at=said.ended_at)
+    return replace(ending, started_at=said.started_at, ended_at=said.ended_at, nodes=said.nodes)

@@ -8,6 +8,9 @@ const OUTCOMES = {
   exit_code: "exited with an error",
   out_of_memory: "ran out of memory",
   timeout: "ran out of time",
+  stalled: "wrote nothing for too long",
+  pruned: "was pruned",
+  over_budget: "does not fit in the budget",
   preempted: "was preempted",
   node_failure: "lost its node",
   rejected: "was refused by the scheduler",
@@ -140,7 +143,7 @@ export function advance(jobs, now) {
 }
 
 export function statusOf(state) {
-  if (state === "upstream_failed") return "cancelled";
+  if (["upstream_failed", "pruned", "over_budget"].includes(state)) return "cancelled";
   return STATUSES.includes(state) ? state : "failed";
 }
 

@@ -51,6 +51,7 @@ function facts(stage, job) {
     ["Ran", span(job.ran)],
     ["Core-hours", hours(job.total_core_hours ?? job.core_hours)],
     ["Asks for", job.request],
+    ["Nodes", job.nodes?.join(", ")],
     ["Not reused", job.notReused],
     ["Folder", job.work_dir],
     ["Outputs", job.outputs?.join(", ")],

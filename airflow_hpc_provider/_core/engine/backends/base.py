@@ -73,7 +73,7 @@ class Backend(ABC):
     def add_round(self, progress: SlotProgress, jobs: Jobs, most: int, now: float) -> list[Submission]:
         """Add the next submissions to the ledger: of due jobs, or else of those that can wait in the queue."""
         ledger = self.ledger
-        made = plan(ledger, progress, jobs, most, now)
+        made = self._plan_due(progress, jobs, most, now)
         if not made and progress.waiting and not progress.due and (kinds := self._dependencies()):
             made = plan_ahead(ledger, progress, jobs, kinds, now)
         made = made or self._plan_more(now)
@@ -82,6 +82,9 @@ class Backend(ABC):
             if submission.native_id is None:
                 submission.throttle = share
         return made
+
+    def _plan_due(self, progress: SlotProgress, jobs: Jobs, most: int, now: float) -> list[Submission]:
+        return plan(self.ledger, progress, jobs, most, now)
 
     @abstractmethod
     def _dependencies(self) -> Collection[str]:

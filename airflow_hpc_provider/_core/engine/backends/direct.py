@@ -7,8 +7,9 @@ from airflow_hpc_provider._core.engine.backends import base
 from airflow_hpc_provider._core.engine.backends.allocations import for_scheduler, workspace_for_scheduler
 from airflow_hpc_provider._core.engine.backends.base import Backend, Foreseen, Jobs
 from airflow_hpc_provider._core.engine.backends.file_relay import relaying
-from airflow_hpc_provider._core.engine.decide.planning import batch_of, may_probe, sendable
-from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, live_slots, progress_of
+from airflow_hpc_provider._core.engine.decide import core_hours
+from airflow_hpc_provider._core.engine.decide.planning import batch_of, may_probe, plan, sendable
+from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, live_slots, progress_of, withdraw
 from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider._core.model.answers import Answer, Full
 from airflow_hpc_provider._core.model.ledger import Ledger
@@ -18,6 +19,7 @@ from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging.base import Workspace
+from airflow_hpc_provider.exceptions import InvalidStage
 
 
 class Direct(Backend):
@@ -33,7 +35,17 @@ class Direct(Backend):
         return sizes.MOST_JOBS
 
     def admit(self, job: FrozenJob) -> None:
+        asked = job.request
         self.scheduler.admit(job)
+        if self.ledger.rules.max_core_hours is None:
+            return
+        if not job.request.walltime:
+            raise InvalidStage("max_core_hours counts a live job at its resources.walltime, so give it one.")
+        if job.header and None in (asked.nodes, asked.tasks_per_node, asked.cpus):
+            raise InvalidStage(
+                "max_core_hours cannot tell how many cores its directives ask for. Give nodes, tasks_per_node and "
+                "cpus in its resources."
+            )
 
     async def define(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob], *, is_first: bool) -> None:
         send = self.scheduler.prepare if is_first else self.scheduler.extend
@@ -86,8 +98,26 @@ class Direct(Backend):
                 batches.append(batch_of(ledger, submission, jobs))
         return [(batch, batch.jobs) for batch in batches]
 
+    def _plan_due(self, progress: SlotProgress, jobs: Jobs, most: int, now: float) -> list[Submission]:
+        """Within the budget. What cannot fit is given up only once no live job could leave more room."""
+        ledger, current = self.ledger, self.ledger.current
+        while True:
+            made = plan(ledger, progress, jobs, most, now, avoids_nodes=self.scheduler.avoids_nodes)
+            fitting, too_dear = core_hours.within(ledger, made)
+            current.hours_awaited = 0 if fitting else min((each.price.hours for each in made if each.price), default=0)
+            if fitting or not made or progress.live:
+                break
+            too_dear |= core_hours.within(ledger, plan(ledger, progress, jobs, len(progress.due), now))[1]
+            current.over_budget |= too_dear
+            withdraw(ledger, too_dear, now)
+            progress = progress_of(ledger)
+            # Or propose would be asked for ever.
+            current.closed |= not progress.unfinished
+        return fitting
+
     def _dependencies(self) -> Collection[str]:
         """Nor where a waiting job would take a place from one that can run."""
         ledger, scheduler = self.ledger, self.scheduler
         counted = ledger.rules.max_concurrent is not None and (not scheduler.throttles or ledger.throttle_refusal)
+        counted = counted or ledger.rules.max_core_hours is not None
         return () if counted or self._found_full or ledger.rules.continue_on else scheduler.dependencies

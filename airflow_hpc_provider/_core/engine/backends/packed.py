@@ -8,7 +8,7 @@ from airflow_hpc_provider._core.engine.backends import base
 from airflow_hpc_provider._core.engine.backends.allocations import for_scheduler, job_of, workspace_for_scheduler
 from airflow_hpc_provider._core.engine.backends.base import Backend, Foreseen, Jobs
 from airflow_hpc_provider._core.engine.backends.preassigned import assign, with_its_jobs
-from airflow_hpc_provider._core.engine.decide import autoscale, resources
+from airflow_hpc_provider._core.engine.decide import autoscale, bad_nodes, core_hours, resources
 from airflow_hpc_provider._core.engine.decide.dependencies import ANY
 from airflow_hpc_provider._core.engine.decide.planning import plan, postpone, queue_plan
 from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, accept, progress_of
@@ -96,7 +96,7 @@ class Packed(Backend):
             self.scheduler.admit(job)
             given = Slots.joined(held for _, held in autoscale.held_by(ledger, submission.allocation))
             foreseen.append((Batch(submission, [job], job.request), [jobs[slot] for slot in given or jobs]))
-        await self.scheduler.foresee(for_scheduler(ledger), foreseen[0][0].jobs)
+        await self.scheduler.foresee(for_scheduler(ledger), foreseen[0][0].jobs if foreseen else [])
         return foreseen
 
     def _dependencies(self) -> Collection[str]:
@@ -118,6 +118,8 @@ class Packed(Backend):
                 try_number=ledger.current.number,
                 submitted_at=now,
                 revision=revision,
+                price=core_hours.price_of(ledger, self._pack),
+                avoid=bad_nodes.for_allocations(ledger) if self.scheduler.avoids_nodes else (),
                 allocation=Allocation(tools=tools, lanes=most, waits=waits, held=held),
             )
             for slot, (held, most) in enumerate(zip(shares, lanes, strict=False), ledger.next_slot - len(shares))

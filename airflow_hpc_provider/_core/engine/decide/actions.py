@@ -2,7 +2,7 @@
 
 import enum
 
-from airflow_hpc_provider._core.engine.decide import autoscale, quorums
+from airflow_hpc_provider._core.engine.decide import autoscale, core_hours, quorums
 from airflow_hpc_provider._core.engine.decide.planning import may_probe, sendable
 from airflow_hpc_provider._core.engine.decide.progress import (
     SlotProgress,
@@ -93,6 +93,8 @@ def needs_worker(
         actions.discard(Action.REMOVE_TEMPORARY)
     if actions != {Action.SEND}:
         return bool(actions)
+    if progress.live and core_hours.room(ledger) < current.hours_awaited:
+        return False
     ready = sendable(ledger, progress, throttles)
     # Each waking costs a worker some seconds, so what has become due is gathered for a poll_interval.
     rested = not gather or bool(progress.continuing) or now >= current.worked_at + ledger.rules.poll_interval

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from airflow_hpc_provider._core.engine.decide import core_hours
 from airflow_hpc_provider._core.engine.decide.progress import (
     SlotProgress,
     awaits_proposal,
@@ -56,6 +57,7 @@ def allocations_due(ledger: Ledger) -> list[int]:
         work += [each for own in live for each in held_by(ledger, own)]
     filled = round(sum(len(slots) / sub.queue.width for sub, slots in work if sub.queue), 9)
     count = min(math.ceil(filled) - (0 if ledger.preassigns else len(live)), rules.max_allocations - len(live))
+    count = core_hours.how_many(core_hours.room(ledger), core_hours.price_of(ledger, rules.pack), count)
     nodes, cpus = rules.pack.nodes or 1, rules.pack.cpus or 1
     if rules.max_concurrent is None or count <= 0:
         return [cpus] * count
@@ -90,6 +92,10 @@ def unreleased(ledger: Ledger) -> list[Submission]:
 def conclude(ledger: Ledger, now: float) -> None:
     """Mark the allocations that are not needed, and the jobs for which none can be had. Can be repeated."""
     current, allocations = ledger.current, ledger.allocations()
+    if _is_out_of_hours(ledger):
+        current.over_budget |= progress_of(ledger).unfinished
+        current.closed = True
+        withdraw(ledger, ledger.slots, now)
     if not allocations:
         return
     for submission, own in allocations if ledger.preassigns else ():
@@ -117,6 +123,18 @@ def conclude(ledger: Ledger, now: float) -> None:
         current.gave_up = outcome, f"was not run: {lead} {how}" + (f" (id {last.native_id})" if last.native_id else "")
         current.closed = True
         withdraw(ledger, ledger.slots, now)
+
+
+def _is_out_of_hours(ledger: Ledger) -> bool:
+    price = core_hours.price_of(ledger, ledger.rules.pack)
+    if (
+        price is None
+        or ledger.current.opening
+        or unreleased(ledger)
+        or any(sub.is_live for sub, _ in ledger.allocations())
+    ):
+        return False
+    return not core_hours.how_many(core_hours.room(ledger), price, 1) and bool(ready(ledger))
 
 
 def cause(submission: Submission) -> tuple[str, str]:

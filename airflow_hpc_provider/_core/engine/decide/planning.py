@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
-from airflow_hpc_provider._core.engine.decide import quorums, resources
+from airflow_hpc_provider._core.engine.decide import bad_nodes, core_hours, quorums, resources
 from airflow_hpc_provider._core.engine.decide.dependencies import After, Lookahead
 from airflow_hpc_provider._core.engine.decide.progress import (
     SlotProgress,
@@ -27,11 +27,28 @@ _SHORTAGES = ("out_of_memory", "timeout")
 
 
 def plan(
-    ledger: Ledger, progress: SlotProgress, jobs: Mapping[int, FrozenJob], most: int, now: float
+    ledger: Ledger,
+    progress: SlotProgress,
+    jobs: Mapping[int, FrozenJob],
+    most: int,
+    now: float,
+    *,
+    avoids_nodes: bool = False,
 ) -> list[Submission]:
     """The next round of submissions."""
     due = sorted(progress.due, key=lambda slot: jobs[slot].index)[:most]
-    return _submissions(ledger, due, jobs, now, lambda alike: [(alike, {})])
+    avoid = bad_nodes.for_jobs(ledger, due) if avoids_nodes and due else {}
+
+    def by_nodes(alike: list[int]) -> Iterable[tuple[list[int], After]]:
+        groups = defaultdict(list)
+        for slot in alike:
+            groups[avoid.get(slot)].append(slot)
+        return ((slots, {}) for slots in groups.values())
+
+    made = _submissions(ledger, due, jobs, now, by_nodes if avoid else lambda alike: [(alike, {})])
+    for submission in made if avoid else ():
+        submission.avoid = avoid.get(min(submission.slots), ())
+    return made
 
 
 def plan_ahead(
@@ -75,7 +92,10 @@ def _submissions(
         made.left_out = {slot: quorums.left_out(ledger, slot) for slot in made.slots & ledger.quorums}
         if rules.warn_before and (walltime := request_in(ledger, made, job).walltime):
             made.warn_after = max(walltime - (made.scratch.margin if made.scratch else 0) - rules.warn_before, 1)
-        if rules.pack:
+        made.stall_after = rules.stall_timeout
+        if not rules.pack:
+            made.price = core_hours.price_of(ledger, request_in(ledger, made, job))
+        else:
             made.queue = Queue(width=resources.width(rules, request_in(ledger, made, job)))
         return made
 
@@ -124,6 +144,7 @@ def queue_plan(ledger: Ledger, submission: Submission, jobs: Mapping[int, Frozen
         walltime=request.walltime or 0,
         timeout=ledger.timeout or 0,
         warn_after=submission.warn_after or 0,
+        stall_after=submission.stall_after or 0,
         scratch=submission.scratch,
         parents={
             slot: [(awaited[each], each) for each in ledger.graph.parents[slot] if each in awaited]

@@ -5,11 +5,18 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
-from airflow_hpc_provider._core.engine.decide import quorums
+from airflow_hpc_provider._core.engine.decide import bad_nodes, core_hours, quorums
 from airflow_hpc_provider._core.model.answers import Accepted
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import LIVE_STATES, Observation
-from airflow_hpc_provider._core.model.outcomes import COMPLETED, RECALLED, UPSTREAM_FAILED, status_of
+from airflow_hpc_provider._core.model.outcomes import (
+    COMPLETED,
+    OVER_BUDGET,
+    PRUNED,
+    RECALLED,
+    UPSTREAM_FAILED,
+    status_of,
+)
 from airflow_hpc_provider._core.model.slots import Slots, Tally
 from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider.models.results import StageStatus
@@ -77,6 +84,10 @@ def progress_of(ledger: Ledger) -> SlotProgress:
     _take_out(ended, again | between)
     progress.due = (unseen - withdrawn) | again
     ended["cancelled"] |= (unseen & withdrawn) | between
+    for outcome, slots in ((OVER_BUDGET, ledger.current.over_budget), (PRUNED, ledger.search.pruned)):
+        if stopped := (slots & ledger.slots) - progress.live - ended[COMPLETED] - settled:
+            _take_out(ended, stopped)
+            ended[outcome] |= stopped
     for outcome, slots in ledger.logs.verdicts.items():
         ended[outcome] |= slots & ledger.slots
     if ledger.after or ledger.quorums:
@@ -121,7 +132,7 @@ def _heed_parents(progress: SlotProgress, ledger: Ledger, withdrawn: Slots, sett
     )
     _take_out(ended, progress.waiting)
     failed = Slots.joined(slots for outcome, slots in ended.items() if status_of(outcome) == "failed")
-    cancelled = ended["cancelled"] | ended[UPSTREAM_FAILED]
+    cancelled = Slots.joined(slots for outcome, slots in ended.items() if status_of(outcome) == "cancelled")
     doomed = starved | graph.descendants(failed | starved) | (graph.descendants(cancelled) - withdrawn)
     doomed -= progress.live | settled
     _take_out(ended, doomed)
@@ -141,7 +152,7 @@ def awaits_proposal(ledger: Ledger, progress: SlotProgress) -> bool:
     search = ledger.search
     if not search.proposing or search.stopped or ledger.current.closed:
         return False
-    return search.answered != ledger.logs.results.entries or bool(unsettled(ledger, progress))
+    return search.has_reports or search.answered != ledger.logs.results.entries or bool(unsettled(ledger, progress))
 
 
 def unsettled(ledger: Ledger, progress: SlotProgress) -> Slots:
@@ -205,6 +216,9 @@ def note_look(ledger: Ledger, observations: Mapping[int, Observation], now: floa
         for (outcome, note), slots in endings.items():
             recalled = outcome == "cancelled" and submission.throttle == 0 and ledger.throttle_refusal
             submission.end(slots, RECALLED if recalled and slots <= submission.cancelling else outcome, note)
+            for slot in slots:
+                core_hours.charge(submission, slot, observations[slot])
+                bad_nodes.note(ledger, submission, slot, outcome, observations[slot].nodes)
             for slot in slots if codes and status_of(outcome) == "failed" else ():
                 if (code := observations[slot].code) is not None and code in codes:
                     submission.codes.setdefault(code, Slots()).add(slot)

@@ -48,6 +48,8 @@ def _mistake(rules: Rules, pack: Request, scheduler: Scheduler) -> str | None:
         return "An allocation runs in no container here. Give the image in the jobs' resources, not in policy.pack."
     if nodes > (rules.max_concurrent or nodes):
         return "max_concurrent is less than policy.pack's nodes, so some would be idle. Ask for fewer."
+    if rules.max_core_hours and not pack.walltime:
+        return "max_core_hours counts a live allocation at its walltime, so give one in policy.pack."
     if rules.max_memory and rules.max_memory > (pack.memory or 0):
         return "max_memory is more than policy.pack's memory. Lower it, or give the allocations more."
     if rules.max_walltime and rules.max_walltime > (pack.walltime or rules.max_walltime):

@@ -1,5 +1,7 @@
 """What a stage's logs hold, besides its jobs."""
 
+import functools
+import json
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -17,7 +19,13 @@ class Result(BaseModel):
     gave_way: bool = False
     #: As in ``JobFiles``, with the objectives' under the empty key.
     origins: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    #: In a stage that has ``propose``. As text, so that nothing in them looks like a field of this.
+    reports_json: str = "[]"
     status: JobStatus
+
+    @functools.cached_property
+    def reports(self) -> list[Any]:
+        return list(json.loads(self.reports_json))
 
 
 class Reusable(BaseModel):

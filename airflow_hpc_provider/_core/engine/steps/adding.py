@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from airflow_hpc_provider._core.engine.backends import secret_files
 from airflow_hpc_provider._core.engine.backends.choice import backend_for
-from airflow_hpc_provider._core.engine.decide import quorums
+from airflow_hpc_provider._core.engine.decide import bad_nodes, core_hours, quorums
 from airflow_hpc_provider._core.engine.decide.progress import mark_cancelling, progress_of
 from airflow_hpc_provider._core.engine.state.entries import Result, Reusable
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
@@ -22,11 +23,14 @@ from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.sources import dependencies
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage, StopStage
+from airflow_hpc_provider.models.declarations import Prune
 from airflow_hpc_provider.models.results import Progress
 
 
-async def ask(logs: StageLogs, propose: Callable[[Progress], object]) -> Sequence[object] | None:
-    """The jobs that ``propose`` wants, or None to stop."""
+async def ask(
+    logs: StageLogs, propose: Callable[[Progress], object], running: Mapping[int, list[Any]]
+) -> Sequence[object] | None:
+    """The jobs that ``propose`` wants, or None to stop. ``running`` has the live jobs' reports."""
     await logs.load()
     ledger, results = logs.ledger, logs.results.known
     progress = Progress.model_construct(
@@ -37,6 +41,8 @@ async def ask(logs: StageLogs, propose: Callable[[Progress], object]) -> Sequenc
             for job in sorted(map(logs.jobs.__getitem__, ledger.slots - ledger.settled), key=lambda job: job.index)
         ],
         params=dict(logs.params),
+        reports={str(each.status.name): each.reports for each in results if each.reports and each.slot in ledger.slots}
+        | {logs.jobs[slot].name: reports for slot, reports in running.items()},
     )
 
     def call() -> Sequence[object] | None:
@@ -56,8 +62,22 @@ def _as_jobs(jobs: object) -> Sequence[object]:
 
 
 def stop(ledger: Ledger) -> None:
-    ledger.search.stopped, ledger.search.dropped = True, progress_of(ledger).unfinished
+    ledger.search.stopped = True
+    ledger.search.dropped |= progress_of(ledger).unfinished
     mark_cancelling(ledger, ledger.search.dropped, time.time())
+
+
+def prune(logs: StageLogs, wishes: Sequence[Prune]) -> Slots:
+    """Gives those that had not ended. The jobs that come after them do not count either."""
+    ledger = logs.ledger
+    if unknown := [each.name for each in wishes if each.name not in logs.named]:
+        raise InvalidStage(f"propose returned Prune({unknown[0]!r}), but the stage has no job of that name.")
+    unfinished = progress_of(ledger).unfinished
+    slots = (unfinished & (logs.named[each.name].slot for each in wishes)) - ledger.search.pruned
+    ledger.search.pruned |= slots
+    ledger.search.dropped |= slots | (ledger.graph.descendants(slots) & unfinished)
+    mark_cancelling(ledger, ledger.search.dropped, time.time())
+    return slots
 
 
 async def add(tracker: Tracker, logs: StageLogs, workspace: Workspace, declaration: Declaration) -> None:
@@ -133,8 +153,12 @@ def compact(logs: StageLogs, *, shares_files: bool) -> None:
     forgettable |= Slots.joined(
         s.slots for s, own in ledger.allocations() if own.released and needed.isdisjoint(own.held)
     )
-    ledger.submissions[:-1] = [
-        each
+    forgotten = {
+        each.token: each
         for each in ledger.submissions[:-1]
-        if each.is_live or each.token in awaited or not each.slots <= forgettable
-    ]
+        if not each.is_live and each.token not in awaited and each.slots <= forgettable
+        # The stage learns of a bad node from several jobs.
+        if not bad_nodes.is_evidence(ledger, each)
+    }
+    ledger.forgotten_core_hours += sum(map(core_hours.spent_by, forgotten.values()))
+    ledger.submissions[:] = [each for each in ledger.submissions if each.token not in forgotten]

@@ -121,6 +121,10 @@ class Sender:
             case Accepted():
                 accept(submission, answer)
                 ledger.current.backoff_count = 0
+            case Rejected() if submission.avoid:
+                # Perhaps no other node will do. A refusal without them is its own.
+                ledger.current.unavoidable.append(submission.avoid)
+                ledger.submissions.remove(submission)
             case Rejected() if submission.after:
                 # It is sent again when its parents have completed, and a refusal then is its own.
                 submission.end(submission.live, RECALLED)
@@ -152,6 +156,8 @@ class Sender:
         if sent[0].builds:
             log.info("Submitted the build to %s as %s.", title, ids)
             return
+        if avoided := sorted({node for each in sent for node in each.avoid}):
+            log.info("Avoiding %s, where jobs have failed.", ", ".join(avoided))
         if sent[0].allocation:
             log.info("Asked %s for %s: %s.", title, "an allocation" if len(sent) == 1 else "allocations", ids)
             return

@@ -2,9 +2,10 @@
 
 import contextlib
 import graphlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from airflow_hpc_provider._core.engine.backends import collecting
+from airflow_hpc_provider._core.engine.backends import collecting, reports, secret_files
 from airflow_hpc_provider._core.engine.backends.allocations import for_scheduler
 from airflow_hpc_provider._core.engine.decide.progress import progress_of, unsettled
 from airflow_hpc_provider._core.engine.state.entries import Result
@@ -106,7 +107,12 @@ async def read(
                     ended_at=record.ended_at,
                     cpu_seconds=round(record.cpu_seconds, 3),
                     cores=left.cores,
+                    nodes=record.nodes,
                 )
+    if ledger.search.proposing:
+        mask = secret_files.mask_for(ledger, workspace.storage)
+        for slot, reported in (await reports.read(scheduler, ledger, files, mask)).items():
+            files[slot].reports = reported
     judge(ledger, attempts, files)
     submissions = {submission.token: submission for submission in ledger.submissions}
     for each in attempts:
@@ -145,6 +151,7 @@ def results_of(
                 pinned=left.pinned,
                 gave_way=left.gave_way,
                 origins=origins,
+                reports_json=json.dumps(left.reports) if left.reports else "[]",
                 status=status,
             )
         )

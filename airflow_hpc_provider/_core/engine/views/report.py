@@ -12,11 +12,11 @@ from airflow_hpc_provider import exceptions
 from airflow_hpc_provider._core.engine.decide import autoscale
 from airflow_hpc_provider._core.engine.decide.planning import request_in
 from airflow_hpc_provider._core.engine.decide.progress import progress_of, stage_status
-from airflow_hpc_provider._core.model import whereabouts
+from airflow_hpc_provider._core.model import hosts, whereabouts
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Attempt, JobFiles
-from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS, UPSTREAM_FAILED, status_of
+from airflow_hpc_provider._core.model.outcomes import COMPLETED, DECIDED, PRUNED, REASONS, UPSTREAM_FAILED, status_of
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
@@ -69,11 +69,11 @@ def job_statuses(
     progress = progress_of(ledger)
     chosen = {slot: jobs[slot] for slot in slots}
     outcomes = {slot: outcome for outcome, ended in progress.ended.items() for slot in ended & chosen}
-    hosts = autoscale.allocation_ids(ledger, Slots(chosen))
+    holders = autoscale.allocation_ids(ledger, Slots(chosen))
 
     def id_of(attempt: Attempt) -> str | None:
         if attempt.submission.is_queue:
-            return hosts.get((attempt.submission.token, attempt.job.slot))
+            return holders.get((attempt.submission.token, attempt.job.slot))
         return scheduler.native_id(attempt.submission, attempt.element)
 
     attempts = attempts_of(ledger, chosen)
@@ -86,6 +86,8 @@ def job_statuses(
             fields["status"] = status_of(outcome)
             if outcome == UPSTREAM_FAILED:
                 fields.update(reason=outcome, message=_blame(ledger, jobs, slot, progress.ended))
+            elif outcome in DECIDED:
+                fields.update(reason=outcome, message=REASONS[outcome])
             elif outcome != COMPLETED:
                 fields.update(reason=outcome, message=_message(outcome, attempt, left))
                 if {outcome, left.return_code} & set(ledger.rules.continue_on) and slot not in ledger.current.withdrawn:
@@ -99,6 +101,7 @@ def job_statuses(
             fields.update(
                 native_id=id_of(attempt),
                 attempts=attempt.submission.attempt,
+                nodes=_nodes(attempt, left),
                 metrics=_metrics(ledger, attempt, left),
                 history=[_earlier(ledger, each, left, id_of(each)) for each in past[:-1]],
             )
@@ -124,7 +127,7 @@ def job_statuses(
                 stdout="" if rejected else left.stdout,
                 stderr=fields["message"] if rejected else left.stderr,
                 outputs=left.outputs,
-                objectives=left.objectives,
+                objectives=left.reports[-1] if outcome == PRUNED and left.reports else left.objectives,
                 work_dir=left.work_dir,
                 **fields,
             )
@@ -176,7 +179,7 @@ def shown_jobs(result: StageExecutionResult) -> list[JobStatus]:
 
 def reasons_of(result: StageExecutionResult) -> set[str | None]:
     """Why jobs failed. Those that were only cancelled say nothing about that, unless they are all."""
-    reasons = {each.reason for each in shown_jobs(result) if each.status != COMPLETED} - {UPSTREAM_FAILED}
+    reasons = {each.reason for each in shown_jobs(result) if each.status != COMPLETED} - {UPSTREAM_FAILED, PRUNED}
     return reasons - {"cancelled", None} or reasons
 
 
@@ -243,8 +246,13 @@ def _earlier(ledger: Ledger, attempt: Attempt, latest: JobFiles, native_id: str 
         "status": status_of(outcome),
         "reason": None if outcome == COMPLETED else outcome,
         "return_code": left.return_code,
+        "nodes": _nodes(attempt, left),
         "metrics": _metrics(ledger, attempt, left),
     }
+
+
+def _nodes(attempt: Attempt, left: JobFiles) -> list[str]:
+    return list(hosts.expanded(attempt.submission.nodes_of(attempt.job.slot) or left.nodes))
 
 
 def _metrics(ledger: Ledger, attempt: Attempt, left: JobFiles) -> dict[str, Any]:
@@ -295,6 +303,7 @@ def _account(ledger: Ledger, failed: Sequence[JobStatus], reasons: Counter[str],
         facts = [
             each.reason,
             each.native_id and f"id {each.native_id}",
+            f"on {', '.join(each.nodes[:_IN_FULL])}{' and more' * bool(each.nodes[_IN_FULL:])}" if each.nodes else None,
             f"attempt {each.attempts}" if each.attempts else None,
         ]
         yield f"- {each.name} ({', '.join(filter(None, facts))}): {each.message or each.status}"

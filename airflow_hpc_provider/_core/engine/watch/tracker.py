@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Set
 from typing import Any, Protocol
 
-from airflow_hpc_provider._core.engine.backends import builds, polling, secret_files
+from airflow_hpc_provider._core.engine.backends import builds, polling, reports, secret_files
 from airflow_hpc_provider._core.engine.decide import autoscale
 from airflow_hpc_provider._core.engine.decide.actions import cancel_overdue, needs_worker
 from airflow_hpc_provider._core.engine.decide.dependencies import withdraw_descendants
@@ -87,7 +87,14 @@ class Tracker:
         self.draw_conclusions()
         await builds.look(self.watcher.scheduler, ledger, time.time())
         await secret_files.remove_spent(self.watcher.scheduler, ledger)
+        await self._notice_reports()
         await self.observer.seen(ledger, observations, self.watcher)
+
+    async def _notice_reports(self) -> None:
+        ledger, search = self.ledger, self.ledger.search
+        if search.proposing and not search.has_reports and time.time() >= search.asked_at + ledger.rules.poll_interval:
+            mark = await reports.mark(self.watcher.scheduler, ledger, progress_of(ledger).running)
+            search.has_reports = mark not in (0, search.reports_mark)
 
     def draw_conclusions(self) -> None:
         """Mark the jobs that others' failures have made pointless."""

@@ -34,6 +34,9 @@ class _Event(BaseModel):
     throttle_refusal: str | None = None
     empty_allocations: int = 0
     gave_up: tuple[str, str] | None = None
+    over_budget: Slots = Field(default_factory=Slots)
+    passed_on: dict[str, int] = Field(default_factory=dict)
+    has_reports: bool = False
     error: tuple[str, str] | None = None
 
 
@@ -55,6 +58,9 @@ def event_of(ledger: Ledger, tokens: set[str], error: HpcError | None) -> dict[s
         throttle_refusal=ledger.throttle_refusal,
         empty_allocations=ledger.current.empty_allocations,
         gave_up=ledger.current.gave_up,
+        over_budget=ledger.current.over_budget,
+        passed_on=ledger.current.passed_on,
+        has_reports=ledger.search.has_reports,
         error=None if error is None else (kind, str(error)),
     )
     return {"version": FORMAT, **event.model_dump(mode="json", exclude_defaults=True)}
@@ -85,7 +91,10 @@ def take_event(ledger: Ledger, payload: dict[str, Any]) -> None:
         event.empty_allocations,
         event.gave_up or ledger.current.gave_up,
     )
-    ledger.current.closed |= event.gave_up is not None
+    ledger.current.closed |= event.gave_up is not None or not event.over_budget <= ledger.current.over_budget
+    ledger.current.over_budget |= event.over_budget
+    ledger.current.passed_on |= event.passed_on
+    ledger.search.has_reports |= event.has_reports
     if event.error:
         raise _ERRORS.get(event.error[0], HpcError)(event.error[1])
 

@@ -48,6 +48,8 @@ class Dialect(ABC):
     bound_to_host: ClassVar[bool] = False
     #: After so many unclear errors with no job to show for them, a submission counts as refused.
     submit_tries: int | None = None
+    #: It obeys ``SubmissionRef.avoid``, and has ``stop_avoiding``.
+    avoids_nodes = False
     #: It obeys ``Launch.test``.
     has_test_mode = False
 
@@ -109,6 +111,10 @@ class Dialect(ABC):
         match = re.fullmatch(f"([1-9][0-9]*)(?:{element})?", text)
         # A number that the scheduler cannot read would spoil the query for all who share it.
         return (match[1], int(match[2]) if match[2] else None) if match and int(match[1]) < 2**31 else None
+
+    def stop_avoiding(self, ticket: Ticket) -> str:
+        """Lets a queued submission have the nodes that it was to stay off, but not those that the user has excluded."""
+        raise NotImplementedError
 
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:
         """Changes how many of an array's elements may run, from what it has. 0 holds the submission."""

@@ -75,10 +75,21 @@ class Poller:
             if row.id != ticket.id and row.observation.state == "queued"
         }
         marks, stuck = stuck_jobs.removal(everything, rows)
-        if stuck or twins:
+        # Bad nodes are better than none.
+        starved = [
+            ticket
+            for ticket in everything
+            if ticket.submission.avoid and BatchNotes.of(ticket.submission).excluded is not None
+            if any(row.lacks_nodes for row in rows.get(ticket.submission.token, ()))
+        ]
+        marks += "".join(f"{self._dialect.stop_avoiding(ticket)}\n" for ticket in starved)
+        if stuck or twins or starved:
             # What was seen still holds, and the next poll finds them again.
             with contextlib.suppress(ClusterUnreachable):
                 await self._node.cancel(marks, [*stuck, *twins.values()])
+                for ticket in starved:
+                    with BatchNotes.editing(ticket.submission) as notes:
+                        notes.excluded = None
         return looks
 
     async def history(self, tickets: Sequence[Ticket]) -> dict[str, dict[int, Row]]:

@@ -41,7 +41,7 @@ class BatchScheduler(Scheduler):
         self.title, self.staging = self._node.title, self._node.folder
         self.throttles = self.dialect_class.throttle is not Dialect.throttle
         self.dependencies, self.on_each_node = self._dialect.dependencies, self._dialect.on_each_node
-        self.launcher = self._dialect.launcher
+        self.launcher, self.avoids_nodes = self._dialect.launcher, self._dialect.avoids_nodes
 
     def _node_for(self, endpoint: Endpoint) -> LoginNode:
         return LoginNode(endpoint, self.dialect_class(endpoint), self.site.grace_period)

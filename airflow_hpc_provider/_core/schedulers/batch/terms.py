@@ -30,6 +30,8 @@ class BatchNotes(Notes):
     name: str | None = None
     #: Its limit in seconds, where the scheduler does not say that a job has reached it.
     walltime: int | None = None
+    #: Set while it avoids nodes: those that the user has excluded.
+    excluded: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +116,8 @@ class Row:
     cluster: str = ""
     #: For a queued job that only a person could free: the outcome with which it ends, once we have removed it.
     stuck: str | None = None
+    #: It waits because no node that it may have is in service.
+    lacks_nodes: bool = False
 
 
 class Submit(NamedTuple):

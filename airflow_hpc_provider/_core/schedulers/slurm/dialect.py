@@ -50,7 +50,7 @@ class SlurmDialect(Dialect):
     }
     array_limit = "limit on arrays (MaxArraySize)"
     dependencies = ("job", "element", "each", "array")
-    has_test_mode = True
+    has_test_mode = avoids_nodes = True
     on_each_node = (
         "srun --nodes=$SLURM_JOB_NUM_NODES --ntasks=$SLURM_JOB_NUM_NODES --ntasks-per-node=1 "
         "--cpus-per-task=$SLURM_CPUS_PER_TASK --mem=0 --overlap --export=ALL --mpi=none --wait=0 --kill-on-bad-exit=1"
@@ -96,6 +96,10 @@ class SlurmDialect(Dialect):
             words.append(f"--array=1-{launch.count}{f'%{throttle}' if throttle else ''}")
         if throttle == 0:
             words.append("--hold")
+        if avoid := ticket.submission.avoid:
+            words.append(f"--exclude={','.join([*filter(None, [own.get('exclude')]), *avoid])}")
+            with BatchNotes.editing(ticket.submission) as notes:
+                notes.excluded = own.get("exclude", "")
         if launch.test:
             words.append("--test-only")
         if waits := [
@@ -151,6 +155,11 @@ class SlurmDialect(Dialect):
         # squeue exits 1 for one unknown id but 0 for several.
         squeue = f"{self._run('squeue')} {QUEUE_OPTIONS.removeprefix('--me ')} --jobs={','.join(jobs)}"
         return Query(squeue, lambda reply: [] if "Invalid job id specified" in reply.err else replies.queue_rows(reply))
+
+    def stop_avoiding(self, ticket: Ticket) -> str:
+        notes = BatchNotes.of(ticket.submission)
+        update = join(["update", f"JobId={ticket.id}", f"ExcNodeList={notes.excluded}"])
+        return f"{self._run('scontrol', ''.join(notes.clusters[:1]))} {update}"
 
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:
         update = ["update", f"JobId={ticket.id}", f"ArrayTaskThrottle={throttle or 0}"]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from airflow_hpc_provider._core.model import hosts
 from airflow_hpc_provider._core.model.faults import UnreadableReply
 from airflow_hpc_provider._core.model.observations import Observation, unknown_state
 from airflow_hpc_provider._core.model.slots import parse_ranges
@@ -15,8 +16,11 @@ from airflow_hpc_provider._core.transports.base import Reply
 from airflow_hpc_provider._core.transports.shell import quote
 from airflow_hpc_provider.exceptions import ClusterUnreachable
 
-# The free text comes last, because it may hold the delimiter.
-_FIELDS = "ArrayJobID HetJobID ArrayTaskID State exit_code RestartCnt StartTime EndTime Reason Command Name Comment"
+# The free text stands together, because it may hold the delimiter.
+_FIELDS = (
+    "ArrayJobID HetJobID ArrayTaskID State exit_code RestartCnt StartTime EndTime Reason Command Name Comment NodeList"
+)
+_LACKS_NODES = ("ReqNodeNotAvail", "Nodes required", "BadConstraints", "PartitionConfig", "PartitionNodeLimit")
 QUEUE_OPTIONS = "--me --all --states=all --Format=" + quote(",".join(f"{name}:|" for name in _FIELDS.split()))
 HISTORY_FIELDS = "JobID,State,ExitCode,Start,End,TotalCPU,MaxRSS,AllocCPUS,JobName"
 
@@ -87,7 +91,8 @@ def queue_rows(reply: Reply) -> list[Row]:
             row = Row(
                 id=leader if leader.isdecimal() and int(leader) else job,
                 label=label,
-                observation=observation(state, reason, start, end),
+                observation=observation(state, reason, start, end, label.removesuffix("|").rpartition("|")[2]),
+                lacks_nodes=state == "PENDING" and reason.startswith(_LACKS_NODES),
                 elements=elements(tasks),
                 code=exit_code(wait),
                 restarts=int(restarts),
@@ -157,7 +162,7 @@ def elements(text: str) -> list[int] | None:
     return parse_ranges(ranges)
 
 
-def observation(word: str, reason: str, start: str, end: str) -> Observation:
+def observation(word: str, reason: str, start: str, end: str, nodes: str = "") -> Observation:
     state, note = _STATES.get(word), None
     if state is None:
         return unknown_state(word)
@@ -167,4 +172,11 @@ def observation(word: str, reason: str, start: str, end: str) -> Observation:
     if state == "cancelled" and reason == "DependencyNeverSatisfied":
         return Observation(state, note="was removed, as a job that it waits for has failed", unmet=True)
     ended = end.isdecimal() and state not in ("queued", "running")
-    return Observation(state, False, note, float(start) if start.isdecimal() else None, float(end) if ended else None)
+    return Observation(
+        state,
+        False,
+        note,
+        float(start) if start.isdecimal() else None,
+        float(end) if ended else None,
+        nodes=nodes if hosts.expanded(nodes) else None,
+    )

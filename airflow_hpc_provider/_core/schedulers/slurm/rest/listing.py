@@ -49,7 +49,7 @@ def queue_rows(jobs: Sequence[_Job], tickets: Sequence[Ticket], cancelled: Mappi
             row = Row(
                 id=_id(job),
                 label=_label(job),
-                observation=replies.observation(state, job["state_reason"], start, end),
+                observation=replies.observation(state, job["state_reason"], start, end, job.get("nodes") or ""),
                 elements=replies.elements(tasks.rpartition(",")[0] if "..." in tasks else tasks),
                 code=_code(job["exit_code"]),
                 restarts=number(job["restart_cnt"]) or 0,

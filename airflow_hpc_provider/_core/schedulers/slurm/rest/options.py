@@ -3,11 +3,10 @@
 What is not in the table is refused by name.
 """
 
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from airflow_hpc_provider._core.model.slots import parse_ranges
+from airflow_hpc_provider._core.model import hosts
 from airflow_hpc_provider._core.schedulers.slurm.options import SYNTAX
 from airflow_hpc_provider.exceptions import InvalidStage
 
@@ -32,7 +31,7 @@ _VALUES = {
     **dict.fromkeys(["error", "export", "gres", "input", "job-name", "licenses", "mail-user", "mcs-label"], ".+"),
     **dict.fromkeys(["output", "partition", "qos", "reservation", "wckey"], ".+"),
     # With a slash, it is a file on the login node.
-    **dict.fromkeys(["exclude", "nodelist"], r"(?:[\w.,-]|\[\d{1,6}(?:[,-]\d{1,6})*\])+"),
+    **dict.fromkeys(["exclude", "nodelist"], hosts.PATTERN),
     **dict.fromkeys(["cpus-per-gpu", "cpus-per-task", "mincpus", "ntasks", "ntasks-per-core"], _COUNT),
     **dict.fromkeys(["ntasks-per-node", "ntasks-per-socket", "threads-per-core"], _COUNT),
     **dict.fromkeys(["gpus", "gpus-per-node", "gpus-per-task"], _GPUS),
@@ -124,7 +123,7 @@ def _completed(options: Options) -> Options:
             raise InvalidStage(f"Slurm's --hint and --{min(clash)} exclude each other. Remove one.")
         options |= {"hint": "nomultithread", "threads-per-core": "1"}
     if "nodelist" in options and "nodes" not in options:
-        options["nodes"] = str(_count_hosts(options["nodelist"]))
+        options["nodes"] = str(len(hosts.expanded(options["nodelist"])))
     least, most = node_range(options)
     if least > most:
         raise InvalidStage(f"Slurm's --nodes={options['nodes']} is no range. Put the smaller number first.")
@@ -135,8 +134,3 @@ def _completed(options: Options) -> Options:
     if options.get("nice") == "":
         options["nice"] = "100"
     return options
-
-
-def _count_hosts(hosts: str) -> int:
-    names = set(re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hosts))
-    return sum(math.prod(len(set(parse_ranges(each))) for each in re.findall(r"\[(.*?)\]", name)) for name in names)
