@@ -22,6 +22,7 @@ from airflow_hpc_provider._core.staging.packs.files import EndIndex, PackedFiles
 from airflow_hpc_provider._core.staging.packs.queues import PackQueues
 from airflow_hpc_provider._core.staging.reading import RemoteInput
 from airflow_hpc_provider._core.staging.records import Record
+from airflow_hpc_provider._core.staging.reports import Reports
 from airflow_hpc_provider._core.staging.storage import CHUNK, NO_STORAGE
 from airflow_hpc_provider._core.staging.upload import archive, require_written, resuming
 from airflow_hpc_provider._core.transports.base import Reply, Transport
@@ -54,6 +55,7 @@ class SharedFolder(Staging):
         self.transport, self.work_dir, self.grace = transport, work_dir, grace
         self.encoding, self.cache_days = site.encoding, site.cache_days
         self.packs = PackQueues(transport, self.write_in)
+        self.reports = Reports(transport, self.encoding)
         self._hints = CompletionHints(transport)
 
     async def fill(

@@ -75,12 +75,25 @@ def _definitions(files):
     return found
 
 
+class _NoReports:
+    def __init__(self, process):
+        self._process = process
+
+    async def read(self, stage, paths, mask):
+        async with self._process.reaching():
+            return {}
+
+    async def mark(self, stage, paths):
+        async with self._process.reaching():
+            return 0
+
+
 class Folder:
     """Stands in for `SharedFolder`, and for its `packs`."""
 
     def __init__(self, process):
         self._process, self._disk, self._truth = process, process.disk, process.cluster.truth
-        self.packs = self
+        self.packs, self.reports = self, _NoReports(process)
 
     async def fill(self, workspace, revision, entries):
         async with self._process.reaching():
