@@ -60,7 +60,7 @@ hpc_prepare() {
 hpc_step() (
     cd "$hpc_folder/work" || exit
     export HPC_STEP=$1 HPC_RECIPE=$hpc_recipe HPC_BUILD=$hpc_folder HPC_ENVIRONMENTS=$hpc_store HPC_TARGET=$hpc_new/env
-    export HPC_ATTEMPT=1 HPC_SLICE=1 HPC_PARAMS=$hpc_folder/params.json HPC_OBJECTIVES=$hpc_folder/objectives.json
+    export HPC_ATTEMPT=1 HPC_SLICE=1 HPC_REPORTS=/dev/null HPC_PARAMS=$hpc_folder/params.json HPC_OBJECTIVES=$hpc_folder/objectives.json
     # shellcheck disable=SC2016
     exec "$BASH" -c '. "$1/payload.sh"' "$hpc_folder/build.payload" "${hpc_recipe%/*}" "$hpc_folder" \
         9< <(printf 'hpc_token=%s %s\n' "$hpc_key" "$(<"$hpc_recipe/spec")")

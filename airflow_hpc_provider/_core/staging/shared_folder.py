@@ -168,7 +168,7 @@ class SharedFolder(Staging):
 
     async def empty(self, stage: StageRef) -> None:
         """Remove all but the stage's results and pickled values."""
-        parts = "blobs environments jobs revisions tokens packs/queues packs/runs"
+        parts = "blobs environments jobs reports revisions tokens packs/queues packs/runs"
         await self.write_in(stage, f"rm -rf {parts} 2>/dev/null || {{ chmod -R u+rwX .; rm -rf {parts}; }}")
 
     async def pieces_of(self, path: str, size: int = 16 * CHUNK) -> AsyncIterator[bytes]:

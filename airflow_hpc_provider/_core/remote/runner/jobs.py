@@ -14,6 +14,7 @@ from .journal import Journal
 from .loans import Loan
 from .queues import Queue
 from .shares import Share
+from .stalls import Silence
 from .streams import Stream, at_once
 
 BASH = shutil.which("bash") or "/bin/bash"
@@ -33,6 +34,7 @@ exit "$hpc_outcome"
 FINISHED = {0: "completed", 3: "missing_output", 4: "changed_input", 5: "exit_code"}
 #: In a record, for a working folder that was left empty.
 REMOVED = "-"
+HERE = os.environ.get("SLURMD_NODENAME") or os.uname().nodename.replace(" ", "")
 KILL_AFTER = 10
 # A scheduler signals an allocation's processes one by one, so a job can die a moment before we are told why.
 # If only its child has been hit, it can even exit with 0. Its verdict waits for so many seconds at most.
@@ -69,6 +71,8 @@ class Job:
         #: It has exited, and a shell sees to its files, which may take long.
         self.is_finishing = False
         self._finish_code: Optional[int] = None
+        self._silence = Silence(queue.plan["stall_after"]) if queue.plan.get("stall_after") else None
+        self.nodes = HERE
 
     @property
     def variables(self) -> Dict[str, str]:
@@ -78,7 +82,22 @@ class Job:
             "HPC_SLICE": str(self.queue.plan["slice"]),
             "HPC_OBJECTIVES": self._prefix + ".objectives.json",
             "HPC_PARAMS": self._prefix + ".params.json",
+            "HPC_REPORTS": self._reports,
         }
+
+    @property
+    def _reports(self) -> str:
+        return "%s/reports/%d.%d" % (self._root, self.slot, self.queue.plan["attempt"] - self.queue.plan["slice"] + 1)
+
+    def has_stalled(self) -> bool:
+        if self._silence is None or not self._silence.is_due:
+            return False
+        sizes, folders = [each.size for each in self.streams], [self.work]
+        with contextlib.suppress(OSError):
+            sizes.append(os.path.getsize(self._reports))
+        with contextlib.suppress(OSError), open(self._prefix + ".scratch", errors="surrogateescape") as file:
+            folders.append(file.read())
+        return self._silence.is_too_long(sizes, folders)
 
     def open(self) -> None:
         for suffix in ("out", "err"):
@@ -219,7 +238,7 @@ class Job:
         head = "1 code=%d term=%d timeout=%d missing=%d restarts=0 parts=1 run=0 objectives=%d start=%.3f end=%.3f"
         told = outcome in ("cancelled", "cut")
         head %= (self.code, told, self.timed_out, missing, size, self.started_at, self.ended_at)
-        head += " changed\n" if changed else "\n"
+        head += " on=%s%s\n" % (self.nodes if len(self.nodes) <= 80 else HERE[:80], " changed" * changed)
         folder = self.work[len(self._root) + 1 :] if self.work.startswith(self._root + "/") else self.work
         folder = "jobs/%d/work" % self.slot if journal.returned else folder
         with contextlib.suppress(OSError):

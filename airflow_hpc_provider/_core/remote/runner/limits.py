@@ -28,6 +28,8 @@ def keep_time(job: Job, found: List[processes.Process], told_at: float, deadline
     elif margin and now > deadline - margin:
         job.stop("cut")
         return True
+    elif not job.stopped_for and job.has_stalled():
+        job.stop("stalled")
     elif 0 < plan["warn_after"] < age and not job.warned and found:
         job.warn(found)
     return False

@@ -69,7 +69,8 @@ class Node:
 
     def serve(self) -> None:
         self._listen()
-        os.makedirs(self._root + "/jobs", exist_ok=True)
+        for folder in ("/jobs", "/reports"):
+            os.makedirs(self._root + folder, exist_ok=True)
         while True:
             was_idle = not self._running and not self._unjudged
             has_room = self._lanes and self._settings.get("idle") and not any(each.has_work for each in self._queues)
@@ -228,6 +229,8 @@ class Node:
             queue.exports[repr(gpus)] = exported(self._launchers.variables(queue.plan, gpus))
         job = Job(self._root, queue, slot, self._scratch, self._lanes.pop(), share, queue.exports[repr(gpus)])
         job.loan = loan
+        if loan:
+            job.nodes = str(self._launchers.variables(queue.plan, gpus).get("SLURM_JOB_NODELIST", job.nodes))
         self._running.add(job)
         self._untold.append(job)
         self._tell_starts()
