@@ -8,6 +8,7 @@ export class Refusal extends Error {}
 export class Source {
   #task;
   #index;
+  #own;
   #region;
   #stamps = null;
   #stage = null;
@@ -18,6 +19,7 @@ export class Source {
     this.#task = `../api/v2/dags/${dag}/dagRuns/${run}/taskInstances/${task}`;
     // Airflow leaves the placeholder as it is on a task that is not mapped.
     this.#index = /^\d+$/.test(query.get("map")) ? Number(query.get("map")) : -1;
+    this.#own = { dag, run_id: query.get("run") ?? "", task_id: query.get("task") ?? "", map_index: this.#index };
     // From Airflow 3.4 the region tells the passes of a loop apart. Only the page around this frame has it.
     const around = new URLSearchParams(frameElement ? parent.location.search : "");
     this.#region = [...around].filter(([key]) => key === "region_id" || key === "region_index");
@@ -41,6 +43,23 @@ export class Source {
       }
     }
     return { task, stage: this.#stage };
+  }
+
+  /** The address of one of our own routes, for the stage that was last read. */
+  address(path, query = {}) {
+    const { dag, ...task } = this.#own;
+    return `api/dags/${dag}/${path}?${new URLSearchParams({ ...task, stage_id: this.#stage?.status.stage_id, ...query })}`;
+  }
+
+  /** Its JSON. With a `body` it is a POST. A refusal has the server's words. */
+  async call(path, { query, body } = {}) {
+    const post = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+    const reply = await fetch(this.address(path, query), { cache: "no-store", signal: AbortSignal.timeout(120000), ...post });
+    if (reply.status === 401) throw new Refusal("Log in to Airflow first.");
+    if (reply.status === 403) throw new Refusal("You do not have the permission for that on this DAG.");
+    if (reply.ok) return reply.json();
+    const { detail } = await reply.json().catch(() => ({}));
+    throw typeof detail === "string" ? new Refusal(detail) : new Error(`status ${reply.status}`);
   }
 
   /** By the server's clock, in seconds. */
