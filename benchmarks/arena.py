@@ -65,3 +65,15 @@ def arena(*, accounting=False, wrapped=False):
     with SlurmRig(accounting=accounting, wrapped=wrapped) as cluster, Link(cluster.sshd.port, delay=0.03) as link:
         site = cluster.connection()
         yield Arena(cluster, {"loopback": site, "30 ms": {**site, "port": link.port}})
+
+
+def in_own_network(contestant, *arguments):
+    """The seconds that it prints, or None. Its servers may listen on every interface, so there is only loopback."""
+    python = packages.peers_python()
+    words = [python, "-m", f"benchmarks.contestants.{contestant}", *map(str, arguments)]
+    alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    env = {**os.environ, "PATH": f"{python.parent}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run([*alone, *words], cwd=packages.ROOT, env=env, capture_output=True, text=True, check=False)
+    if done.returncode:
+        return print(f"{contestant} failed: {done.stderr[-1000:]}", file=sys.stderr)
+    return float(done.stdout.split()[-1])

@@ -54,17 +54,22 @@ def batch():
     )
 
 
-def _seconds(airflow, dag_id):
-    """From the trigger to the end of the last task."""
+def seconds_of(airflow, dag_id):
+    """From the trigger to the end of the last task; and the run."""
     airflow.wait_for_dag(dag_id)
     began, run = time.time(), airflow.trigger(dag_id)
     if airflow.wait_for_run(run, 3600) != "success":
         raise ToolFailed(airflow.failures(run))
+    return max(datetime.fromisoformat(task["end_date"]).timestamp() for task in airflow.tasks(run)) - began, run
+
+
+def _seconds(airflow, dag_id):
+    seconds, run = seconds_of(airflow, dag_id)
     if dag_id == "expand":
         _check(dag_id, [airflow.xcom(run, "same", "return_value", index) for index in range(_CALLS)])
     else:
         _check(dag_id, airflow.xcom(run, "same"))
-    return max(datetime.fromisoformat(task["end_date"]).timestamp() for task in airflow.tasks(run)) - began
+    return seconds
 
 
 def _check(title, numbers):

@@ -4,15 +4,13 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import time
 
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.remote.runner.journal import Journal
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider.hooks.slurm import SlurmHook
-from benchmarks import packages
-from benchmarks.arena import ToolFailed, arena
+from benchmarks.arena import ToolFailed, arena, in_own_network
 from benchmarks.tables import judged, table
 from tests.rigs.slurm import SlurmRig
 from tests.scale.stages import folder_of
@@ -29,16 +27,18 @@ def packing():
     with arena(wrapped=True) as place, place.tool("provider") as call:
         site = place.sites["loopback"]
         call("packed", site, "true", 1, _SLOTS)
-        for count, command, most in ((2000, "sleep 0.1", 1.5), (20_000, "true", 2)):
+        for count, command, most, least in ((2000, "sleep 0.1", 1.5, 1), (20_000, "true", 1.5, 2.5)):
             place.cluster.reset()
             pairs = [(_xargs(command, count), call("packed", site, command, count, _SLOTS)) for _ in range(3)]
             floor, ours = statistics.median(x for x, _ in pairs), statistics.median(o.seconds for _, o in pairs)
             sbatch, files = len(place.cluster.faults.calls("sbatch")) // 3, pairs[0][1].value / count
-            seconds = (f"{each:.1f}" if each else "-" for each in (floor, ours, _hyperqueue(command, count)))
-            ratio = f"at most {most}: {judged(ours / floor, most=most)}"
-            rows.append([f"{count:,} of `{command}`", *seconds, ratio, sbatch, f"{files:.4f}"])
-    head = ["Seconds on 32 slots", "`xargs -P`", "Ours", "HyperQueue", "Ours ÷ `xargs`", "`sbatch`", "Files a job"]
-    return table(head, *rows)
+            peer = in_own_network("with_hyperqueue", command, count, _SLOTS)
+            seconds = (f"{each:.1f}" if each else "-" for each in (floor, ours, peer))
+            ratios = [f"at most {most}: {judged(ours / floor, most=most)}"]
+            ratios.append(f"at least {least}: {judged(peer / ours, least=least)}" if peer else "-")
+            rows.append([f"{count:,} of `{command}`", *seconds, *ratios, sbatch, f"{files:.4f}"])
+    head = ["Seconds on 32 slots", "`xargs -P`", "Ours", "HyperQueue", "Ours ÷ `xargs`", "HyperQueue ÷ ours"]
+    return table([*head, "`sbatch`", "Files a job"], *rows)
 
 
 def search():
@@ -104,16 +104,6 @@ def _xargs(command, count):
     words = ["xargs", f"-P{_SLOTS}", "-n1", "bash", "-c", command]
     subprocess.run(words, input="x\n" * count, text=True, check=True)
     return time.perf_counter() - began
-
-
-def _hyperqueue(command, count):
-    """Its server listens on every interface, so it gets a network of its own, with nothing but loopback."""
-    words = [packages.peers_python(), "-m", "benchmarks.contestants.with_hyperqueue", command, str(count), str(_SLOTS)]
-    alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    done = subprocess.run([*alone, *words], cwd=packages.ROOT, capture_output=True, text=True, check=False)
-    if done.returncode:
-        return print(f"HyperQueue failed: {done.stderr[-1000:]}", file=sys.stderr)
-    return float(done.stdout.split()[-1])
 
 
 def _prepare_records(cluster, ledger):

@@ -19,6 +19,7 @@ from airflow_hpc_provider._core.engine.watch.tracker import Tracker
 from airflow_hpc_provider._core.engine.watch.trigger_event import take_event
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider.hooks.slurm import SlurmHook
+from benchmarks import called
 from benchmarks.event_loop import measure, stalls
 from tests.scale import stages
 
@@ -42,7 +43,14 @@ def packed(site, command, count, cpus):
     result = hook.run_stage("bench", [{"command": command}] * count, policy)
     if not result.success:
         raise RuntimeError(result.error_message)
-    return len(list(Path(result.job_statuses[0].work_dir).parents[2].rglob("*")))
+    return len(list(Path(result.results_location).parents[1].rglob("*")))
+
+
+def calls(site, name, count, cpus, python):
+    jobs = [{"function": getattr(called, name), "params": {"n": n}, "python": python} for n in range(count)]
+    result = _hook(site).run_stage("bench", jobs, {"pack": {"cpus": cpus}})
+    if [job.objectives for job in result.job_statuses] != list(range(count)):
+        raise RuntimeError(result.error_message)
 
 
 def submit_large(site, count):
