@@ -113,7 +113,8 @@ def test_a_script_that_looks_for_conda_finds_none_where_there_is_none(here, tmp_
 def test_every_variable_that_bash_or_the_wrapper_knows_arrives_or_is_refused(here, tmp_path):
     known = subprocess.check_output(["bash", "--norc", "-ic", "f() { compgen -v; }; true | f"], env={}, text=True)
     env = {}
-    for name in {*known.split(), "OLDPWD", "REPLY", *re.findall(r"hpc_\w+", remote_file("payload.sh").decode())}:
+    scripts = (remote_file("payload.sh") + remote_file("provisions.sh")).decode()
+    for name in {*known.split(), "OLDPWD", "REPLY", *re.findall(r"hpc_\w+", scripts)}:
         with contextlib.suppress(InvalidStage):
             env |= job_specs([{"command": "true", "env": {name: "7"}}])[0].env
     del env["PATH"]

@@ -41,30 +41,45 @@ _PICKLES = os.path.join(os.path.dirname(os.path.abspath(__file__)), "pickles.py"
 _CALL = "HPC_FUNCTION_CALL"
 
 
-def load(name: str, source_file: str) -> Any:
-    module_name, _, path = name.rpartition(":")
-    if module_name:
-        return functools.reduce(getattr, path.split("."), importlib.import_module(module_name))
+@functools.lru_cache(None)
+def compiled(source_file: str) -> Tuple[str, Any, Any]:
+    """A folder that has it as a module, its text and its code. A warm process does this once for all its calls."""
     # The workers of a spawn or forkserver pool inherit sys.path, and import the module by its name.
     folder = os.path.abspath(source_file) + ".module"
     with contextlib.suppress(OSError):
         os.makedirs(folder, exist_ok=True)
         os.symlink(os.path.join(os.pardir, os.path.basename(source_file)), os.path.join(folder, "hpc_job.py"))
+    loader = importlib.machinery.SourceFileLoader("hpc_job", source_file)
+    return folder, loader.get_source("hpc_job"), loader.source_to_code(loader.get_data(source_file), source_file)
+
+
+def load(name: str, source_file: str) -> Any:
+    module_name, _, path = name.rpartition(":")
+    if module_name:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module_name))
+    folder, text, code = compiled(source_file)
     sys.path.append(folder)
     module = sys.modules["hpc_job"] = types.ModuleType("hpc_job")
-    loader = importlib.machinery.SourceFileLoader("hpc_job", source_file)
     # It goes with a pickled value that needs its classes.
-    module.__hpc_source__ = loader.get_source("hpc_job")  # type: ignore[attr-defined]
-    loader.exec_module(module)
+    module.__hpc_source__ = text  # type: ignore[attr-defined]
+    exec(code, module.__dict__)
     return getattr(module, name)
+
+
+def _parameters(function: Any) -> List[inspect.Parameter]:
+    """Empty if all can be given by name, which is far quicker to tell than what they are."""
+    code = function.__code__ if type(function) is types.FunctionType and not function.__dict__ else None
+    if code and not code.co_flags & inspect.CO_VARARGS and not getattr(code, "co_posonlyargcount", 0):
+        return []
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:
+        return []
 
 
 def call(function: Any, params: Dict[str, Any]) -> Any:
     """Every argument arrives by name, also those that the function takes only by position."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:
-        parameters = []
+    parameters = _parameters(function)
     args: List[Any] = []
     spreads = any(each.kind == each.VAR_POSITIONAL and each.name in params for each in parameters)
     for each in parameters:
@@ -264,8 +279,8 @@ def main(job: Dict[str, Any]) -> int:
     if codecs.lookup(sys.stdout.encoding).name == "ascii":
         sys.stdout = io.TextIOWrapper(sys.stdout.buffer, "utf-8", "backslashreplace", write_through=True)
         sys.stderr = io.TextIOWrapper(sys.stderr.buffer, "utf-8", "backslashreplace", write_through=True)
-    with open(os.environ["HPC_PARAMS"], encoding="utf-8") as file:
-        params = json.load(file)
+    with open(os.environ["HPC_PARAMS"], "rb", 0) as source:
+        params = json.loads(source.read().decode())
     try:
         sys.dont_write_bytecode = True
         if job["pickled"]:
@@ -288,8 +303,8 @@ def main(job: Dict[str, Any]) -> int:
     if result is None or not job["is_first"] or job["objectives"] == os.devnull:
         return 0
     text = as_pickle(result, job) if job["pickling"].get("value") else as_json(result, job)
-    with open(os.environ["HPC_OBJECTIVES"], "w", encoding="utf-8") as file:
-        file.write(text)
+    with open(os.environ["HPC_OBJECTIVES"], "wb") as file:
+        file.write(text.encode())
     return 0
 
 

@@ -16,59 +16,14 @@ export HPC_JOB_NAME=$hpc_name HPC_JOB_INDEX=$hpc_index
 # shellcheck disable=SC2153
 printf '%s' "$hpc_text" >"$0" && printf '%s\n' "$hpc_params" >"$HPC_PARAMS" || exit 1
 
-# Slurm runs a script from the job's private copy, which so far holds our launcher. A container cannot see it.
 hpc_self=$0
-if [[ ${hpc_spooled:-} = */slurm_script && -z $hpc_image${hpc_ranks[*]} ]]; then
-    { chmod u+w "$hpc_spooled" && cat "$0" >"$hpc_spooled" && hpc_self=$hpc_spooled; } 2>/dev/null
-fi
-unset hpc_spooled
-
-if [ -n "$hpc_scratch" ]; then
+if [[ -n ${hpc_spooled:-}$hpc_scratch$hpc_source$hpc_dir$hpc_image || -d $hpc_job/stamps || $hpc_warm = prepare ||
+    -n ${hpc_inputs[*]}${hpc_links[*]}${hpc_carried[*]}${hpc_ranks[*]}${hpc_secrets[*]} ]]; then
     # shellcheck disable=SC1091
-    (. "$hpc_revision/scratch.sh" && hpc_make_scratch) </dev/null || exit 1
-    hpc_at=$(<"${0%.payload}.scratch")/work
-    # Scripts begin with a cd to where they were submitted from.
-    for hpc_file in SLURM_SUBMIT_DIR PBS_O_WORKDIR LS_SUBCWD SGE_O_WORKDIR JH_SUB_CWD; do
-        [ ! "${!hpc_file}" -ef . ] || export "$hpc_file=$hpc_at"
-    done
-    cd "$hpc_at" || exit 1
+    . "$hpc_revision/provisions.sh"
 fi
-if [ -n "${hpc_inputs[*]}$hpc_source${hpc_links[*]}${hpc_carried[*]}${hpc_dir:+${hpc_outputs[*]}${hpc_taken[*]}}" ] ||
-    [[ -d $hpc_job/stamps && -e $hpc_revision/inputs.sh ]]; then
-    # shellcheck disable=SC1091
-    (. "$hpc_revision/inputs.sh") </dev/null || exit 1
-fi
-# A warm process does the rest, once for many calls.
-[ "$hpc_warm" != prepare ] || exit 0
-# From here on, these are the options that show a container where the links lead.
-hpc_inputs=()
-if [ -n "$hpc_image" ]; then
-    for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 8)); do
-        [ "${hpc_links[hpc_at]}" != - ] || hpc_inputs+=(--bind "$(readlink -f "${hpc_links[hpc_at + 3]}")")
-    done
-    hpc_at=0
-    [ ! -e "$hpc_job/links" ] || while IFS= read -r -d '' hpc_file; do
-        ((++hpc_at % 6)) || [[ $hpc_file = "${hpc_job%/*/*}"/* ]] || hpc_inputs+=(--bind "$hpc_file")
-    done <"$hpc_job/links"
-fi
-[ -z "${hpc_ranks[*]}" ] || hpc_ranks+=("$hpc_member")
-unset hpc_links hpc_carried hpc_outputs hpc_taken hpc_dir hpc_member hpc_group hpc_shared hpc_uses hpc_keep hpc_scratch
-unset hpc_gathers
-
-# The file has a key and a value for each of the stage's secrets. From here on, this job's are like its other variables.
-if [ "${#hpc_secrets[@]}" != 0 ]; then
-    hpc_at=${#hpc_env[@]}
-    while IFS= read -r -d '' hpc_file && IFS= read -r -d '' hpc_argument; do
-        for hpc_secret in "${hpc_secrets[@]}"; do
-            [ "${hpc_secret#*=}" != "$hpc_file" ] || hpc_env+=("${hpc_secret%=*}=$hpc_argument")
-        done
-    done <"${hpc_job%/*/*}/secrets/$hpc_token"
-    if [ "${#hpc_env[@]}" != $((hpc_at + ${#hpc_secrets[@]})) ]; then
-        echo "airflow-hpc: the job's secrets are not in the stage folder any more" >&2
-        exit 1
-    fi
-fi
-unset hpc_secrets hpc_secret hpc_token hpc_argument
+unset hpc_spooled hpc_links hpc_carried hpc_outputs hpc_taken hpc_dir hpc_member hpc_group hpc_shared hpc_uses hpc_keep
+unset hpc_scratch hpc_gathers hpc_secrets hpc_secret hpc_token hpc_argument
 
 # Where a site exports nothing to a job, srun would export nothing of env and setup to its steps.
 if [ -n "${SLURM_EXPORT_ENV:-}" ] && { [ "$hpc_kind" != script ] || [ -n "${hpc_env[*]}${hpc_setup[*]}" ]; }; then
@@ -154,6 +109,14 @@ if [ -n "$hpc_environment" ]; then
     . "${hpc_environment%/*}/use_environment.sh" || exit 1
 fi
 
+if [[ $hpc_kind = command && ${hpc_text:0:2} != '#!' && -z $hpc_image${hpc_ranks[*]} ]]; then
+    # In this shell, so that the command sees all that setup defined.
+    set -e
+    # shellcheck disable=SC1090
+    . "$0"
+    exit
+fi
+
 if [ "$hpc_kind" = function ]; then
     hpc_file=${hpc_warm:+warm_calls.py}
     hpc_argv=("$hpc_python" -u "$hpc_revision/${hpc_file:-call_function.py}" "$hpc_function" "$0" "$hpc_job/source")
@@ -164,14 +127,8 @@ elif [ "${hpc_text:0:2}" = '#!' ]; then
     hpc_argv=("${hpc_interpreter#'#!'}" ${hpc_argument:+"$hpc_argument"} "$hpc_self")
 elif [ "$hpc_kind" = script ]; then
     hpc_argv=(bash "$hpc_self")
-elif [ -n "$hpc_image${hpc_ranks[*]}" ]; then
-    hpc_argv=(bash -e -o pipefail "$0")
 else
-    # In this shell, so that the command sees all that setup defined.
-    set -e
-    # shellcheck disable=SC1090
-    . "$0"
-    exit
+    hpc_argv=(bash -e -o pipefail "$0")
 fi
 
 if [ -n "$hpc_image" ]; then

@@ -6,8 +6,11 @@ payload.sh starts it as it would start call_function.py. It runs none of the use
 another has changed. On the socket that HPC_WARM names, it says ``ready``, takes requests from runner/warm.py, and
 answers each in turn with ``started PID``, and later with ``exited PID STATUS CPU_SECONDS``. If it exits before it is
 ready, its calls are started as any other job is.
+
+A call costs mostly the pages that it touches, so its path is kept short: ``_signal`` spares the enums of ``signal``.
 """
 
+import _signal  # type: ignore[import-not-found]
 import array
 import ast
 import atexit
@@ -15,19 +18,14 @@ import contextlib
 import ctypes
 import gc
 import importlib
-import importlib.util
 import io
 import json
 import os
-import random
 import re
 import select
-import shutil
 import signal
 import socket
-import subprocess
 import sys
-import threading
 from typing import Any, Dict, Iterator, List, Set, Tuple
 
 import call_function  # type: ignore[import-not-found]
@@ -43,6 +41,7 @@ PREPARES = re.compile(
     r"environb?\b(?!\.get\(|\[)|putenv|dotenv|(?<! in )sys\.(path|modules|meta_path)|dlopen|CDLL|RTLD|affinity"
 )
 SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+FILES = io.IOBase.__base__ or io.IOBase
 MOST_SOURCE = 2 * 1024**2
 
 Request = Tuple[Dict[str, Any], List[int]]
@@ -90,8 +89,8 @@ def preload(texts: List[str]) -> None:
 
 def reseed() -> None:
     """Or every call would draw the same numbers."""
-    if sys.version_info < (3, 7):
-        random.seed()
+    if sys.version_info < (3, 7) and "random" in sys.modules:
+        sys.modules["random"].seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:
@@ -102,7 +101,7 @@ def can_be_shared() -> bool:
     """A relative folder in a search path would be another for each job."""
     paths = (os.environ.get(key, "") for key in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD"))
     is_absolute = all(each.startswith("/") for path in paths for each in path.split(":") if each)
-    return is_absolute and threading.active_count() == 1
+    return is_absolute and ("threading" not in sys.modules or sys.modules["threading"].active_count() == 1)
 
 
 def serve(link: socket.socket) -> Request:
@@ -128,15 +127,15 @@ def serve(link: socket.socket) -> Request:
             if not text:
                 break
             streams = array.array("i", extras[0][2]).tolist()
-            pid = os.fork()
+            request, pid = json.loads(text.decode()), os.fork()
             if not pid:
                 os.setsid()
                 signal.set_wakeup_fd(-1)
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
                 os.close(reader)
                 os.close(writer)
-                link.close()
-                return json.loads(text.decode()), streams
+                os.close(link.detach())
+                return request, streams
             children.add(pid)
             for each in streams:
                 os.close(each)
@@ -162,15 +161,14 @@ def enter(request: Dict[str, Any], streams: List[int], loaded: Set[str]) -> None
     for number, stream in enumerate(streams, 1):
         os.dup2(stream, number)
         os.close(stream)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, SIGNALS)
     os.chdir(request["work"])
     for key, value in request["variables"].items():
         # Whatever the locale, these are the bytes that bash would have been given.
         os.environb[key.encode()] = value.encode("utf-8", "surrogateescape")
     sys.argv[0], sys.argv[3] = call_function.__file__, request["source"]
     if request["prepare"]:
-        with open(request["spec"], "rb") as spec:
-            code = subprocess.call(request["prepare"], stdin=spec)
+        code = os.spawnv(os.P_WAIT, "/bin/sh", ["sh", "-c", 'exec "$@" <"$0"', request["spec"], *request["prepare"]])
         if code:
             os._exit(code if code > 0 else 128 - code)
     folders = filter(os.path.isdir, (".", request["source"])) if request["has_files"] else ()
@@ -182,18 +180,25 @@ def enter(request: Dict[str, Any], streams: List[int], loaded: Set[str]) -> None
     reseed()
 
 
-def leave(code: int, modules: Set[str], c_exit: Any) -> None:
+def older_collections() -> int:
+    """Only these move objects to the oldest generation."""
+    return sum(each["collections"] for each in gc.get_stats()[1:])
+
+
+def leave(code: int, modules: Set[str], collections: int, c_exit: Any) -> None:
     """As the interpreter would, without taking apart what was loaded beforehand, which takes far longer than a fork."""
-    threading._shutdown()  # type: ignore[attr-defined]
+    if "threading" in sys.modules:
+        sys.modules["threading"]._shutdown()
     atexit._run_exitfuncs()
     for each in (*gc.get_objects(), sys.stdout, sys.stderr):
         # By its type, since a proxy would run code for isinstance.
-        if issubclass(type(each), io._io._IOBase):  # type: ignore[attr-defined]
+        if issubclass(type(each), FILES):
             with contextlib.suppress(Exception):
                 each.flush()
     for name in sys.modules.keys() - modules if len(sys.modules) > len(modules) + 1 else ["hpc_job"]:
         sys.modules.pop(name, None)
-    gc.collect()
+    # A full collection also empties the free lists, on pages that would have to be copied for that.
+    gc.collect(1 if older_collections() == collections else 2)
     # Which flushes what C and Fortran have written.
     c_exit(code)
 
@@ -203,7 +208,9 @@ def main() -> None:
     # Before a library starts threads. A signal to the whole allocation is for the calls.
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     texts = sources(*sys.argv[2:])
-    shutil.rmtree(os.path.dirname(sys.argv[3]), ignore_errors=True)
+    if os.path.isdir(sys.argv[3]):
+        importlib.import_module("shutil").rmtree(os.path.dirname(sys.argv[3]), ignore_errors=True)
+    call_function.compiled(sys.argv[2])
     preload(texts)
     if not can_be_shared():
         return
@@ -214,7 +221,8 @@ def main() -> None:
     if hasattr(gc, "freeze"):
         gc.freeze()
     enter(*serve(link), loaded)
-    leave(call_function.main(call_function.this_call(sys.argv[1:])), modules, c_exit)
+    collections = older_collections()
+    leave(call_function.main(call_function.this_call(sys.argv[1:])), modules, collections, c_exit)
 
 
 if __name__ == "__main__":

@@ -121,6 +121,9 @@ class Scheduler(ABC):
         """The stage folder, if its jobs see it."""
         return self.staging if isinstance(self.staging, SharedFolder) and self.staging.shares_files else None
 
+    async def log_in(self) -> None:  # noqa: B027 - most log in with their first request
+        """Ahead of ``prepare``, so that the wait for the cluster and the checking of many jobs overlap."""
+
     def credentials_stamp(self) -> object:
         """Changes when there are new credentials to log in with."""
         return self.transport and self.transport.credentials_stamp()

@@ -37,7 +37,17 @@ def revision_entries(
     files = FILE_SCRIPTS if any(map(_has_files, jobs)) else ()
     scratch = ["scratch.sh"] if any(job.scratch for job in jobs) else []
     ranks = ["ranks.sh"] if any(job.definition.ranks for job in jobs) else []
-    for name in ("wrapper.sh", "payload.sh", "time_limits.sh", *ranks, *files, *scratch, *functions, *tools):
+    for name in (
+        "wrapper.sh",
+        "payload.sh",
+        "provisions.sh",
+        "time_limits.sh",
+        *ranks,
+        *files,
+        *scratch,
+        *functions,
+        *tools,
+    ):
         yield Entry(f"{here}/{name}", remote_file(name))
 
     by_slot = sorted(jobs, key=lambda job: job.slot)

@@ -17,7 +17,7 @@ from airflow_hpc_provider._core.transports.base import Transport
 from airflow_hpc_provider._core.transports.shell import join, quote, quote_path
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
-_SCRIPTS = ("payload.sh", "environments.sh", "build_environment.sh", "use_environment.sh")
+_SCRIPTS = ("payload.sh", "provisions.sh", "environments.sh", "build_environment.sh", "use_environment.sh")
 _LOG, _RECIPE = 16 * 1024, 32 * 1024**2
 _LISTED = re.compile(r"(.+)-([^-]+)-[^-]+\.json|([^-]+)-([^-]+)(?:-py[\d.]+)?\.(?:dist|egg)-info|(python) (\S+)")
 

@@ -43,7 +43,7 @@ from airflow_hpc_provider.models.results import Progress
 
 # Old jobs usually go within seconds. For those that do not, the task defers.
 _WAIT_FOR_OLD_JOBS = 15
-_AT_ONCE = 10_000
+_AT_ONCE, _SLOW_TO_CHECK = 10_000, 1000
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,18 @@ class Declaration:
 
     async def frozen(self, backend: Backend, storage: Storage, known: Mapping[str, FrozenJob]) -> list[FrozenJob]:
         """``known`` are the jobs that the stage already has."""
+        if not isinstance(self.jobs, list | tuple) or len(self.jobs) < _SLOW_TO_CHECK:
+            return await self._frozen(backend, storage, known)
+        login = asyncio.create_task(backend.scheduler.log_in())
+        try:
+            jobs = await self._frozen(backend, storage, known)
+            await login
+        finally:
+            login.cancel()
+            await asyncio.gather(login, return_exceptions=True)
+        return jobs
+
+    async def _frozen(self, backend: Backend, storage: Storage, known: Mapping[str, FrozenJob]) -> list[FrozenJob]:
         scheduler, rules, limit = backend.scheduler, backend.ledger.rules, backend.most_jobs
         staging, jobs = scheduler.staging, list[FrozenJob]()
         part = Part(len(known), limit, Inputs(storage), Counter())
@@ -117,9 +129,8 @@ class Declaration:
         with without_collecting():
             async for some in self._pieces(part):
                 part = part._replace(first=len(known) + len(jobs))
-                declared = job_specs(
-                    some, scheduler.site.job_defaults, self.job_defaults, first=part.first, limit=limit
-                )
+                defaults = scheduler.site.job_defaults, self.job_defaults
+                declared = await asyncio.to_thread(job_specs, some, *defaults, first=part.first, limit=limit)
                 declared = await values.complete(list(map(self.with_context, declared)), part.first)
                 specs = list(map(staging.complete, declared))
                 if not staging.shares_files and any(any(spec.secrets.values()) for spec in specs):

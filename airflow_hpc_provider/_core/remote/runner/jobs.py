@@ -250,6 +250,7 @@ class Job:
             title = "%s, attempt %d, %s" % (self._definition["name"], self.queue.plan["attempt"], name)
             places.append(stream.fold(journal, title, keep_logs and outcome != "completed"))
         times = "%.3f %.3f" % (self.started_at, self.ended_at)
+        self._remove_litter()
         # A job that is to run again, or a parent's link, must not meet a late removal of the same folder.
         if outcome == "completed" and not self.has_own_folder:
             later(self._tidy)
@@ -258,11 +259,13 @@ class Job:
         journal.tell(["end", self.queue.token, self.slot, outcome, self.code, times, self.peak, *places])
         return outcome
 
-    def _tidy(self) -> None:
+    def _remove_litter(self) -> None:
         more = () if self._finish_code is None else (".listing", ".problem", ".scratch", ".listed")
         for suffix in (*self._litter, *more):
             with contextlib.suppress(OSError):
                 os.unlink(self._prefix + suffix)
+
+    def _tidy(self) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(self._home + "/work")
         with contextlib.suppress(OSError):

@@ -52,6 +52,9 @@ class BatchScheduler(Scheduler):
     async def login_script(self) -> str:
         return await self._node.login.script()
 
+    async def log_in(self) -> None:
+        await self._node.login.script()
+
     def admit(self, job: FrozenJob) -> None:
         self._dialect.admit(job)
 

@@ -111,6 +111,7 @@ class Definitions(contextlib.ExitStack):
         here = layout.revision_dir(self.revision)
         for name in (
             "payload.sh",
+            "provisions.sh",
             *contents.FILE_SCRIPTS,
             "scratch.sh",
             "ranks.sh",
