@@ -56,13 +56,13 @@ hpc_prepare() {
     done
 }
 
-# hpc_step STEP runs a step of build_environment.sh as payload.sh would run the job.
+# hpc_step STEP NICENESS runs a step of build_environment.sh as payload.sh would run the job.
 hpc_step() (
     cd "$hpc_folder/work" || exit
     export HPC_STEP=$1 HPC_RECIPE=$hpc_recipe HPC_BUILD=$hpc_folder HPC_ENVIRONMENTS=$hpc_store HPC_TARGET=$hpc_new/env
     export HPC_ATTEMPT=1 HPC_SLICE=1 HPC_REPORTS=/dev/null HPC_PARAMS=$hpc_folder/params.json HPC_OBJECTIVES=$hpc_folder/objectives.json
     # shellcheck disable=SC2016
-    exec "$BASH" -c '. "$1/payload.sh"' "$hpc_folder/build.payload" "${hpc_recipe%/*}" "$hpc_folder" \
+    exec nice -n "$2" "$BASH" -c '. "$1/payload.sh"' "$hpc_folder/build.payload" "${hpc_recipe%/*}" "$hpc_folder" \
         9< <(printf 'hpc_token=%s %s\n' "$hpc_key" "$(<"$hpc_recipe/spec")")
 )
 
@@ -97,7 +97,7 @@ hpc_get() {
     local hpc_home hpc_last hpc_each hpc_code
     hpc_find_store .. || mkdir -m 700 "$hpc_store" 2>/dev/null
     hpc_find_store .. || { echo "$hpc_store cannot be made, or is not a folder of this account's" && return 1; }
-    hpc_step describe || return
+    hpc_step describe 0 || return
     hpc_home=$(cksum <"$hpc_folder/platform") && hpc_home=$hpc_store/$(<"$hpc_recipe/content")-${hpc_home%% *} || return
     if [ -n "$1" ]; then
         mkdir -p "$hpc_store/nodes" && ln -sfn "$hpc_home" "$hpc_store/nodes/$1" && ln -sfn "$hpc_store/nodes/$1" "$hpc_folder/alias"
@@ -116,7 +116,7 @@ hpc_get() {
     done
     # One that was ready once may have jobs running in it.
     for hpc_each in "$hpc_home"/*[0-9]; do [[ ! -d $hpc_each || -e $hpc_each/used ]] || hpc_remove "$hpc_each"; done
-    mkdir "$hpc_new" && hpc_step install && hpc_seal && hpc_take "$hpc_key" "$hpc_new" && return
+    mkdir "$hpc_new" && hpc_step install 10 && hpc_seal && hpc_take "$hpc_key" "$hpc_new" && return
     hpc_code=$?
     hpc_remove "$hpc_new"
     return "$hpc_code"
@@ -142,7 +142,7 @@ hpc_spawn() {
     hpc_prepare "$1" "$2" || return
     set -m
     # shellcheck disable=SC2016
-    nohup nice "$BASH" -c '. "revisions/$2/environments.sh" && hpc_provide "$@"' airflow-hpc-environment "$@" \
+    nohup "$BASH" -c '. "revisions/$2/environments.sh" && hpc_provide "$@"' airflow-hpc-environment "$@" \
         </dev/null >>"environments/$1.build/log" 2>&1 &
     set +m
     echo "$HOSTNAME $!" >"environments/$1.build/process"
