@@ -3,12 +3,8 @@
 import asyncio
 import json
 import re
-import socket
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from urllib.parse import urljoin
 
 import httpx
 import pytest
@@ -17,8 +13,8 @@ from playwright.sync_api import expect
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from airflow_hpc_provider._core.model.observations import JobFiles, Observation
 from tests.conftest import QUICK
-from tests.rigs.airflow import AirflowRig
 from tests.rigs.waiting import wait_for
+from tests.ui.browsing import names, open_tab
 from tests.ui.scene import Scene
 
 pytestmark = [pytest.mark.xdist_group("own_airflow"), pytest.mark.timeout(900)]
@@ -120,59 +116,9 @@ with DAG("plain"):
 """
 
 
-@pytest.fixture(scope="module")
-def statsd():
-    """The port of a StatsD server, and the lines that it has received."""
-    lines = []
-    with socket.socket(type=socket.SOCK_DGRAM) as server:
-        server.bind(("127.0.0.1", 0))
-
-        def listen():
-            while packet := server.recv(65536):
-                lines.extend(line for line in packet.decode().splitlines() if ".hpc." in line)
-
-        listener = threading.Thread(target=listen, daemon=True)
-        listener.start()
-        yield server.getsockname()[1], lines
-        server.sendto(b"", server.getsockname())
-        listener.join(10)
-
-
-@pytest.fixture(scope="module")
-def airflow(statsd):
-    config = {"metrics.statsd_on": True, "metrics.statsd_host": "127.0.0.1", "metrics.statsd_port": statsd[0]}
-    config["core.auth_manager"] = "restricting.Restricting"
-    config["core.simple_auth_manager_users"] = f"{AirflowRig.username}:admin,no_dag:viewer,no_xcom:viewer"
-    env = {"PYTHONPATH": str(Path(__file__).parents[1] / "rigs" / "plugins")}
-    with AirflowRig(url_prefix="/team/a", config=config, env=env) as rig:
-        rig.write_dag("tab.py", DAGS)
-        yield rig
-
-
-@pytest.fixture
-def page(browser, airflow):
-    context = browser.new_context(viewport={"width": 1500, "height": 1100}, color_scheme="light")
-    context.set_default_timeout(240_000)
-    token = airflow.http.headers["Authorization"].removeprefix("Bearer ")
-    context.add_cookies([{"name": "_token", "value": token, "url": f"{airflow.url}/"}])
-    page, errors, foreign = context.new_page(), [], []
-    page.on("pageerror", lambda error: "hpc-tab" in (error.stack or "") and errors.append(error))
-    # Airflow 3.3.0's own page asks for its version without the prefix.
-    ours = (airflow.url, "blob:", urljoin(airflow.url, "/api/v2/version"))
-    page.on("request", lambda request: request.url.startswith(ours) or foreign.append(request.url))
-    yield page
-    context.close()
-    assert (errors, foreign) == ([], [])
-
-
-def open_tab(page, airflow, run, task):
-    page.goto(f"{airflow.url}/dags/{run.dag_id}/runs/{run.run_id}/tasks/{task}")
-    page.get_by_role("link", name="HPC", exact=True).click()
-    return page.frame_locator("iframe[title=HPC]")
-
-
-def names(tab):
-    return tab.locator("#rows [role=row] > :first-child")
+@pytest.fixture(scope="module", autouse=True)
+def dags(airflow):
+    airflow.write_dag("tab.py", DAGS)
 
 
 def test_a_stage_is_shown_while_deferred_and_afterwards(airflow, accounted_slurm, page, browser, statsd, tmp_path):
@@ -240,7 +186,7 @@ def cells(tab, name):
     return tab.locator("#rows [role=row]").filter(has=tab.get_by_role("gridcell", name=name, exact=True))
 
 
-def test_results_waits_slices_and_tries_are_true_while_jobs_run(airflow, accounted_slurm, page, tmp_path):
+def test_results_waits_slices_and_tries_are_true_while_jobs_run(airflow, accounted_slurm, page, sign_in, tmp_path):
     airflow.add_connection("here", {"conn_type": "local", "extra": {"work_dir": str(tmp_path), "cpus": 4, **QUICK}})
     airflow.add_connection("unhurried", accounted_slurm.connection(min_poll_interval=2))
     run = airflow.trigger("campaign")
@@ -309,12 +255,10 @@ def test_results_waits_slices_and_tries_are_true_while_jobs_run(airflow, account
     first = tab.locator("#job .attempt").first
     expect(first).to_contain_text(re.compile(r"\(try 1\) exited with code 42.*no licence", re.DOTALL))
 
-    passwords = json.loads((airflow.home / "passwords.json").read_text())
     for user in ("no_dag", "no_xcom"):
-        login = airflow.http.post("/auth/token", json={"username": user, "password": passwords[user]})
         page.goto("about:blank")
         page.context.clear_cookies()
-        page.context.add_cookies([{"name": "_token", "value": login.json()["access_token"], "url": f"{airflow.url}/"}])
+        page.context.add_cookies([{"name": "_token", "value": sign_in(user), "url": f"{airflow.url}/"}])
         page.goto(f"{airflow.url}/hpc-tab/index.html?dag=campaign&run={run.run_id}&task=mixed")
         expect(page.locator("#message")).to_have_text("You may not read this task, or its XCom, which holds its jobs.")
         assert "forgetful" not in page.content()

@@ -1,4 +1,4 @@
-"""An auth manager with two users who are logged in, but may not read everything."""
+"""An auth manager with users who are logged in, but may not read everything."""
 
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.auth.managers.simple.simple_auth_manager import SimpleAuthManager
@@ -7,6 +7,8 @@ from airflow.api_fastapi.auth.managers.simple.simple_auth_manager import SimpleA
 class Restricting(SimpleAuthManager):
     def is_authorized_dag(self, *, user, access_entity=None, details=None, **rest):
         if user.username == "no_dag" and details and details.id:
+            return False
+        if user.username == "other_team" and details and details.id not in (None, "plain"):
             return False
         if user.username == "no_xcom" and access_entity == DagAccessEntity.XCOM:
             return False
