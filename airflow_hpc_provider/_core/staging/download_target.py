@@ -84,12 +84,9 @@ class DownloadTarget:
                     _remove(self._shelf(anchor) / name)
                 continue
             self._shelf(anchor).mkdir(parents=True, exist_ok=True)
-            if isinstance(self._records, Path):
-                (draft := self.new_draft()).write_bytes(text)
-                draft.replace(self._shelf(anchor) / name)
-                self._drafts.pop()
-            else:
-                (self._shelf(anchor) / name).write_bytes(text)
+            (draft := self.new_draft()).write_bytes(text)
+            _move(draft, self._shelf(anchor) / name)
+            self._drafts.pop()
 
     def _tried(self, changes: Changes) -> str | None:
         try:
