@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.staticfiles import StaticFiles
 
 from airflow_hpc_provider.exceptions import HpcError
+from airflow_hpc_provider.ui import fleet
 
 _HEADERS = {
     # Or a browser would mix the modules of two releases after an upgrade.
@@ -32,4 +33,5 @@ def _explain(_: Request, error: HpcError) -> Response:
     return JSONResponse({"detail": str(error)}, 409)
 
 
+app.include_router(fleet.router)
 app.mount("/", StaticFiles(directory=Path(__file__).with_name("static")))

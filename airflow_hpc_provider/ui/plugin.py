@@ -1,4 +1,4 @@
-"""The Airflow plugin: the sweeper's listener, a tab on every task instance, and the app behind it."""
+"""The Airflow plugin: the sweeper's listener, a page, a tab on every task instance, and the app behind them."""
 
 from airflow.plugins_manager import AirflowPlugin
 from starlette.types import Receive, Scope, Send
@@ -30,5 +30,12 @@ class HpcPlugin(AirflowPlugin):
             "url_route": "hpc",
             # Relative, so that it follows Airflow's own base URL under any prefix.
             "href": _MOUNT + "/index.html?dag={DAG_ID}&run={RUN_ID}&task={TASK_ID}&map={MAP_INDEX}",
-        }
+        },
+        {
+            "name": "HPC",
+            "destination": "nav",
+            "url_route": "hpc-stages",
+            "href": f"{_MOUNT}/fleet.html",
+            "icon": f"{_MOUNT}/fleet.svg",
+        },
     ]

@@ -3,7 +3,7 @@
 
 def open_tab(page, airflow, run, task):
     page.goto(f"{airflow.url}/dags/{run.dag_id}/runs/{run.run_id}/tasks/{task}")
-    page.get_by_role("link", name="HPC", exact=True).click()
+    page.locator("a[href$='/plugin/hpc']").click()
     return page.frame_locator("iframe[title=HPC]")
 
 

@@ -260,7 +260,7 @@ async def test_the_summary_sets_use_against_the_request(xcom):
         "CPU efficiency: 75% (9 h of CPU time in 12 h of core time)",
         "Peak memory: 4 GB of 8 GB requested (50%), in the fullest job",
     ]
-    assert set(xcom.values) == {"_hpc_stage", "stage_status"}
+    assert set(xcom.values) == {"_hpc_stage", "_hpc_brief", "stage_status"}
     first = xcom.view()["details"][0]
     assert (first["objectives"], first["cpu_efficiency"], first["memory_efficiency"]) == ("[1]", 0.5, 0.25)
 

@@ -8,27 +8,18 @@ from datetime import UTC, datetime
 
 from airflow_hpc_provider._airflow.cli import spreadsheet
 from airflow_hpc_provider._airflow.cli.display import Report, table
-from airflow_hpc_provider._airflow.compat import database
-from airflow_hpc_provider._core.engine.views.usage import FIGURES, USAGE, usage_in
-from airflow_hpc_provider._core.model.faults import UnknownFormat
+from airflow_hpc_provider._airflow.usage import entries_since
+from airflow_hpc_provider._core.engine.views.usage import FIGURES
 
 
 def usage(args: Namespace) -> Report:
-    since, errors = max(time.time() - args.since, 0), []
+    since, errors = max(time.time() - args.since, 0), list[str]()
     sums: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(FIGURES, 0))
-    for task, store in database.stores(USAGE):
-        try:
-            entries = usage_in(store).entries
-        except (UnknownFormat, ValueError):
-            errors.append(
-                f"The figures of {task.dag_id}.{task.task_id} in run {task.run_id} are damaged, and left out."
-            )
-            continue
-        for entry in (each for each in entries if each.ended_at >= since):
-            groups = {"dag": task.dag_id, "task": f"{task.dag_id}.{task.task_id}"}
-            own = sums[groups.get(args.by) or getattr(entry, args.by)]
-            for figure in FIGURES:
-                own[figure] += getattr(entry, figure)
+    for task, entry in entries_since(since, lambda _, message: errors.append(message)):
+        groups = {"dag": task.dag_id, "task": f"{task.dag_id}.{task.task_id}"}
+        own = sums[groups.get(args.by) or getattr(entry, args.by)]
+        for figure in FIGURES:
+            own[figure] += getattr(entry, figure)
     ranked = sorted(sums.items(), key=lambda pair: (-pair[1]["core_hours_used"], pair[0]))
     return {
         "ok": not errors,

@@ -55,17 +55,18 @@ class TaskRow:
     max_tries: int
 
 
-def stores(key: str = LEDGER, *, task: TaskKey | None = None) -> list[tuple[TaskKey, TaskStore]]:
-    """The state store of every task that may have ``key``, or only those of one task."""
+def stores(key: str = LEDGER, *, task: TaskKey | None = None, since: float = 0) -> list[tuple[TaskKey, TaskStore]]:
+    """The state store of every task that may have ``key``, or only those of one task, or those written since a time."""
     row: Any = TaskStateStoreModel
     with new_session() as session:
         if isinstance(get_state_backend(), MetastoreBackend):
-            query = select(row.value, *_key_columns(row), *_place_columns(row)).where(row.key == PREFIX + key)
+            query = select(row.value, *key_columns(row), *_place_columns(row)).where(row.key == PREFIX + key)
         else:
             # A site's own backend cannot be searched, only asked task by task.
             row = TaskInstance
-            query = select(null(), *_key_columns(row), *_place_columns(row)).where(row.try_number > 0)
+            query = select(null(), *key_columns(row), *_place_columns(row)).where(row.try_number > 0)
         query = query.where(*_is(row, task)) if task else query
+        query = query.where(row.updated_at >= datetime.fromtimestamp(since, UTC)) if since else query
         return [
             (
                 TaskKey(dag, run, name, index),
@@ -77,7 +78,7 @@ def stores(key: str = LEDGER, *, task: TaskKey | None = None) -> list[tuple[Task
 
 def task_rows(keys: Collection[TaskKey]) -> dict[TaskKey, TaskRow]:
     """Those of the tasks that exist, as they are now. Of a loop's passes, a live one counts, or else the last."""
-    task, columns, found = TaskInstance, _key_columns(TaskInstance), {}
+    task, columns, found = TaskInstance, key_columns(TaskInstance), {}
     query = select(*columns, task.state, task.try_number, task.end_date, DagRun.state, task.max_tries)
     query = query.join(task.dag_run).order_by(case((task.state.in_(ENDED_STATES), 0), else_=1), task.end_date)
     with new_session() as session:
@@ -140,13 +141,13 @@ def in_pieces(values: Collection[_Value]) -> Iterator[list[_Value]]:
     return (listed[start : start + _IN_ONE_QUERY] for start in range(0, len(listed), _IN_ONE_QUERY))
 
 
-def _key_columns(model: Any) -> tuple[Any, ...]:
+def key_columns(model: Any) -> tuple[Any, ...]:
     map_index = public_map_index_expression(model) if SINCE_3_4 else model.map_index
     return model.dag_id, model.run_id, model.task_id, map_index
 
 
 def _is(model: Any, task: TaskKey) -> list[Any]:
-    return [column == value for column, value in zip(_key_columns(model), task, strict=True)]
+    return [column == value for column, value in zip(key_columns(model), task, strict=True)]
 
 
 def _place_columns(model: Any) -> tuple[Any, ...]:

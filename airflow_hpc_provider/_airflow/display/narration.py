@@ -66,7 +66,7 @@ def _waits(board: StageView) -> list[str]:
     for row in board.rows.values():
         if "queued" in row.states:
             queued = [at for at, state in enumerate(row.states) if state == "queued"]
-            notes = Counter(filter(None, map(row.notes.__getitem__, queued)))
+            notes = row.why_queued()
             counts.update(notes)
             for note in notes:
                 ids.setdefault(note, {}).update(dict.fromkeys(filter(None, [row.native_id])))

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from airflow_hpc_provider._airflow.display import (
     allocations,
+    brief,
     earlier_attempts,
     early_results,
     metrics,
@@ -38,7 +39,7 @@ from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
 from airflow_hpc_provider._core.model.slots import Slots, format_ranges
 from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider.models.results import StageExecutionResult
+from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 
 _PATIENCE = 20
 # When hundreds of tasks end together their writes queue up, and each that is given up costs the cluster a login.
@@ -160,7 +161,7 @@ class TaskObserver(Observer):
                 if each["status"] == "unknown" and slot in self._told_to_stop:
                     each.update(status="cancelled", message="was cancelled, and was still stopping when the task ended")
             self._board.results = {}
-            snapshot = self._snapshot()
+            snapshot = self._snapshot(result.job_statuses or result.failures or ())
             snapshot.view["details"] = details
             if result.failures is not None:
                 names = (job.model_dump(include={"name", "reason", "native_id"}) for job in result.failures)
@@ -197,7 +198,8 @@ class TaskObserver(Observer):
         if await earlier_attempts.read(board, ledger, watcher.scheduler, mask):
             self._recalled = printed = True
         shown, self._allocations = self._allocations, allocations.rows(ledger)
-        printed |= shown != self._allocations
+        said, board.allocation_note = board.allocation_note, brief.allocation_note(ledger, observations)
+        printed |= (shown, said) != (self._allocations, board.allocation_note)
         printed |= not ledger.is_listed and stage_status(ledger).model_dump() != self._published_status
         if changes or printed or self._new_results or board.outage_since or self._write_failed:
             board.outage_since, self._write_failed = None, False
@@ -296,7 +298,7 @@ class TaskObserver(Observer):
             return None
         return template.replace("{id}", quote(str(ids[-1 if self._ledger.single else 0]), safe=""))
 
-    def _snapshot(self) -> publishing.ViewSnapshot:
+    def _snapshot(self, results: Sequence[JobStatus] = ()) -> publishing.ViewSnapshot:
         ledger = self._ledger
         status = stage_status(ledger).model_dump()
         progress, with_results, self._new_results = progress_of(ledger), self._new_results, False
@@ -326,8 +328,9 @@ class TaskObserver(Observer):
             "continuing": format_ranges(progress.continuing) if ledger.is_listed else "",
             "board": self._board.dump(),
         }
+        short = brief.of(ledger, progress, self._board, view, results)
         return publishing.ViewSnapshot(
-            ledger.origin, ledger.current.number, ledger.current.worked_at, status, view, with_results
+            ledger.origin, ledger.current.number, ledger.current.worked_at, status, view, short, with_results
         )
 
     async def _publish(self) -> int:

@@ -3,6 +3,7 @@
 ``_hpc_stage`` is written only by a worker: it says whose turn it is and, in the end, holds the last view.
 ``_hpc_live_<try>`` holds the view until then. XCom has no compare-and-set, so it is by these separate keys that a
 trigger which has outlived its try cannot spoil a later try's view, or the last one.
+The HPC page reads only a stage's brief, which is beside the live view and, in the end, alone in ``_hpc_brief``.
 
 The keys bypass a custom XCom backend, as Airflow's extra links do, because the REST API cannot read one.
 """
@@ -21,10 +22,11 @@ from airflow.sdk import BaseXCom
 
 from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.display import early_results
+from airflow_hpc_provider._airflow.display.brief import Brief
 from airflow_hpc_provider._airflow.display.xcom import STAGE_STATUS
 
 FORMAT = 1
-HEAD = "_hpc_stage"
+HEAD, LIVE, BRIEF = "_hpc_stage", "_hpc_live_", "_hpc_brief"
 _LEDGER = "_hpc_ledger"
 
 
@@ -38,6 +40,7 @@ class ViewSnapshot:
     turn: float
     status: dict[str, Any]
     view: dict[str, Any]
+    brief: Brief
     #: The board's results have changed since they were last pushed.
     with_results: bool = False
 
@@ -98,8 +101,9 @@ def write_as_worker(snapshot: ViewSnapshot, link: str | None, *, last: bool) -> 
     head = {"try": snapshot.try_number, "turn": snapshot.turn, "status": snapshot.status, "link": link}
     if last:
         _write(task, HEAD, {**head, "view": _packed(snapshot.view)})
+        _write(task, BRIEF, _brief_of(snapshot))
     else:
-        _write(task, live, {"view": _live_view(snapshot)})
+        _write(task, live, {"view": _live_view(snapshot), **_brief_of(snapshot)})
         _write(task, HEAD, {**head, "live": live})
         _push_results(snapshot, lambda: True)
     supervisor.push_xcom(task, STAGE_STATUS, snapshot.status)
@@ -121,8 +125,20 @@ def write_as_watcher(snapshot: ViewSnapshot, *, with_status: bool) -> int:
         if head and not _is_current(head, snapshot):
             supervisor.push_xcom(task, STAGE_STATUS, head["status"])
     # Last, since a trigger that takes over believes that what the view says has been pushed.
-    _write(task, _live_key(snapshot.try_number), {"view": packed})
+    _write(task, _live_key(snapshot.try_number), {"view": packed, **_brief_of(snapshot)})
     return len(packed) * (2 if snapshot.with_results else 1)
+
+
+def brief_in(text: str) -> Brief | None:
+    """None if it is damaged."""
+    try:
+        return Brief.model_validate(_unpacked(text))
+    except (ValueError, TypeError, zlib.error):
+        return None
+
+
+def _brief_of(snapshot: ViewSnapshot) -> dict[str, str]:
+    return {"brief": _packed(snapshot.brief.model_dump(exclude_defaults=True))}
 
 
 def _live_view(snapshot: ViewSnapshot) -> str:
@@ -143,7 +159,7 @@ def _is_current(head: dict[str, Any] | None, snapshot: ViewSnapshot) -> bool:
 
 
 def _live_key(try_number: int) -> str:
-    return f"_hpc_live_{try_number}"
+    return f"{LIVE}{try_number}"
 
 
 def _packed(view: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ It passes from worker to trigger and back through XCom. A worker can do without 
 """
 
 import copy
+from collections import Counter
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -46,6 +47,9 @@ class Row:
         ids, states, notes, starts, ends = (list[Any]([None] * len(submission.slots)) for _ in range(5))
         known = submission.token, submission.attempt, submission.submitted_at, sorted(submission.slots)
         return cls(*known, None, ids, states, notes, starts, ends, submission.try_number, submission.slice)
+
+    def why_queued(self) -> Counter[str]:
+        return Counter(note for state, note in zip(self.states, self.notes, strict=True) if note and state == "queued")
 
 
 class Change(NamedTuple):
@@ -99,6 +103,8 @@ class StageView:
     #: Failures, as token and slot, that only a trigger has logged.
     untold: list[tuple[str, int]] = field(default_factory=list)
     outage_since: float | None = None
+    #: Why an allocation is queued.
+    allocation_note: str | None = None
     #: What ended jobs left, by slot as text, and the length of that as JSON.
     results: dict[str, dict[str, Any]] = field(default_factory=dict)
     results_size: int = 0

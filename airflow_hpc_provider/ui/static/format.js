@@ -47,6 +47,8 @@ export function followTimeZone() {
   }
 }
 
+export const timeZone = () => clock.resolvedOptions().timeZone;
+
 export const moment = (at) => (at ? clock.format(at * 1000) : "");
 
 /** A log as a terminal would leave it: without colour codes, and with only the last form of a redrawn line. */

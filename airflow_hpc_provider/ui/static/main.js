@@ -8,6 +8,7 @@ import { advance, jobsOf, objectiveKeys } from "./jobs.js";
 import { drawOverview } from "./overview.js";
 import { drawPanel } from "./panel.js";
 import { Table } from "./table.js";
+import { followTheme } from "./theme.js";
 import { Views } from "./views.js";
 
 const TASK_ENDED = ["success", "failed", "skipped", "upstream_failed", "removed"];
@@ -137,20 +138,6 @@ async function refresh() {
   setTimeout(refresh, soon ? WHILE_LIVE : AFTERWARDS);
 }
 
-/** Airflow's theme is a class on its own page. Outside it, the system's holds. */
-function followTheme() {
-  const host = frameElement?.ownerDocument.documentElement;
-  const system = matchMedia("(prefers-color-scheme: dark)");
-  const apply = () => {
-    document.documentElement.classList.toggle("dark", host ? host.classList.contains("dark") : system.matches);
-    document.documentElement.classList.toggle("framed", Boolean(host));
-    draw();
-  };
-  if (host) new MutationObserver(apply).observe(host, { attributeFilter: ["class"] });
-  system.onchange = apply;
-  apply();
-}
-
 byId("search").oninput = ({ target }) => setFilter({ search: target.value });
 byId("reset").onclick = () => setFilter({ status: null, reason: null, search: "" });
 addEventListener("keydown", ({ key }) => key === "Escape" && select(null));
@@ -161,5 +148,5 @@ addEventListener("storage", () => {
   draw();
 });
 followTimeZone();
-followTheme();
+followTheme(draw);
 refresh();

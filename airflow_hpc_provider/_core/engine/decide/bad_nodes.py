@@ -36,7 +36,7 @@ def note(ledger: Ledger, submission: Submission, slot: int, outcome: str, nodes:
 def of_stage(ledger: Ledger) -> set[str]:
     """Those that have failed more jobs which then completed elsewhere than they have completed since."""
     found = set()
-    for node, failed in _failures(ledger).items():
+    for node, failed in failures(ledger).items():
         elsewhere = Slots.joined(
             slots & submission.ended_by([COMPLETED])
             for submission in ledger.submissions
@@ -59,9 +59,9 @@ def is_evidence(ledger: Ledger, submission: Submission) -> bool:
 
 def for_jobs(ledger: Ledger, due: Collection[int]) -> dict[int, Nodes]:
     """By slot, for those that have any. Never a list that the scheduler has refused."""
-    failures, common = _failures(ledger), of_stage(ledger)
+    common = of_stage(ledger)
     own: dict[int, set[str]] = defaultdict(set)
-    for node, slots in failures.items():
+    for node, slots in failures(ledger).items():
         for slot in slots & due:
             own[slot].add(node)
     lists = {slot: _sorted(nodes | common) for slot, nodes in own.items()}
@@ -85,12 +85,17 @@ def for_allocations(ledger: Ledger) -> Nodes:
     return _unless_refused(ledger, {node for nodes in broken for node in hosts.expanded(nodes)})
 
 
-def _failures(ledger: Ledger) -> dict[str, Slots]:
-    """By node, the jobs that have failed on it. The end of a slice is no failure, and a node does not preempt."""
+def blameless(ledger: Ledger) -> list[str | int]:
+    """The end of a slice is no failure, and a node does not preempt."""
+    return ["preempted", *ledger.rules.continue_on]
+
+
+def failures(ledger: Ledger) -> dict[str, Slots]:
+    """By node, the jobs that have failed on it."""
     found: dict[str, Slots] = defaultdict(Slots)
     for submission in (each for each in ledger.submissions if each.nodes and not each.allocation):
         failed = submission.ended_by([each for each in submission.ended if status_of(each) == "failed"])
-        failed -= submission.ended_by(["preempted", *ledger.rules.continue_on])
+        failed -= submission.ended_by(blameless(ledger))
         for nodes, slots in submission.nodes.items():
             for node in hosts.expanded(nodes) if not slots.isdisjoint(failed) else ():
                 found[node] |= slots & failed
