@@ -1,17 +1,15 @@
 """What Airflow discovers about this provider. It is read at every start of Airflow, so it imports little."""
 
-import typing
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from airflow_hpc_provider._core.model.site import Settings, Site
+from airflow_hpc_provider._core.model.site import Settings, Site, kind_of
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.registry import SCHEDULERS
 
 _PACKAGE = "airflow_hpc_provider"
 _EVERY_TYPE: tuple[type[Settings]] = (Site,)
-_KINDS = {bool: "boolean", int: "integer", float: "number", dict: "object"}
 _SWEEP_INTERVAL = {
     "description": "Seconds between searches for jobs whose task has ended. 0 turns that off.",
     "version_added": None,
@@ -51,21 +49,25 @@ def get_provider_info() -> dict[str, Any]:
 
 
 def _form_field(key: str, info: FieldInfo) -> tuple[str, dict[str, Any]]:
+    """Airflow's boxes for numbers and for JSON drop what they cannot read, and its check box saves false if left alone.
+
+    So all is text but a switch that is off. A box with two types keeps valid JSON as that, and the rest as typed.
+    """
     schema: dict[str, Any] = dict(info.json_schema_extra) if isinstance(info.json_schema_extra, dict) else {}
-    kind, default = _kind(info.annotation), info.default
-    if schema.pop("kind", None) == "size":
-        kind, default = "string", show_size(default)
-    elif kind == "number":
-        # A time. The form's box for numbers would drop the unit of "2h", and save two seconds.
-        kind = "string"
+    kind, unit, default, types = kind_of(info), schema.pop("kind", None), info.default, ["string"]
+    sentences = [info.description]
+    if unit == "size":
+        default = show_size(default)
+    elif kind is float and unit is None:
+        sentences.append("In seconds, or such as 10m, 2h or 1:30:00")
     elif default is True:
-        # Text, since a check box that is left alone would be saved as false.
-        kind, default = "string", "true"
-    description = f"{info.description}. Default {default}" if default else info.description
-    name = getattr(info.validation_alias, "choices", [key])[-1]
-    return name, {"label": info.title, "description": description, "schema": {"type": [kind, "null"], **schema}}
-
-
-def _kind(annotation: Any) -> str:
-    origin, inner = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    return _KINDS.get(origin) or (_kind(inner[0]) if inner else "string")
+        default = "true"
+    elif kind is bool:
+        types = ["boolean"]
+    elif kind is dict:
+        types = ["object", "string"]
+    elif schema.get("format") == "multiline":
+        types = ["string", "array"]
+    description = ". ".join(filter(None, [*sentences, default and f"Default {default}"]))
+    name = schema.pop("name", None) or getattr(info.validation_alias, "choices", [key])[-1]
+    return name, {"label": info.title, "description": description, "schema": {"type": [*types, "null"], **schema}}

@@ -16,9 +16,9 @@ from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
 from airflow_hpc_provider._core.engine.watch.tracker import Log
-from airflow_hpc_provider._core.model.faults import UnknownExtra
+from airflow_hpc_provider._core.model.faults import WrongExtra
 from airflow_hpc_provider._core.model.site import Endpoint, Site
-from airflow_hpc_provider._core.registry import unknown_extras
+from airflow_hpc_provider._core.registry import SCHEDULERS, unknown_extras
 from airflow_hpc_provider._core.staging.relay import Relay
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage
@@ -52,9 +52,24 @@ def endpoint_of(hook: type[BaseHook] | BaseHook, conn_id: str | None) -> Endpoin
     fields = ("conn_id", "host", "port", "login", "schema", "password")
     given: dict[str, Any] = {field: getattr(connection, field) or None for field in fields}
     endpoint = _StoredEndpoint(**given, extra=connection.extra_dejson)
-    if said := unknown_extras(connection.conn_type, endpoint.extra, getattr(hook, "conn_type", None)):
-        raise UnknownExtra(f"Connection {conn_id!r} has {said}", endpoint.settings(Site).outage_limit)
+    _require_right_extras(endpoint, connection.conn_type, getattr(hook, "conn_type", None))
     return endpoint
+
+
+def _require_right_extras(endpoint: Endpoint, conn_type: str | None, used_by: str | None) -> None:
+    """Airflow's form saves whatever is typed, also while stages run."""
+    try:
+        if said := unknown_extras(conn_type, endpoint.extra, used_by):
+            raise InvalidStage(f"Connection {endpoint.conn_id!r} has {said}")
+        known = SCHEDULERS.get(used_by or conn_type or "")
+        endpoint.settings(Site)
+        for model in known.settings if known else ():
+            endpoint.settings(model)
+    except InvalidStage as error:
+        limit = Site().outage_limit
+        with contextlib.suppress(InvalidStage):
+            limit = Endpoint(extra={"outage_limit": endpoint.extra.get("outage_limit")}).settings(Site).outage_limit
+        raise WrongExtra(str(error), limit) from None
 
 
 async def async_endpoint_of(conn_id: str | None) -> Endpoint:
@@ -67,12 +82,12 @@ async def async_endpoint_of(conn_id: str | None) -> Endpoint:
 
 
 def mended_endpoint_of(hook: BaseHook, conn_id: str | None, log: Log, stop: Callable[[], bool]) -> Endpoint:
-    """For a live stage, to which an unknown extra is an outage: it waits, unless it is told to ``stop``."""
+    """For a live stage, to which a wrong extra is an outage: it waits, unless it is told to ``stop``."""
     outage = _Outage(log)
     while True:
         try:
             return endpoint_of(hook, conn_id)
-        except UnknownExtra as error:
+        except WrongExtra as error:
             if stop():
                 raise
             until = time.monotonic() + outage.pause(error)
@@ -85,7 +100,7 @@ async def async_mended_endpoint_of(conn_id: str | None, log: Log) -> Endpoint:
     while True:
         try:
             return await async_endpoint_of(conn_id)
-        except UnknownExtra as error:
+        except WrongExtra as error:
             await asyncio.sleep(outage.pause(error))
 
 
@@ -93,7 +108,7 @@ class _Outage:
     def __init__(self, log: Log) -> None:
         self._log, self._began, self._said = log, time.monotonic(), ""
 
-    def pause(self, error: UnknownExtra) -> float:
+    def pause(self, error: WrongExtra) -> float:
         """The seconds until the connection is read again. Raises ``error`` once it has lasted too long."""
         lasted, limit = time.monotonic() - self._began, error.outage_limit
         if lasted >= limit:

@@ -28,8 +28,8 @@ class UnknownHost(ClusterUnreachable):
     """The host's name does not resolve: a typo at first contact, an outage afterwards."""
 
 
-class UnknownExtra(InvalidStage):
-    """A connection has an extra that nothing reads. A live stage waits for it to be mended, as in an outage."""
+class WrongExtra(InvalidStage):
+    """A connection has an unknown or invalid extra. A live stage waits for it to be mended, as in an outage."""
 
     def __init__(self, message: str, outage_limit: float = 0) -> None:
         super().__init__(message)

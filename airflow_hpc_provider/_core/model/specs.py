@@ -192,7 +192,7 @@ def _scalar_text(value: object) -> object:
     return str(value) if isinstance(value, bool) else _path_text(value)
 
 
-def _seconds(value: object) -> object:
+def as_seconds(value: object) -> object:
     if isinstance(value, timedelta):
         return value.total_seconds()
     return parse_duration(value) if isinstance(value, str) and re.search("[a-zA-Z:]", value) else value
@@ -220,7 +220,7 @@ Location = Annotated[Line, BeforeValidator(_path_text)]
 InnerPath = Annotated[Location, AfterValidator(_inside)]
 Memory = Annotated[int, BeforeValidator(parse_memory)]
 Walltime = Annotated[int, BeforeValidator(parse_duration)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(as_seconds)]
 Lines = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 _Causes = Annotated[
     tuple[Annotated[str | int, PlainValidator(_cause)], ...],
@@ -405,4 +405,4 @@ class PolicySpec(Strict):
     warn_before: Walltime | None = None
     pack: ResourcesSpec | None = None
     max_allocations: Annotated[int, Field(gt=0, le=1000)] = 1
-    idle_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_seconds)] = 60
+    idle_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(as_seconds)] = 60

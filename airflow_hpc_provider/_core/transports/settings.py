@@ -5,10 +5,10 @@ import contextlib
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, AliasChoices, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
 
-from airflow_hpc_provider._core.model.site import FromJson, Settings, shown
-from airflow_hpc_provider._core.model.specs import Line, Lines, Seconds, Text
+from airflow_hpc_provider._core.model.site import FromJson, FromListing, Settings, shown
+from airflow_hpc_provider._core.model.specs import Line, Lines, Seconds, Text, as_seconds
 from airflow_hpc_provider._core.transports import certificates
 
 # sshd allows ten sessions a login, but frees them late: wider than this, some are refused.
@@ -65,8 +65,10 @@ class TransportSettings(Settings):
     transport: Literal["ssh", "openssh", "local"] | None = shown(
         None, "Transport", "ssh, openssh or local. Default: ssh, or local with no host"
     )
-    login_setup: Lines = shown((), "Login setup", "Shell lines to run before each command", format="multiline")
-    command_timeout: Seconds = 300
+    login_setup: Annotated[Lines, FromListing] = shown(
+        (), "Login setup", "Shell lines to run before each command", format="multiline"
+    )
+    command_timeout: Seconds = shown(300, "Command timeout", "How long a command may stay silent")
 
 
 class SshSettings(TransportSettings):
@@ -99,8 +101,12 @@ class SshSettings(TransportSettings):
     compress: bool = False
     ciphers: Annotated[list[Line], FromJson] = Field(default_factory=list)
     disabled_algorithms: Annotated[dict[str, list[Line]], FromJson] = Field(default_factory=dict)
-    conn_timeout: Seconds = Field(30, validation_alias=AliasChoices("conn_timeout", "timeout"))
-    keepalive_interval: Annotated[float, Field(ge=0)] = 15
+    conn_timeout: Seconds = shown(
+        30, "Login timeout", "How long a login may take", names=["conn_timeout", "timeout"], name="conn_timeout"
+    )
+    keepalive_interval: Annotated[float, Field(ge=0), BeforeValidator(as_seconds)] = shown(
+        15, "Keepalive interval", "The time between signs of life; 0 sends none"
+    )
     jump_host: Annotated[str, AfterValidator(_jumps)] | None = shown(None, "Jump host", "[user@]host[:port]")
 
     @model_validator(mode="after")

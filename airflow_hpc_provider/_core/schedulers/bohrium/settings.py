@@ -60,7 +60,7 @@ class BohriumSettings(Settings):
     sandbox: bool = shown(False, "Sandbox", "Use the sandbox's job routes")
     app_secret: Annotated[str, AfterValidator(_key)] | None = shown(None, "App key", "For an app", format="password")
     storage_url: _Url = shown("https://tiefblue.dp.tech", "Storage host", "For when Bohrium names none")
-    request_timeout: Seconds = shown(60, "Request timeout", "Seconds of silence that end a request")
+    request_timeout: Seconds = shown(60, "Request timeout", "How long a silence ends a request")
     parallel_requests: Annotated[int, Field(ge=1, le=64)] = shown(8, "Parallel requests", "For one stage")
     part_size: Memory = shown(50 * 1024**2, "Upload part size", "A larger upload goes in parts", kind="size")
 

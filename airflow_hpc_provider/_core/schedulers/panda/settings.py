@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt
 
-from airflow_hpc_provider._core.model.site import Endpoint, Settings, shown
+from airflow_hpc_provider._core.model.site import Endpoint, FromListing, Settings, shown
 from airflow_hpc_provider._core.model.specs import Line, Lines, Seconds, Text
 from airflow_hpc_provider._core.model.validation import Strict, validated
 from airflow_hpc_provider._core.staging.layout import safe_name
@@ -45,7 +45,7 @@ def _one_text(value: object) -> object:
 
 
 _Prefix = Annotated[str, AfterValidator(_prefix)]
-_Script = Annotated[Text, BeforeValidator(_one_text)]
+_Script = Annotated[Text, BeforeValidator(_one_text), FromListing]
 
 
 class _Shared(BaseModel):
@@ -55,10 +55,12 @@ class _Shared(BaseModel):
     working_group: Line | None = shown(None, "Working group", "The tasks' working group")
     task_type: Line | None = None
     processing_type: Line | None = None
-    priority: PositiveInt | None = None
+    priority: PositiveInt | None = shown(None, "Priority", "The tasks' priority")
     init_env: _Script | None = shown(None, "Initial environment", "Runs before each grid job", format="multiline")
     post_script: _Script | None = None
-    source_dir_parent_level: Annotated[int, Field(ge=0)] | None = None
+    source_dir_parent_level: Annotated[int, Field(ge=0)] | None = shown(
+        None, "Source levels", "With no source_dir, ship the folder this many levels above the function's"
+    )
     exclude_source_files: Annotated[Lines, AfterValidator(_patterns)] = ()
     enable_separate_log: bool = True
     pickle_params: bool = False
@@ -79,10 +81,10 @@ class PandaSettings(_Shared, Settings):
     idds_url: Line | None = shown(None, "iDDS server", "What IDDS_HOST would be. Default: the one that PanDA relays to")
     queue: Line | None = shown(None, "Queue", "The PanDA queue, for jobs that set no resources.queue")
     command_jobs: Literal["grid", "local"] = shown("grid", "Command jobs", "local runs them on the worker")
-    request_timeout: Seconds = shown(120, "Request timeout", "Seconds to wait for each reply")
+    request_timeout: Seconds = shown(120, "Request timeout", "How long to wait for each reply")
     # For command jobs that run on the worker, as on a ``local`` connection.
     work_dir: Line | None = None
-    cpus: PositiveInt | None = None
+    cpus: PositiveInt | None = shown(None, "CPUs", "How many the command jobs on the worker may use. Default: all")
 
 
 class Connection:
