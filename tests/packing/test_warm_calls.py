@@ -150,6 +150,22 @@ def test_numpy_is_imported_once_for_each_share_and_draws_afresh(hook):
     assert [job.objectives for job in result.job_statuses[8:]] == [False] * 3
 
 
+def measures(text):
+    return len(text)
+
+
+def test_params_of_any_size_arrive(hook):
+    sizes = [1, 2, 10_000, 20_000, 1_000_000, 3]
+
+    result = hook.run_stage(
+        "s",
+        [Job(function=measures, params={"text": "é" * (n // 2) + "'" * (n - n // 2)}) for n in sizes],
+        FAST | {"pack": {"cpus": 2}},
+    )
+
+    assert [job.objectives for job in result.job_statuses] == sizes
+
+
 def reads():
     import os
     import statistics

@@ -65,7 +65,7 @@ class Job:
         self.work = _from_home(self._definition["dir"]) if self.has_own_folder else self._home + "/work"
         #: What it shares with the calls that can start from one warm process.
         warm = self._definition.get("warm", "")
-        self.warm_spec: str = self._definition["spec"] if warm is True else warm
+        self.warm_spec: str = self._definition["spec"][:warm] if isinstance(warm, int) else warm
         self._process: Optional["subprocess.Popen[bytes]"] = None
         self._litter = [".params.json", ".objectives.json"]
         #: It has exited, and a shell sees to its files, which may take long.
@@ -142,15 +142,12 @@ class Job:
 
     @property
     def _needs_preparing(self) -> bool:
-        return "places_files" in self._definition or self.queue.plan["attempt"] > 1
+        return "params" not in self._definition or self.queue.plan["attempt"] > 1
 
     def _write_spec(self, more: str = "") -> None:
         """In a file, because its variables may be secrets."""
         own = self._definition
         text = "%s%s%shpc_token=%s %s" % (self.exports, exported(self.variables), more, self.queue.token, own["spec"])
-        if self.warm_spec:
-            words = (shlex.quote(own["name"]), own["index"], shlex.quote(own["params"]))
-            text += " hpc_name=%s hpc_index=%d hpc_params=%s" % words
         self._litter += [".spec", ".payload"]
         write_file(self._prefix + ".spec", text)
 

@@ -1,6 +1,6 @@
 """Lists the outputs of a job that had its folder to itself, as ``outputs.sh`` does, but with no process.
 
-Its patterns have no wildcard but ``*``, in which Python and bash agree.
+Patterns on which Python and bash could differ are left to that script, except in jobs that an earlier release defined.
 """
 
 import contextlib
@@ -17,7 +17,9 @@ def of(folder: str, outputs: Iterable[Tuple[str, bool]]) -> Tuple[bytes, str]:
     listing, outcome = bytearray(), "completed"
     for number, (pattern, required) in enumerate(outputs):
         literal = os.path.join(folder, pattern)
-        paths = [literal] if os.path.exists(literal) else glob.iglob(glob.escape(folder) + "/" + pattern)
+        paths = (
+            [literal] if os.path.exists(literal) else glob.iglob(glob.escape(folder) + "/" + pattern, recursive=True)
+        )
         for path, status in (found for match in paths for found in _below(match)):
             kind = "d" if stat.S_ISDIR(status.st_mode) else "f"
             facts = "%s %d %o %d.%09d" % (

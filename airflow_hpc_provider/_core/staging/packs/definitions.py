@@ -16,9 +16,12 @@ from airflow_hpc_provider._core.model.manifest import FrozenJob, InputFile
 from airflow_hpc_provider._core.remote import runner
 from airflow_hpc_provider._core.staging import bundles, contents, layout
 from airflow_hpc_provider._core.staging.bundles import Entry
+from airflow_hpc_provider._core.transports.shell import quote
 
 PER_FILE = 5000
 _RUNNER = sorted(each.name for each in resources.files(runner).iterdir() if each.name.endswith((".py", ".sh")))
+# Params up to this size are in a definition twice.
+_REPEATED = 16 * 1024
 _HELD = 16 * 1024**2
 # Only the node's bash knows what these match.
 _BEYOND_PYTHON = re.compile(r"[?\[\\]|\*\*")
@@ -59,24 +62,24 @@ def _only_activates(setup: tuple[str, ...]) -> bool:
 
 
 def _for_warm_start(job: FrozenJob) -> dict[str, object]:
-    """``warm`` is the spec of what it shares with other calls, or true if that is all of its own."""
-    payload = replace(job.definition, params="{}", sharing=None)
+    """``warm`` is the spec of what it shares with other calls, or the length of the part of its own that is that.
+
+    ``spec`` is whole, since a runner that knows no warm start may outlive an upgrade. Without ``params``, bash readies
+    the job's folder before the call.
+    """
+    payload, params = replace(job.definition, params="{}", sharing=None), job.definition.params
     nameless = replace(job, name="", index=0, payload=payload)
     spec = shared = contents.spec(nameless, containers=True)
-    if job.outputs or job.taken or payload.inputs or payload.links or payload.carried:
+    takes_files = job.taken or payload.inputs or payload.links or payload.carried
+    if takes_files or job.outputs:
         bare = replace(payload, inputs=(), links=(), carried=())
         shared = contents.spec(replace(nameless, outputs=(), taken=(), quorums=(), payload=bare), containers=True)
-    places: dict[str, object] = (
-        {"places_files": True}
-        if any((job.taken, payload.inputs, payload.links, payload.carried, payload.source_dir))
-        else {}
-    )
-    return places | {
+    fields: dict[str, object] = {
         "index": job.index,
-        "params": job.definition.params,
-        "spec": spec,
-        "warm": shared == spec or shared,
+        "spec": f"{spec} hpc_name={quote(job.name)} hpc_index={job.index} hpc_params={quote(params)}",
+        "warm": len(spec) if shared == spec else shared,
     }
+    return fields if takes_files or payload.source_dir or len(params) > _REPEATED else fields | {"params": params}
 
 
 class Definitions(contextlib.ExitStack):
