@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.staticfiles import StaticFiles
 
 from airflow_hpc_provider.exceptions import HpcError
-from airflow_hpc_provider.ui import fleet
+from airflow_hpc_provider.ui import actions, fleet
 
 _HEADERS = {
     # Or a browser would mix the modules of two releases after an upgrade.
@@ -34,4 +34,5 @@ def _explain(_: Request, error: HpcError) -> Response:
 
 
 app.include_router(fleet.router)
+app.include_router(actions.router)
 app.mount("/", StaticFiles(directory=Path(__file__).with_name("static")))

@@ -1,6 +1,5 @@
 """``airflow hpc rerun``: leaves word for a task's next try, and clears the task."""
 
-import asyncio
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -10,9 +9,9 @@ from airflow_hpc_provider._airflow.cli.target import WrongArgument
 from airflow_hpc_provider._airflow.compat import database
 from airflow_hpc_provider._airflow.compat.database import TaskKey
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
+from airflow_hpc_provider._airflow.task import rerunning
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.state.store import load_ledger
-from airflow_hpc_provider._core.engine.steps.rerun import Rerun
 from airflow_hpc_provider.exceptions import InvalidStage
 
 _NAMED = 20
@@ -33,22 +32,13 @@ def rerun(args: Namespace) -> Report:
     if not stores or (ledger := load_ledger(stores[0])) is None:
         raise WrongArgument(f"{title} has no record of any jobs. Clear it instead.")
     logs = StageLogs(stores[0], ledger, read_only=True)
-    if logs.can_load:
-        asyncio.run(logs.load_jobs())
+    rerunning.load(logs)
     try:
         # A name may itself hold a comma.
         names = [name for text in args.jobs or () for name in ([text] if text in logs.named else text.split(","))]
-        wish = Rerun.of(logs, None if args.failed else names)
+        return {"ok": True} | rerunning.rerun(task, logs, None if args.failed else names)
     except InvalidStage as error:
         raise WrongArgument(f"{title} cannot be run again so. {error}") from None
-    wish.ask(stores[0])
-    return {
-        "ok": True,
-        "count": len(wish.names or wish.slots),
-        "kept": len(ledger.slots) - len(wish.names or wish.slots),
-        "jobs": wish.names or [job.name for slot, job in logs.jobs.items() if slot in wish.slots] or None,
-        "cleared": database.clear(task),
-    }
 
 
 def lines(report: Report) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import threading
 import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -9,17 +10,22 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from airflow import settings
 from airflow.models.dag_version import DagVersion
 from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
 from airflow.models.task_state_store import TaskStateStoreModel
 from airflow.models.taskinstance import TaskInstance, clear_task_instances
+from airflow.models.trigger import handle_event_submit
 from airflow.sdk.execution_time.context import _get_worker_state_store_backend, _unwrap_external_ref
 from airflow.state import TaskScope, get_state_backend
 from airflow.state.metastore import MetastoreBackend
+from airflow.triggers.base import TriggerEvent
 from airflow.utils.session import create_session
+from airflow.utils.sqlalchemy import with_row_locks
 from sqlalchemy import case, null, select, text
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+from sqlalchemy.orm import Session
 
 from airflow_hpc_provider._airflow.compat.encryption import get_fernet
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
@@ -35,6 +41,7 @@ _IN_ONE_QUERY = 500
 _SERVER_IDS = {"postgresql": "SELECT system_identifier FROM pg_control_system()", "mysql": "SELECT @@server_uuid"}
 
 _Value = TypeVar("_Value")
+_here = threading.Lock()
 
 
 class TaskKey(NamedTuple):
@@ -90,7 +97,7 @@ def task_rows(keys: Collection[TaskKey]) -> dict[TaskKey, TaskRow]:
     return {key: found[key] for key in keys if key in found}
 
 
-def clear(task: TaskKey) -> list[str]:
+def clear(task: TaskKey, *, dry_run: bool = False) -> list[str]:
     """Keeps the task's state store. Also clears the later tasks that it has held up, and gives all their ids."""
     with new_session() as session:
         own = session.scalars(select(TaskInstance).where(*_is(TaskInstance, task))).all()
@@ -100,8 +107,30 @@ def clear(task: TaskKey) -> list[str]:
         held_up = select(TaskInstance).filter_by(dag_id=task.dag_id, run_id=task.run_id, state="upstream_failed")
         tasks = [*own, *(each for each in session.scalars(held_up) if each.task_id in later)]
         ids = list(dict.fromkeys(each.task_id for each in tasks))
-        clear_task_instances(tasks, session)
+        if not dry_run:
+            clear_task_instances(tasks, session)
     return ids
+
+
+def wake(task: TaskKey, event: dict[str, Any]) -> bool:
+    """As if its trigger had sent that. False if it is not deferred."""
+    with new_session() as session:
+        deferred = select(TaskInstance).where(*_is(TaskInstance, task), TaskInstance.state == "deferred")
+        found = session.scalars(with_row_locks(deferred, session=session, of=TaskInstance)).all()
+        for each in found:
+            handle_event_submit(TriggerEvent(event), task_instance=each, session=session)
+    return bool(found)
+
+
+@contextlib.contextmanager
+def one_at_a_time(task: TaskKey) -> Iterator[None]:
+    """Across API servers, by a lock on the ledger's row. SQLite has no such lock, and one server."""
+    row: Any = TaskStateStoreModel
+    with _here, Session(settings.engine) as session:
+        session.execute(
+            with_row_locks(select(row.key).where(*_is(row, task), row.key == PREFIX + LEDGER), session=session)
+        )
+        yield
 
 
 def dag_versions(ids: Collection[str], since: float = 0) -> dict[str, str]:
@@ -172,6 +201,10 @@ class _Accessor:
         if backend is not None and isinstance(value, dict) and (reference := _unwrap_external_ref(value)):
             return backend.deserialize_task_state_store_from_ref(reference)
         return value
+
+    def delete(self, key: str) -> None:
+        with new_session() as session:
+            get_state_backend().delete(self._scope, key, session=session)
 
     def set(self, key: str, value: Any, retention: timedelta) -> None:
         with new_session() as session:

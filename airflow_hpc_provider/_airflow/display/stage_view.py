@@ -159,6 +159,7 @@ class StageView:
             row = self.rows.get(submission.token)
             if row is None:
                 row = self.rows[submission.token] = Row.of(submission)
+                self._forget_results(submission.slots)
                 if submission.try_number < ledger.current.number:
                     _inherit(row, submission, ledger.current.adopted)
             if not submission.queue:
@@ -199,6 +200,11 @@ class StageView:
     def load(cls, stored: Mapping[str, Any]) -> Self:
         rows = {row["token"]: Row(**{**row, "slots": parse_ranges(row["slots"])}) for row in stored["rows"]}
         return cls(**{**stored, "rows": rows, "outputs": [Output(**each) for each in stored["outputs"]]})
+
+    def _forget_results(self, slots: Set[int]) -> None:
+        """A job that runs again may end before the next look."""
+        for key in [key for key, kept in self.results.items() if int(key) in slots and not kept.get("final")]:
+            del self.results[key]
 
     def _position(self, slot: int) -> int | None:
         if not self._positions and self.roster:

@@ -19,7 +19,7 @@ from airflow_hpc_provider._core.engine.decide.progress import (
 from airflow_hpc_provider._core.engine.state import older_logs
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.state.store import RESULT, Store, save_ledger
-from airflow_hpc_provider._core.engine.steps import adding, reuse, settling, temporary
+from airflow_hpc_provider._core.engine.steps import adding, orders, reuse, settling, temporary
 from airflow_hpc_provider._core.engine.steps.opening import open_try
 from airflow_hpc_provider._core.engine.steps.sending import Sender
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
@@ -43,6 +43,7 @@ from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 _LONGEST_BACKOFF = 300
 _AFTER_DENIAL = 600
 _LAST_COLLECT = 60
+_ORDERS_EVERY = 10
 
 Declare = Callable[[], Declaration]
 
@@ -166,7 +167,15 @@ class Stage:
         return await stage_result.result_of(logs, self._scheduler.shared_folder, rest, cause)
 
     async def _watch(self) -> None:
-        await self.tracker.until_worker_is_needed()
+        """Nothing can wake a worker that watches by itself, so it looks for orders now and then."""
+        watching = asyncio.create_task(self.tracker.until_worker_is_needed())
+        try:
+            while not (await asyncio.wait([watching], timeout=_ORDERS_EVERY))[0]:
+                if orders.pending(self._store, self.ledger) and self.ledger.current.stalled_since is None:
+                    return
+            watching.result()
+        finally:
+            watching.cancel()
 
     async def _work(self, declare: Declare | None) -> StageExecutionResult | None:
         """All that can be done without waiting. An outage only postpones it, up to the site's limit."""
@@ -199,6 +208,7 @@ class Stage:
                 if not opened:
                     return False
                 self._logs = opened
+            await orders.carry_out(self.tracker, self.logs)
             self.tracker.require_cancel_in_time()
             steps: list[tuple[set[Action], Callable[[], Awaitable[None]]]] = [
                 ({Action.RECALL}, self._recall),

@@ -91,6 +91,7 @@ class Try(BaseModel):
     unreadable_since: float | None = None
     worked_at: float = 0
     trigger_crashes: int = 0
+    orders_done: int = 0
     #: The keys of the environments that the jobs wait for; and whether a look has found that a build has ended.
     building: list[str] = Field(default_factory=list)
     has_built: bool = False

@@ -119,6 +119,8 @@ class Submission(Standing):
     #: The nodes that it is to stay off, as long as it can start without them.
     avoid: tuple[str, ...] = ()
     scratch: ScratchPlan | None = None
+    #: Ended jobs that a user wants run again, which spends no retry.
+    redone: Slots = Field(default_factory=Slots)
     #: Jobs whose outputs have reached their ``download_to``.
     downloaded: Slots = Field(default_factory=Slots)
 

@@ -1,5 +1,6 @@
 // Keeps the page's state, and redraws when that, the stage, the theme or the size changes.
 
+import { enableActions, stageActions } from "./actions.js";
 import { Refusal, Source } from "./api.js";
 import { chart, paintGrid } from "./charts.js";
 import { byId, el, fill } from "./dom.js";
@@ -45,6 +46,7 @@ function draw() {
   byId("reset").hidden = !filtered;
   fill(byId("shown"), `${filtered ? `${count(shown.length)} of ` : ""}${count(jobs.length)} ${stage.outcomes ? "of the jobs that did not complete" : "jobs"}`);
   drawOverview(stage, jobs, now, filter, setFilter);
+  fill(byId("actions"), stageActions(stage, jobs));
   drawPanel(stage, scene.selected, select);
   table.draw(scene);
   grid(scene);
@@ -147,6 +149,7 @@ addEventListener("storage", () => {
   if (stage?.ended) fill(byId("freshness"), `Ended ${moment(stage.at)}`);
   draw();
 });
+enableActions(source, () => source.read().then(({ task, stage: fresh }) => show(task, fresh)));
 followTimeZone();
 followTheme(draw);
 refresh();

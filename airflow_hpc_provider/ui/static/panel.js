@@ -1,5 +1,6 @@
 // All that is known of the selected job.
 
+import { jobActions } from "./actions.js";
 import { byId, dot, el, fill } from "./dom.js";
 import { count, hours, moment, percent, span, terminalText } from "./format.js";
 import { inWords } from "./jobs.js";
@@ -19,6 +20,7 @@ export function drawPanel(stage, job, onSelect) {
     job.why && el(`p.why.${job.status}`, {}, job.why),
     job.status === "failed" && tail(job, job.attempts.at(-1), "stderr"),
     facts(stage, job),
+    jobActions(stage, job),
     job.parents.length > 0 && parents(job, onSelect),
     efficiency(job),
     job.objectives && [el("h3", {}, "Objectives"), el("pre", {}, indented(job.objectives))],

@@ -31,7 +31,7 @@ def withdraw_descendants(ledger: Ledger, now: float) -> None:
         return
     latest = list(_latest(ledger))
     sound = Slots(ledger.logs.verdicts.get(COMPLETED, ()))
-    sound.update(*(own & (sub.live | sub.ended_by([COMPLETED])) for sub, own in latest))
+    sound.update(*(own & (sub.live | sub.ended_by([COMPLETED])) - sub.redone for sub, own in latest))
     gaps = quorums.gatherers(ledger).left_out
     # A parent that it ran without has completed since, or the other way round.
     outdated = Slots(
@@ -63,7 +63,7 @@ class Lookahead:
         turns, free = {}, progress.waiting - quorums.gatherers(ledger).held
         for turn, (submission, own) in enumerate(_latest(ledger)):
             turns.update(dict.fromkeys(own, turn))
-            free -= (own & submission.tried) - submission.ended_by([UPSTREAM_FAILED])
+            free -= (own & submission.tried) - submission.ended_by([UPSTREAM_FAILED]) - submission.redone
             if submission.native_id and submission.is_queue == (ANY in kinds):
                 queued = (own & submission.live) - submission.cancelling
                 self._places.update((s, (submission, at)) for s, at in submission.elements().items() if s in queued)

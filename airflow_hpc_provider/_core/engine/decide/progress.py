@@ -67,15 +67,20 @@ def progress_of(ledger: Ledger) -> SlotProgress:
     ended: dict[str, Slots] = defaultdict(Slots)
     progress = SlotProgress(Slots(), Slots(), Slots(), ended, len(ledger.slots))
     progress.allocated = any(each.is_for_the_stage and each.is_live for each in ledger.submissions)
+    redone = Slots()
     for submission in reversed(ledger.submissions):
         if not (latest := unseen & submission.tried):
             continue
         unseen -= latest
+        if submission.redone:
+            redone |= latest & submission.redone
+            latest -= redone
         progress.live |= latest & submission.live
         progress.running |= latest & submission.running
         for outcome, slots in submission.ended.items():
             ended[outcome] |= latest & slots
 
+    unseen |= redone
     failed = Slots.joined(slots for outcome, slots in ended.items() if outcome != COMPLETED)
     again, progress.continuing = _to_run_again(ledger, failed - withdrawn)
     # A job that is withdrawn between two slices has not failed.
@@ -108,7 +113,7 @@ def _to_run_again(ledger: Ledger, failed: Slots, *, only_this_try: bool = False)
     for submission in reversed(ledger.submissions) if failed else ():
         if own := failed & submission.tried:
             latest, cut = own & unseen, own & submission.ended_by(rules.continue_on)
-            void = submission.ended_by([UPSTREAM_FAILED]) | submission.free_retries
+            void = submission.ended_by([UPSTREAM_FAILED]) | submission.free_retries | submission.redone
             unseen -= latest
             again |= latest & void
             retried |= latest & submission.ended_by(rules.retry_on)

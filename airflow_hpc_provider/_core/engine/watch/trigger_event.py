@@ -15,6 +15,8 @@ from airflow_hpc_provider._core.model.submission import Standing, Submission
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
 FORMAT = 2
+#: Wakes a worker, and tells it nothing.
+NOTHING = {"version": FORMAT, "stage_id": "", "looked_at": 0}
 
 _FOUND_BY_READING = ("bad_output", "missing_output", "lost")
 

@@ -1,0 +1,113 @@
+"""Stops and reruns jobs for the tab: through the task's worker while the stage runs, and by a clear afterwards."""
+
+import time
+from typing import Any, Literal
+
+from fastapi import APIRouter, BackgroundTasks, HTTPException
+from pydantic import BaseModel, Field
+
+from airflow_hpc_provider._airflow.compat import database, web
+from airflow_hpc_provider._airflow.compat.database import TaskKey
+from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
+from airflow_hpc_provider._airflow.task import rerunning
+from airflow_hpc_provider._core.engine.decide import quorums
+from airflow_hpc_provider._core.engine.state.logs import StageLogs
+from airflow_hpc_provider._core.engine.steps import orders
+from airflow_hpc_provider._core.engine.steps.orders import Order
+from airflow_hpc_provider._core.engine.watch import trigger_event
+from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider.exceptions import InvalidStage
+from airflow_hpc_provider.ui.task_address import PREFIX, Task, logs_of
+
+_NAMED, _MOST_NAMES = 20, 50_000
+# Seconds for which a worker that has missed an order is waited for to defer.
+_PATIENCE = 120
+
+router = APIRouter(prefix=PREFIX, dependencies=[web.may_edit_task, web.may_read_xcoms])
+
+
+class Wish(BaseModel):
+    """The page makes its ``id``, and knows the try that the user has looked at."""
+
+    id: str = Field(max_length=64)
+    try_number: int
+    names: list[str] | None = Field(default=None, min_length=1, max_length=_MOST_NAMES)
+
+
+@router.post("/consequences")
+def consequences(task: Task, stage_id: str, action: Literal["stop", "rerun"], wish: Wish) -> dict[str, Any]:
+    """What else would be stopped or run again. Changes nothing."""
+    logs, has_ended = _stage(task, stage_id, wish)
+    if has_ended:
+        _require_rerun(action)
+        found = rerunning.rerun(task, logs, wish.names, dry_run=True)
+        named = set(wish.names or ())
+        others = [name for name in found["jobs"] or () if name not in named]
+        return {"others": others[:_NAMED], "count": found["count"] - len(named), "tasks": found["cleared"]}
+    slots = _checked(logs, action, wish)
+    graph = logs.ledger.graph if action == "stop" else quorums.whole_graph(logs.ledger)
+    below = graph.descendants(slots) - slots
+    return {"others": [logs.jobs[slot].name for slot in below.first(_NAMED)], "count": len(below), "tasks": []}
+
+
+@router.post("/stop", dependencies=[web.audited])
+def hpc_stop_jobs(task: Task, stage_id: str, wish: Wish, later: BackgroundTasks) -> None:
+    if wish.names is None:
+        raise InvalidStage("Name the jobs to stop. To stop them all, mark the task failed.")
+    _act(task, stage_id, "stop", wish, later)
+
+
+@router.post("/rerun", dependencies=[web.audited])
+def hpc_rerun_jobs(task: Task, stage_id: str, wish: Wish, later: BackgroundTasks) -> None:
+    _act(task, stage_id, "rerun", wish, later)
+
+
+def _act(task: TaskKey, stage_id: str, action: Literal["stop", "rerun"], wish: Wish, later: BackgroundTasks) -> None:
+    with database.one_at_a_time(task):
+        logs, has_ended = _stage(task, stage_id, wish)
+        order = Order(**dict(wish), action=action, stage_id=stage_id)
+        if any(each.id == wish.id for each in orders.given(logs.store)):
+            return
+        if has_ended:
+            _require_rerun(action)
+            rerunning.rerun(task, logs, wish.names)
+        else:
+            _checked(logs, action, wish)
+            later.add_task(_wake, task, stage_id)
+        orders.give(logs.store, order)
+
+
+def _stage(task: TaskKey, stage_id: str, wish: Wish) -> tuple[StageLogs, bool]:
+    """And whether its task has ended."""
+    logs, row = logs_of(task, stage_id), database.task_rows([task]).get(task)
+    if row is None:
+        raise HTTPException(404, "There is no such task.")
+    is_repeat = any(each.id == wish.id for each in orders.given(logs.store))
+    has_moved_on = logs.ledger.current.number != wish.try_number or row.max_tries != logs.ledger.current.max_tries
+    if not is_repeat and (has_moved_on or row.state in (None, "up_for_retry")):
+        raise InvalidStage("The task has been cleared, or has gone on to another try. Look at it again first.")
+    rerunning.load(logs)
+    return logs, row.state in ENDED_STATES
+
+
+def _require_rerun(action: str) -> None:
+    if action == "stop":
+        raise InvalidStage("The task has ended, so its jobs have too.")
+
+
+def _checked(logs: StageLogs, action: str, wish: Wish) -> Slots:
+    """The jobs that are named, where their names are known here. The worker decides, as only it knows their states."""
+    slots = orders.slots_of(logs, wish.names or ()) if logs.jobs else Slots()
+    if action == "rerun" and (why := orders.refusal(logs.ledger, slots)):
+        raise InvalidStage(why)
+    return slots
+
+
+def _wake(task: TaskKey, stage_id: str) -> None:
+    """A worker that runs now may have looked for orders already, and be about to defer."""
+    until = time.monotonic() + _PATIENCE
+    while not database.wake(task, trigger_event.NOTHING) and time.monotonic() < until:
+        time.sleep(2)
+        logs = logs_of(task, stage_id)
+        if not orders.pending(logs.store, logs.ledger):
+            return
