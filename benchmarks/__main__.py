@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import packages, rows
 from benchmarks.batches import batch
-from benchmarks.campaigns import adding, campaigns, chain, pruning
+from benchmarks.campaigns import adding, campaigns, chain
 from benchmarks.environments import environment
 from benchmarks.mapped import mapped
 from benchmarks.overheads import instant, overheads
@@ -19,6 +19,7 @@ from benchmarks.packing import million, packing, search
 from benchmarks.past_results import results
 from benchmarks.pipelines import gathering, unchanged
 from benchmarks.transfers import transfers
+from benchmarks.workloads import pruning, selection, variants
 from tests.rigs.slurm import RELEASE
 
 _PAGE = packages.ROOT / "docs" / "performance.md"
@@ -30,6 +31,7 @@ _ROWS = {
         *(transfers, environment, unchanged, gathering),
         results,
         batch,
+        *(variants, selection),
     )
 }
 

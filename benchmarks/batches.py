@@ -54,10 +54,10 @@ def batch():
     )
 
 
-def seconds_of(airflow, dag_id):
+def seconds_of(airflow, dag_id, conf=None):
     """From the trigger to the end of the last task; and the run."""
     airflow.wait_for_dag(dag_id)
-    began, run = time.time(), airflow.trigger(dag_id)
+    began, run = time.time(), airflow.trigger(dag_id, conf)
     if airflow.wait_for_run(run, 3600) != "success":
         raise ToolFailed(airflow.failures(run))
     return max(datetime.fromisoformat(task["end_date"]).timestamp() for task in airflow.tasks(run)) - began, run

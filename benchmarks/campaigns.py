@@ -1,12 +1,10 @@
 """Stages that grow, and chains, beside the ideal schedule for the same jobs."""
 
-import contextlib
 import functools
 import heapq
 import inspect
 import json
 import os
-import runpy
 import statistics
 import tempfile
 import time
@@ -15,7 +13,6 @@ from pathlib import Path
 
 from airflow_hpc_provider import Job
 from airflow_hpc_provider.hooks.slurm import SlurmHook
-from benchmarks import packages
 from benchmarks.tables import judged, table
 from tests.rigs.airflow import AirflowRig
 from tests.rigs.slurm import SlurmRig
@@ -109,32 +106,6 @@ def chain():
             [title, f"{few:.2f}", f"{many:.2f}", judged(many / few, most=1.5)]
             for title, few, many in zip(("Milliseconds", "The hook's CPU in ms"), *figures, strict=True)
         ),
-    )
-
-
-def pruning():
-    """The example's search, with trials of 24 s."""
-    example, figures = runpy.run_path(str(packages.ROOT / "dags_examples/example_campaign.py")), []
-    with SlurmRig(wrapped=False) as cluster, contextlib.chdir(packages.ROOT / "dags_examples"):
-        os.environ["AIRFLOW_CONN_BENCHMARK"] = json.dumps(
-            cluster.connection(job_defaults=example["EVALUATE"] | {"env": {"PAUSE": 1}})
-        )
-        hook = SlurmHook("benchmark", cluster.folder / "ledgers")
-        for prunes in (False, True):
-            search = functools.partial(example["propose"], prunes=prunes)
-            jobs = hook.run_stage("search", propose=search, policy={"poll_interval": 2}).job_statuses
-            best = min((job.objectives for job in jobs if job.status == "completed"), key=lambda each: each["error"])
-            figures.append((sum(job.metrics.get("total_core_hours", 0) for job in jobs), best["rate"]))
-    (whole, rate), (pruned, found) = figures
-    return table(
-        ["24 trials", "Without pruning", "With it", "Target"],
-        ["Core-hours", f"{whole:.3f}", f"{pruned:.3f}", f"0.5 times: {judged(pruned / whole, most=0.5)}"],
-        [
-            "Best rate; the true one is 0.37",
-            f"{rate:.3f}",
-            f"{found:.3f}",
-            f"0.01 apart: {judged(abs(rate - found), most=0.01, digits=3)}",
-        ],
     )
 
 

@@ -12,17 +12,22 @@ _UV = Path(sys.executable).with_name("uv")
 
 def peers_python():
     """An interpreter that has the peers, and no Airflow."""
-    folder = _HOME / "peers"
-    python = folder / "bin" / "python"
-    _install(folder, "peers.txt", ["--python", python], first=[_UV, "venv", "-q", "--python", sys.executable, folder])
-    return python
+    return _programs("peers") / "python"
 
 
 def snakemake():
-    folder = _HOME / "snakemake"
+    return _programs("snakemake") / "snakemake"
+
+
+def learning_python():
+    return _programs("learning") / "python"
+
+
+def _programs(name):
+    folder = _HOME / name
     venv = [_UV, "venv", "-q", "--python", sys.executable, folder]
-    _install(folder, "snakemake.txt", ["--python", folder / "bin" / "python"], first=venv)
-    return folder / "bin" / "snakemake"
+    _install(folder, f"{name}.txt", ["--python", folder / "bin" / "python"], first=venv)
+    return folder / "bin"
 
 
 def celery_path():

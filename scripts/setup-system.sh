@@ -32,6 +32,9 @@ gcc gcc
 mpich mpirun.mpich
 libmpich-dev /usr/include/$(uname -m)-linux-gnu/mpich/mpi.h
 python3-dev /usr/bin/python3-config
+minimap2 minimap2
+samtools samtools
+bcftools bcftools
 PACKAGES
 [ -n "$missing" ] || exit 0
 
