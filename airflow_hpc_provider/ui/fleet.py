@@ -118,20 +118,24 @@ def _connections(stages: list[_Stage], now: float) -> list[dict[str, Any]]:
     for (name, team), own in sorted(groups.items()):
         # Not ``seen_at``, since a watcher learns of an outage only at its next look.
         answered_at = max(each.brief.seen_at for each in own)
-        cut_off = [each for each in own if each.brief.outage_since and each.brief.at > answered_at]
-        witness = cut_off[0] if cut_off else max(own, key=lambda each: (each.is_watched(now), each.seen_at))
+        served = [each for each in own if each.is_watched(now) and each.seen_at and not each.brief.outage_since]
+        cut_off = [
+            each
+            for each in own
+            if each.brief.outage_since and (each.brief.at > answered_at or (each.is_watched(now) and not served))
+        ]
         live = [each for each in own if each.is_live]
         rows.append(
             {
                 "name": name,
                 "team": team,
                 "place": own[0].brief.place,
-                "reachable": False if cut_off else True if witness.is_watched(now) and witness.seen_at else None,
+                "reachable": False if cut_off else True if served else None,
                 "outage_since": min((each.brief.outage_since or now for each in cut_off), default=None),
                 "seen_at": answered_at if cut_off else max(each.seen_at for each in own),
                 "stages": len(live),
                 "counts": _counts(live),
-                "task": witness.task._asdict(),
+                "task": (cut_off or served or live or own)[0].task._asdict(),
             }
         )
     return rows

@@ -38,9 +38,13 @@ def test_a_stage_of_many_scripts_is_watched_by_a_trigger_and_gives_its_values(sl
         stack.enter_context(airflow).write_dag("scripts.py", DAG.format(folder=tmp_path))
         run = airflow.trigger("scripts")
         airflow.wait_until_watched(run, "t")
+        (live,) = airflow.http.get("/hpc-tab/api/fleet").json()["live"]["rows"]
+        assert sum(live["counts"].values()) == count
         trace.go()
 
         assert airflow.wait_for_run(run) == "success", airflow.failures(run)
         assert airflow.xcom(run, "t", "objectives") == {f"s{number}": number**2 for number in range(count)}
         assert "The trigger stopped" not in airflow.log(run, "t")
+        page = airflow.http.get("/hpc-tab/api/fleet").json()
+        assert (page["live"]["total"], [each["name"] for each in page["connections"]]) == (0, ["cluster"])
     assert len(slurm.faults.calls("sbatch")) == count

@@ -14,14 +14,14 @@ pytestmark = MARKS
 
 @pytest.mark.parametrize("deferrable", [True, False])
 @side_by_side
-def test_unknown_extra_is_waited_out_by_a_worker_that_has_live_jobs(scene, deferrable):
+def test_wrong_extra_is_waited_out_by_a_worker_that_has_live_jobs(scene, deferrable):
     jobs = [scene.job("a"), scene.job("b", '[ "$HPC_ATTEMPT" = 2 ]')]
     scene.start(jobs=jobs, policy={"retry_max": 1}, deferrable=deferrable, retries=int(not deferrable))
     scene.wait_for_runs(a=1, b=1)
     scene.wait_until_watched() if deferrable else scene.wait_for_looks(1)
-    scene.connect(proxy_jump="gate")
+    scene.connect(job_defaults="{broken") if deferrable else scene.connect(proxy_jump="gate")
     scene.release("b") if deferrable else scene.worker().kill()
-    scene.wait_for_log("(did you mean 'jump_host'?)")
+    scene.wait_for_log("job_defaults: is not JSON" if deferrable else "(did you mean 'jump_host'?)")
     assert scene.live_jobs()
     scene.connect()
     scene.succeeds(tries=1 if deferrable else 2, a=1, b=2)

@@ -66,7 +66,7 @@ def test_the_page_shows_connections_stages_failures_and_hours_and_leads_to_the_t
     def card(name):
         return fleet.locator(".connection").filter(has_text=name)
 
-    expect(card("fleet_busy")).to_contain_text("ReachableLast seen just now · 1 stage: 1 running, 3 queued")
+    expect(card("fleet_busy")).to_contain_text("ReachableLast seen just now1 stage: 1 running, 3 queued")
     expect(card("fleet_down")).to_contain_text(re.compile("Out of reach since .*Not seen yet"))
     expect(card("fleet_idle")).to_contain_text("Not in useLast seen")
     going = fleet.locator("#live tr").filter(has_text="fleet.going[0]")

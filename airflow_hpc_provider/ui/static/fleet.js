@@ -30,7 +30,7 @@ function connection(row) {
   const [status, words] =
     row.reachable === false ? ["failed", `Out of reach since ${moment(row.outage_since)}`]
     : row.reachable ? ["completed", "Reachable"]
-    : row.stages ? ["unknown", "Not known: it is not being watched"]
+    : row.stages ? ["unknown", row.seen_at ? "Not being watched" : "Not reached yet"]
     : ["queued", "Not in use"];
   const age = fleet.now - row.seen_at;
   const seen = !row.seen_at ? "Not seen yet" : `Last seen ${age < 60 ? "just now" : age < 3600 ? `${span(age - (age % 60))} ago` : moment(row.seen_at)}`;
@@ -40,7 +40,8 @@ function connection(row) {
     row.task,
     el("div", {}, el("b", {}, row.name), el("span.quiet", {}, [row.place, row.team && `team ${row.team}`].filter(Boolean).join(", "))),
     el("div", {}, dot(status), words),
-    el("div.quiet", {}, [seen, load].filter(Boolean).join(" · ")),
+    el("div.quiet", {}, seen),
+    load && el("div.quiet", {}, load),
   );
 }
 
@@ -53,7 +54,7 @@ function stage({ task, name, connection, counts, waits, outage_since, unwatched_
   return el(
     "tr",
     {},
-    el("td", {}, toTab("a", task, titleOf(task)), name !== task.task_id && el("small", {}, name)),
+    el("td", {}, toTab("a", task, titleOf(task)), name !== task.task_id && el("small", { title: name }, name)),
     el("td.quiet", { title: task.run_id }, task.run_id),
     el("td", { title: connection }, connection),
     el("td", {}, el("div.shares", {}, shares)),
@@ -65,6 +66,7 @@ function stage({ task, name, connection, counts, waits, outage_since, unwatched_
       {},
       outage_since && el("div.trouble", {}, `Out of reach since ${moment(outage_since)}`),
       unwatched_since && el("div.trouble", {}, `Not watched since ${moment(unwatched_since)}`),
+      !outage_since && !shares.length && el("div.quiet", {}, "Starting"),
       waits.map(([why, jobs]) => el("div", {}, el("b", {}, count(jobs)), ` ${why}`)),
     ),
   );
