@@ -58,7 +58,7 @@ def test_database_has_the_columns_that_we_query():
     database = module("database")
     for model in (database.TaskStateStoreModel, database.TaskInstance):
         place = database._place_columns(model)
-        assert str(database.select(*database._key_columns(model), *place))
+        assert str(database.select(*database.key_columns(model), *place))
         scope = list(inspect.signature(database.TaskScope).parameters)
         assert scope[3 : 3 + len(place)] == ["map_index", "region_id"][: len(place)]
 
