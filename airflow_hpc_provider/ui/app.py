@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.staticfiles import StaticFiles
 
 from airflow_hpc_provider.exceptions import HpcError
-from airflow_hpc_provider.ui import actions, fleet
+from airflow_hpc_provider.ui import actions, csv_route, fleet, job_routes, log_routes, stage_routes
 
 _HEADERS = {
     # Or a browser would mix the modules of two releases after an upgrade.
@@ -33,6 +33,6 @@ def _explain(_: Request, error: HpcError) -> Response:
     return JSONResponse({"detail": str(error)}, 409)
 
 
-app.include_router(fleet.router)
-app.include_router(actions.router)
+for _routes in (actions, csv_route, fleet, job_routes, log_routes, stage_routes):
+    app.include_router(_routes.router)
 app.mount("/", StaticFiles(directory=Path(__file__).with_name("static")))

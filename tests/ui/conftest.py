@@ -58,7 +58,7 @@ def airflow(statsd):
     """Served under a prefix, and with users of every kind."""
     config = {"metrics.statsd_on": True, "metrics.statsd_host": "127.0.0.1", "metrics.statsd_port": statsd[0]}
     config["core.auth_manager"] = "restricting.Restricting"
-    users = "no_dag:viewer,no_xcom:viewer,viewer:viewer,other_team:user"
+    users = "no_dag:viewer,no_xcom:viewer,no_log:viewer,viewer:viewer,other_team:user"
     config["core.simple_auth_manager_users"] = f"{AirflowRig.username}:admin,{users}"
     env = {"PYTHONPATH": str(Path(__file__).parents[1] / "rigs" / "plugins")}
     with AirflowRig(url_prefix="/team/a", config=config, env=env) as rig:

@@ -158,6 +158,7 @@ def test_a_stage_is_shown_while_deferred_and_afterwards(airflow, accounted_slurm
     assert airflow.wait_for_run(run) == "success"
     page.reload()
     expect(tab.locator("#states button")).to_have_text(["3 completed", "1 failed"])
+    tab.locator("#job").get_by_role("button", name="Close").click()
     tab.get_by_role("button", name="Objectives").click()
     expect(names(tab)).to_have_text(["slow", "quick", MARKUP, "stuck"])
     log = airflow.log(run, "sweep")

@@ -4,7 +4,7 @@ import fnmatch
 import json
 import time
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -58,15 +58,24 @@ class _Search:
 
     def take(self, origin: Mapping[str, Any], stage_ended_at: float, jobs: Iterable[dict[str, Any]]) -> None:
         self.stages.add(origin.get("stage_id"))
-        stage, earliest = {key: origin.get(key) for key in past_stages.ORIGIN}, _moment(self.since or 0)
+        earliest, last_end = _moment(self.since or 0), _moment(stage_ended_at)
         try:
             for job in jobs:
-                ended_at = job.get("metrics", {}).get("end_time") or _moment(stage_ended_at)
-                if ended_at >= earliest and _is_wanted(job, self.args):
-                    fields = {key: job.get(key) for key in _FIELDS} | {"files": job.get("files", {})}
-                    self.jobs.append({"ended_at": ended_at} | stage | fields)
+                if _is_wanted(job, self.args) and (row := row_of(origin, job, last_end))["ended_at"] >= earliest:
+                    self.jobs.append(row)
         except past_results.DAMAGED:
+            stage = {key: origin.get(key) for key in past_stages.ORIGIN}
             self.errors.append(f"The results of {_title(stage)} are damaged, so some of its jobs are left out.")
+
+
+def row_of(origin: Mapping[str, Any], job: Mapping[str, Any], last_end: str | None = None) -> dict[str, Any]:
+    """``last_end`` stands in for a job's own, if that is not known."""
+    return (
+        {"ended_at": job.get("metrics", {}).get("end_time") or last_end}
+        | {key: origin.get(key) for key in past_stages.ORIGIN}
+        | {key: job.get(key) for key in _FIELDS}
+        | {"files": job.get("files", {})}
+    )
 
 
 async def _from_tasks(
@@ -114,12 +123,22 @@ def table_lines(report: Report) -> Iterator[str]:
 
 
 def csv_lines(report: Report) -> Iterator[str]:
+    return csv_of(report["jobs"], objective_keys(report["jobs"]))
+
+
+def objective_keys(jobs: Iterable[Mapping[str, Any]]) -> list[str]:
     """Objectives that are a mapping also get a column for each key."""
-    jobs = report["jobs"]
-    spread = [job["objectives"] if isinstance(job["objectives"], dict) else {} for job in jobs]
-    columns, keys = ["ended_at", *past_stages.ORIGIN, *_FIELDS], list(dict.fromkeys(k for each in spread for k in each))
-    rows = ([*map(job.get, columns), *map(own.get, keys)] for job, own in zip(jobs, spread, strict=True))
+    return list(dict.fromkeys(key for job in jobs for key in _spread(job)))
+
+
+def csv_of(jobs: Iterable[Mapping[str, Any]], keys: Sequence[str]) -> Iterator[str]:
+    columns = ["ended_at", *past_stages.ORIGIN, *_FIELDS]
+    rows = ([*map(job.get, columns), *map(_spread(job).get, keys)] for job in jobs)
     return spreadsheet.lines([*columns, *(f"objectives.{key}" for key in keys)], rows)
+
+
+def _spread(job: Mapping[str, Any]) -> dict[str, Any]:
+    return job["objectives"] if isinstance(job["objectives"], dict) else {}
 
 
 def _is_wanted(job: dict[str, Any], args: Namespace) -> bool:

@@ -84,7 +84,8 @@ def take(board: StageView, statuses: Mapping[int, JobStatus], *, final: bool = F
                 **({"final": True} if final else {}),
             }
             if len(board.results) < _WITH_TAILS or (failed and failures <= _FOR_FAILURES):
-                kept |= {"stdout": (status.stdout or "")[-_TAIL:], "stderr": (status.stderr or "")[-_TAIL:]}
+                tails = {"stdout": status.stdout, "stderr": status.stderr}
+                kept |= {stream: text and text[-_TAIL:] for stream, text in tails.items()}
             board.results[str(slot)] = kept
             board.results_size += len(json.dumps(kept))
     return changed

@@ -26,9 +26,10 @@ from airflow_hpc_provider._airflow.display.stage_view import Change, StageView
 from airflow_hpc_provider._airflow.display.wording import log_fold, request_text
 from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
 from airflow_hpc_provider._core.engine.decide import quorums
-from airflow_hpc_provider._core.engine.decide.progress import cancelling, progress_of, stage_status
+from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, cancelling, progress_of, stage_status
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.steps import prefetch
+from airflow_hpc_provider._core.engine.views.stage_result import shown_slots
 from airflow_hpc_provider._core.engine.watch.tracker import Log, Observer
 from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Ledger
@@ -164,7 +165,16 @@ class TaskObserver(Observer):
             snapshot = self._snapshot(result.job_statuses or result.failures or ())
             snapshot.view["details"] = details
             if result.failures is not None:
-                names = (job.model_dump(include={"name", "reason", "native_id"}) for job in result.failures)
+                slots = {stage.jobs[slot].name: slot for slot in shown_slots(ledger) if slot in stage.jobs}
+                names = (
+                    {
+                        "name": job.name,
+                        "slot": slots.get(str(job.name)),
+                        "reason": job.reason,
+                        "native_id": job.native_id,
+                    }
+                    for job in result.failures
+                )
                 details = summary.details_of(result.failures)
                 snapshot.view["failures"] = [name | each for name, each in zip(names, details, strict=True)]
             if snapshot.status["status"] in ("queued", "running"):
@@ -313,6 +323,7 @@ class TaskObserver(Observer):
             "allocations": allocations.rows(ledger),
             # A large stage's board has no jobs.
             "outcomes": None if ledger.is_listed else {each: len(slots) for each, slots in progress.ended.items()},
+            "sets": None if ledger.is_listed else _sets(progress),
             "waiting": format_ranges(progress.waiting) if ledger.is_listed else "",
             "settled": {each: format_ranges(slots) for each, slots in ledger.logs.verdicts.items() if ledger.is_listed},
             "max_concurrent": ledger.rules.max_concurrent,
@@ -380,6 +391,12 @@ class TaskObserver(Observer):
 
 def _failures(changes: Sequence[Change]) -> list[Change]:
     return [each for each in changes if each.ends and status_of(each.state) == "failed"]
+
+
+def _sets(progress: SlotProgress) -> dict[str, str]:
+    """By state or outcome, all that the tab knows of a large stage's jobs."""
+    sets = {**progress.ended, "running": progress.running, "queued": progress.unfinished - progress.running}
+    return {state: slots.as_roaring() for state, slots in sets.items() if slots}
 
 
 def _listed(stage: Stage) -> Mapping[int, FrozenJob]:

@@ -41,6 +41,10 @@ class Row:
     ends: list[float | None]
     try_number: int = 0
     slice: int = 1
+    nodes: list[str | None] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.nodes = self.nodes or [None] * len(self.slots)
 
     @classmethod
     def of(cls, submission: Submission) -> Self:
@@ -240,6 +244,7 @@ def _update(
             # It seems to have ended, and the evidence is awaited.
             continue
         note, start, end = seen.note, None if was == "queued" else row.starts[at], None
+        row.nodes[at] = None if state == "queued" else seen.nodes or row.nodes[at]
         if outcome:
             note = note or submission.note_on(slot, outcome)
             start, end = seen.started_at or start, seen.ended_at or row.ends[at] or now

@@ -12,7 +12,7 @@ UNTRACED = "untraced"
 MOST_SECRETS = 100
 
 _REFERENCE = re.compile(r"conn:([^\0]+?)\.(password|login|host|port|schema|extra(?:\.[^\0]+)?)|var:([^\0]+)")
-_STARS = "***"
+STARS = "***"
 # Shorter pieces of a secret are not worth the plain text that would go with them.
 _PIECE = 4
 _ADDRESS = ("login", "host", "port", "schema")
@@ -75,6 +75,14 @@ class Mask:
                 start = first
         return start
 
+    def spans(self, data: bytes, encoding: str | None) -> list[tuple[int, int]]:
+        """The start and end of each stretch that is to be hidden, in order."""
+        return _spans(data.decode("latin-1"), self._as_bytes(encoding), _PIECE)
+
+    def longest(self, encoding: str | None) -> int:
+        """In bytes. Whoever shows a part of a file must look so far beyond both of its ends."""
+        return max(map(len, self._as_bytes(encoding)), default=0)
+
     def _as_bytes(self, encoding: str | None) -> set[str]:
         codes = {"utf-8", encoding or "utf-8"}
         return {each.encode(code, "replace").decode("latin-1") for each in self._all for code in codes}
@@ -128,16 +136,25 @@ def _standing_alone(secret: str) -> str:
 
 
 def _hidden(text: str, values: Iterable[str], shortest_start: int) -> str:
+    pieces, shown_from = [], 0
+    for start, end in _spans(text, values, shortest_start):
+        pieces += [text[shown_from:start], STARS]
+        shown_from = end
+    return "".join(pieces) + text[shown_from:]
+
+
+def _spans(text: str, values: Iterable[str], shortest_start: int) -> list[tuple[int, int]]:
     places = list(_places(text, values))
     # A tail, or one read of a log, may begin or end in the middle of a value.
     for value in values:
         places += [(0, _overlap(value, text, shortest_start)), (len(text) - _overlap(text, value, _PIECE), len(text))]
-    pieces, shown_from = [], 0
+    spans: list[tuple[int, int]] = []
     for start, end in sorted(each for each in places if each[0] < each[1]):
-        if start >= shown_from:
-            pieces += [text[shown_from:start], _STARS]
-        shown_from = max(shown_from, end)
-    return "".join(pieces) + text[shown_from:]
+        if spans and start < spans[-1][1]:
+            spans[-1] = spans[-1][0], max(spans[-1][1], end)
+        else:
+            spans.append((start, end))
+    return spans
 
 
 def _places(text: str, values: Iterable[str]) -> Iterator[tuple[int, int]]:

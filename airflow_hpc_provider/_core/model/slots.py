@@ -42,6 +42,10 @@ class Slots(MutableSet[int]):
         """A member's position, from 1."""
         return self._map.rank(slot)
 
+    def as_roaring(self) -> str:
+        """In Roaring's portable format, as Base64."""
+        return base64.b64encode(BitMap(self._map, optimize=True).serialize()).decode()
+
     def add(self, value: int) -> None:
         self._map.add(value)
 

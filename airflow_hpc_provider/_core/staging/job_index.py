@@ -1,9 +1,11 @@
 """A stage folder's index of job names, and the logs to which it leads."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.packs import events
 from airflow_hpc_provider._core.transports.base import Sink, Transport
@@ -41,6 +43,30 @@ async def slots_of(transport: Transport, roots: Sequence[str], name: str) -> dic
     text = reply.out.decode(errors="surrogateescape")
     rows = (line.partition(f"/{layout.INDEX}:{start}") for line in text.split("\n"))
     return {root: int(slot) for root, found, slot in rows if found and slot.isdecimal()}
+
+
+async def matching(transport: Transport, root: str, words: Sequence[str]) -> Slots:
+    """The jobs whose names hold all of these words, in either case of ASCII's letters."""
+    patterns = (re.sub(r"[.*^$\[\\]", r"\\\g<0>", word) + ".*\t" for word in words)
+    searches = "".join(f" | grep -ai -e {quote(each)}" for each in patterns)
+    found = await _in_index(transport, root, f"cat{searches} | cut -f 2 | tr -cd '0-9\\n'")
+    return Slots(map(int, found.split()))
+
+
+async def names_in(transport: Transport, root: str, slots: Slots) -> dict[int, str]:
+    start = f"\t{layout.job_dir(0)[:-1]}"
+    pattern = f"{start}({'|'.join(map(str, slots))})$"
+    found = await _in_index(transport, root, f"grep -aE -m {len(slots)} -e {quote(pattern)}")
+    rows = (line.rpartition(start) for line in found.decode(errors="replace").split("\n"))
+    return {int(slot): name for name, _, slot in rows if slot.isdecimal()}
+
+
+async def _in_index(transport: Transport, root: str, script: str) -> bytes:
+    path = f"{root}/{layout.INDEX}"
+    reply = await transport.run(f"export LC_ALL=C; {{ {script}; :; }} <{quote(path)}")
+    if reply.code:
+        raise HpcError(f"{transport.where}:{path} cannot be read: {reply.complaint}.")
+    return reply.out
 
 
 async def logs_of(transport: Transport, root: str, slot: int, stream: str) -> dict[int, Log]:

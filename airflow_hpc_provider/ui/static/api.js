@@ -52,12 +52,27 @@ export class Source {
   }
 
   /** Its JSON. With a `body` it is a POST. A refusal has the server's words. */
-  async call(path, { query, body } = {}) {
+  async call(path, options) {
+    return (await this.fetch(path, options)).json();
+  }
+
+  /** Downloads it, under the name that the server gives. */
+  async save(path, options) {
+    const reply = await this.fetch(path, { ...options, patience: 1800000 });
+    const download = decodeURIComponent(reply.headers.get("Content-Disposition").split("''")[1]);
+    // Not of its own type, as which a browser might open it with Airflow's origin.
+    const href = URL.createObjectURL(new Blob([await reply.blob()], { type: "application/octet-stream" }));
+    // The frame that Airflow gives a plugin may not be allowed to download.
+    Object.assign(parent.document.createElement("a"), { href, download }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60000);
+  }
+
+  async fetch(path, { query, body, patience = 120000 } = {}) {
     const post = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
-    const reply = await fetch(this.address(path, query), { cache: "no-store", signal: AbortSignal.timeout(120000), ...post });
+    const reply = await fetch(this.address(path, query), { cache: "no-store", signal: AbortSignal.timeout(patience), ...post });
     if (reply.status === 401) throw new Refusal("Log in to Airflow first.");
     if (reply.status === 403) throw new Refusal("You do not have the permission for that on this DAG.");
-    if (reply.ok) return reply.json();
+    if (reply.ok) return reply;
     const { detail } = await reply.json().catch(() => ({}));
     throw typeof detail === "string" ? new Refusal(detail) : new Error(`status ${reply.status}`);
   }

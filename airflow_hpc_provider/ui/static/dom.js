@@ -11,6 +11,16 @@ export function el(selector, properties = {}, ...children) {
   return element;
 }
 
+/** The same for a drawing, whose elements take attributes. */
+export function svg(selector, attributes = {}, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.classList.add(...classes);
+  for (const child of present(children)) element.append(child);
+  return element;
+}
+
 export const present = (children) => children.flat().filter((child) => child || child === 0);
 
 /** Replaces the children only if they would differ, so that a refresh spares the focus and any selected text. */

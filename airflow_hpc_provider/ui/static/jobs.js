@@ -3,6 +3,7 @@
 import { count } from "./format.js";
 
 export const STATUSES = ["completed", "failed", "cancelled", "unknown", "running", "queued"];
+export const URGENCY = ["failed", "unknown", "running", "queued", "cancelled", "completed"];
 
 const OUTCOMES = {
   exit_code: "exited with an error",
@@ -16,6 +17,7 @@ const OUTCOMES = {
   rejected: "was refused by the scheduler",
   missing_output: "did not write a required output",
   bad_output: "wrote a result that cannot be used",
+  changed_input: "had an input that changed under it",
   cancelled: "was cancelled",
   lost: "left no evidence of how it ended",
   upstream_failed: "depends on a job that did not complete",
@@ -29,11 +31,12 @@ export const inWords = (state) => (Object.hasOwn(OUTCOMES, state) ? OUTCOMES[sta
 /** `now` is how far the attempts that have not ended reach. */
 export function jobsOf(stage, now) {
   const { roster, rows, outputs } = stage.board;
-  if (stage.outcomes) return firstFailures(stage);
+  if (stage.outcomes) return (stage.failures ?? []).map(bareJob);
   const jobs = (roster.names ?? []).map((name, index) => ({
     ...(stage.details?.[index] ?? stage.early?.[roster.slots[index]]),
     name,
     index,
+    slot: roster.slots[index],
     request: roster.requests[roster.asks[index]],
     attempts: [],
     parents: [],
@@ -64,7 +67,9 @@ export function jobsOf(stage, now) {
   // A job that was reported in an earlier try may have no row.
   const settled = [["upstream_failed", stage.doomed ?? ""], ...Object.entries(stage.settled ?? {})];
   const outcomes = new Map(settled.flatMap(([outcome, slots]) => numbersIn(slots).map((slot) => [slot, outcome])));
+  for (const slot of Object.values(stage.settled ?? {}).flatMap(numbersIn)) if (bySlot.has(slot)) bySlot.get(slot).isStored = true;
   bySlot.forEach((job, slot) => {
+    job.nodes ??= job.attempts.at(-1)?.nodes;
     job.outcome = job.reason ?? outcomes.get(slot) ?? job.attempts.at(-1)?.state;
     job.status ??= due.has(slot) ? "queued" : statusOf(job.outcome ?? "cancelled");
     if (!STATUSES.includes(job.status)) job.status = "unknown";
@@ -76,13 +81,12 @@ export function jobsOf(stage, now) {
   return jobs;
 }
 
-/** All that Airflow has of the jobs of a stage that is too large for it. */
-function firstFailures(stage) {
-  return (stage.failures ?? []).map((known, index) => {
-    const job = { ...known, index, outcome: known.reason, attempts: [], parents: [], numbers: {} };
-    describe(job);
-    return Object.assign(job, { id: known.native_id ?? "", queued: known.queue_seconds, ran: known.run_seconds });
-  });
+/** A job of a stage that is too large for Airflow, which has no attempts or parents in the view. */
+export function bareJob(known, index) {
+  const job = { ...known, index, outcome: known.reason, attempts: [], parents: [], numbers: {} };
+  if (job.status === "queued") Object.assign(job, { reason: null, why: "" });
+  else describe(job);
+  return Object.assign(job, { id: known.native_id ?? "", queued: known.queue_seconds, ran: known.run_seconds });
 }
 
 /** The numbers in a job's objectives, by their path. A lone number has an empty one. */
@@ -157,6 +161,7 @@ function attemptOf(row, at, output) {
     state,
     status: statusOf(state),
     note: row.notes[at],
+    nodes: row.nodes?.[at] ? [row.nodes[at]] : null,
     submitted: row.submitted_at,
     start: state === "queued" ? null : row.starts[at],
     expected: state === "queued" ? row.starts[at] : null,

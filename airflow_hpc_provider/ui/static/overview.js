@@ -8,7 +8,7 @@ const REASONS_SHOWN = 6;
 
 export function drawOverview(stage, jobs, now, filter, setFilter) {
   const groups = groupBy(jobs, (job) => job.status);
-  // Of a large stage there are only counts, and in the end its first failures.
+  // Of a large stage there are only counts, and a page of its jobs.
   const amount = (status) => (stage.outcomes ? stage.status.counts[status] : groups.get(status)?.length) ?? 0;
   const total = stage.outcomes ? stage.status.total_jobs : jobs.length;
   const statuses = STATUSES.filter((status) => amount(status) || status === filter.status);
@@ -26,8 +26,8 @@ export function drawOverview(stage, jobs, now, filter, setFilter) {
 
   const toggle = (key, value, ...content) => {
     const pressed = filter[key] === value;
-    const onclick = () => setFilter({ status: null, reason: null, [key]: pressed ? null : value });
-    return el("button.chip", { type: "button", ariaPressed: pressed, disabled: !jobs.length, title: value, onclick }, ...content);
+    const onclick = () => setFilter({ status: null, reason: null, retried: null, [key]: pressed ? null : value });
+    return el("button.chip", { type: "button", ariaPressed: pressed, disabled: !jobs.length && !stage.sets, title: value, onclick }, ...content);
   };
   fill(
     byId("states"),
@@ -46,9 +46,14 @@ export function drawOverview(stage, jobs, now, filter, setFilter) {
       return toggle("reason", reason, dot(some[0].status), el("b", {}, count(some.length)), lead + reason, estimate);
     }),
   );
+  const onclick = () => setFilter({ status: null, reason: null, retried: !filter.retried });
+  const figure = ([label, value]) => {
+    const shown = label === "Retried" ? el("button.link", { type: "button", ariaLabel: `${value} retried`, ariaPressed: Boolean(filter.retried), onclick }, value) : value;
+    return el("div", {}, el("dt", {}, label), el("dd", {}, shown));
+  };
   fill(
     byId("figures"),
-    [...(stage.outcomes ? [] : figures(stage, jobs, now)), fullness(stage)].filter(([, value]) => value).map(([label, value]) => el("div", {}, el("dt", {}, label), el("dd", {}, value))),
+    [...(stage.outcomes ? [] : figures(stage, jobs, now)), fullness(stage)].filter(([, value]) => value).map(figure),
   );
 }
 

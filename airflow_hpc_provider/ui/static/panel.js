@@ -8,15 +8,16 @@ import { memoryOf } from "./overview.js";
 
 const PARENTS_LISTED = 50;
 
-export function drawPanel(stage, job, onSelect) {
+export function drawPanel({ stage, selected: job, isOpen }, onSelect, readingButtons) {
   const panel = byId("job");
   panel.hidden = !job;
   if (!job) return fill(panel);
-  if (panel.dataset.index !== String(job.index)) panel.scrollTop = 0;
-  panel.dataset.index = job.index;
+  if (panel.dataset.name !== job.name) panel.scrollTop = 0;
+  panel.dataset.name = job.name;
   const close = el("button.close", { type: "button", ariaLabel: "Close", onclick: () => onSelect(null) }, "×");
   // One child for each part, present or not, so that a part that grows leaves the others as they are.
   const parts = [
+    readingButtons,
     job.why && el(`p.why.${job.status}`, {}, job.why),
     job.status === "failed" && tail(job, job.attempts.at(-1), "stderr"),
     facts(stage, job),
@@ -26,7 +27,7 @@ export function drawPanel(stage, job, onSelect) {
     job.objectives && [el("h3", {}, "Objectives"), el("pre", {}, indented(job.objectives))],
     tail(job, job.attempts.at(-1), "stdout"),
     job.status !== "failed" && tail(job, job.attempts.at(-1), "stderr"),
-    !printed(job) && el("p.quiet", {}, stage.ended ? "No output was kept." : "No output has been read yet."),
+    !printed(job) && el("p.quiet", {}, whyNoOutput(stage, job, isOpen)),
     job.attempts.length > 1 && [
       el("h3", {}, job.slice > 1 ? "Slices and attempts" : "Attempts"),
       ...job.attempts.map((attempt) => history(stage, job, attempt)),
@@ -98,6 +99,14 @@ function textOf(job, attempt, stream) {
 }
 
 const printed = (job) => ["stdout", "stderr"].some((stream) => textOf(job, job.attempts.at(-1), stream));
+
+function whyNoOutput(stage, job, isOpen) {
+  const last = job.attempts.at(-1);
+  if (job.outcome === "rejected" || (!stage.outcomes && job.status === "cancelled" && !last?.start && job.return_code == null)) return "It never started.";
+  if (job.status === "queued") return isOpen ? "It has not started." : "It had not started when it was last seen.";
+  if (job.status !== "running" && job.stdout != null && job.stderr != null) return "It printed nothing.";
+  return `None of its output ${isOpen ? "has been read yet" : "was read"}. Its log has all that there is.`;
+}
 
 function tail(job, attempt, stream) {
   const text = textOf(job, attempt, stream);

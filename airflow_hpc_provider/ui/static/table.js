@@ -2,21 +2,20 @@
 
 import { byId, dot, el, fill } from "./dom.js";
 import { amount, moment, percent, size, span } from "./format.js";
-import { numberOf } from "./jobs.js";
+import { URGENCY, numberOf } from "./jobs.js";
 
 const ROW_HEIGHT = 28;
 const SPARE_ROWS = 6;
-const URGENCY = ["failed", "unknown", "running", "queued", "cancelled", "completed"];
 const NATURAL = new Intl.Collator("en", { numeric: true });
 
 const figure = (title, key, show, width = 84) => ({ title, width: `${width}px`, numeric: true, value: (job) => job[key], show });
 
 // A column without a value in any job is left out, and a `wide` one gives way to the selected job's panel.
 const COLUMNS = [
-  { title: "Job", width: "minmax(110px, 1.2fr)", value: (job) => job.name },
+  { title: "Job", most: 220, share: 1.2, value: (job) => job.name },
   { title: "State", width: "108px", value: (job) => URGENCY.indexOf(job.status), cell: (job) => [dot(job.status), job.status] },
   { title: "Id", width: "minmax(92px, 0.7fr)", value: (job) => job.id || null, wide: true },
-  { title: "Reason", width: "minmax(120px, 2.2fr)", value: (job) => job.why || null, cell: reason },
+  { title: "Reason", most: 380, share: 2.2, value: (job) => job.why || null, cell: reason },
   { title: "Attempts", width: "82px", numeric: true, value: (job) => (job.failures ? job.failures + 1 : null), wide: true },
   { title: "Slice", width: "60px", numeric: true, value: (job) => (job.slice > 1 ? job.slice : null) },
   { ...figure("Queued", "queued", span, 96), wide: true },
@@ -44,6 +43,13 @@ const idOf = (column) => column.id ?? column.title;
 
 function reason(job) {
   return job.expected ? `${job.why} · expected ${moment(job.expected)}` : job.why;
+}
+
+/** Wide enough for names and reasons, up to `most`, even if the columns after them must then be scrolled to. */
+function widthOf({ width, most, share, value }, jobs, hasPanel) {
+  if (width) return width;
+  const longest = jobs.reduce((top, job) => Math.max(top, value(job)?.length ?? 0), 0);
+  return `minmax(${Math.min(Math.max(7.2 * longest + 20, 110), hasPanel ? 150 : most)}px, ${share}fr)`;
 }
 
 export class Table {
@@ -76,17 +82,19 @@ export class Table {
     };
   }
 
-  draw({ jobs, shown, selected, keys }) {
+  /** A page of a longer list keeps its order, since sorting it would pass for sorting them all. */
+  draw({ jobs, shown, selected, keys, isPaged }) {
     const roomy = !selected || this.#element.clientWidth > 960;
     const all = COLUMNS.toSpliced(AFTER_REASON, 0, ...objectiveColumns(keys));
     const fits = (column) => roomy || !column.wide || idOf(column) === idOf(this.#order.column);
     this.#columns = all.filter((each) => fits(each) && jobs.some((job) => each.value(job) != null));
-    this.#selected = selected;
-    this.#rows = sorted(shown, this.#order);
+    this.#selected = shown.find((job) => job.name === selected?.name);
+    this.#rows = isPaged ? shown : sorted(shown, this.#order);
     this.#element.ariaRowCount = shown.length + 1;
-    this.#element.style.setProperty("--columns", this.#columns.map((column) => column.width).join(" "));
+    const widths = this.#columns.map((column) => widthOf(column, shown, Boolean(selected)));
+    this.#element.style.setProperty("--columns", widths.join(" "));
     byId("rows").style.height = `${shown.length * ROW_HEIGHT}px`;
-    fill(byId("columns"), this.#columns.map((column) => this.#heading(column)));
+    fill(byId("columns"), this.#columns.map((column) => this.#heading(column, isPaged)));
     this.#paint();
   }
 
@@ -100,9 +108,9 @@ export class Table {
     if (top >= 0) this.#element.scrollTop = Math.min(Math.max(scrollTop, top + 2 * ROW_HEIGHT - clientHeight), top);
   }
 
-  #heading(column) {
+  #heading(column, disabled) {
     const ariaSort = idOf(column) !== idOf(this.#order.column) ? "none" : this.#order.sign > 0 ? "ascending" : "descending";
-    const button = el("button", { type: "button", value: idOf(column), title: column.title }, column.title);
+    const button = el("button", { type: "button", value: idOf(column), title: column.title, disabled }, column.title);
     return el(column.numeric ? "span.numeric" : "span", { role: "columnheader", ariaSort }, button);
   }
 

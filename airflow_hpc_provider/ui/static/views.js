@@ -4,9 +4,11 @@ import { chart, paintBest, paintTimeline } from "./charts.js";
 import { byId, dot, el, fill } from "./dom.js";
 import { amount, count, percent } from "./format.js";
 import { inWords, numberOf, statusOf } from "./jobs.js";
+import { recall, remember } from "./remembered.js";
 
 export class Views {
-  #chosen = null;
+  #chosen = recall("chart");
+  #objective = recall("objective");
   #timeline;
   #best;
   #record = null;
@@ -15,7 +17,16 @@ export class Views {
   constructor(onSelect, onChange) {
     this.#timeline = chart(byId("timeline"), paintTimeline, onSelect);
     this.#best = chart(byId("best"), paintBest, onSelect);
-    this.#onChange = byId("direction").onchange = byId("objective").onchange = onChange;
+    this.#onChange = onChange;
+    byId("direction").value = recall("direction") ?? "1";
+    byId("direction").onchange = ({ target }) => {
+      remember("direction", target.value);
+      onChange();
+    };
+    byId("objective").onchange = ({ target }) => {
+      remember("objective", (this.#objective = target.value));
+      onChange();
+    };
     byId("record").onclick = () => onSelect(this.#record.job.index);
   }
 
@@ -26,7 +37,7 @@ export class Views {
     const usual = compared && stage.grows ? "Best" : packed && !stage.ended ? "Allocations" : names[0];
     const view = names.includes(this.#chosen) ? this.#chosen : usual;
     const choose = (name) => () => {
-      this.#chosen = name;
+      remember("chart", (this.#chosen = name));
       this.#onChange();
     };
     fill(byId("views"), names.map((name) => el("button", { type: "button", ariaPressed: name === view, onclick: choose(name) }, name)));
@@ -38,7 +49,7 @@ export class Views {
 
   #drawBest({ stage, shown, keys, now, selected }) {
     const [menu, sign] = [byId("objective"), Number(byId("direction").value)];
-    const key = menu.options.length && keys.includes(menu.value) ? menu.value : keys[0];
+    const key = keys.includes(this.#objective) ? this.#objective : keys[0];
     fill(menu, keys.map((each) => el("option", { value: each }, each || "objective")));
     menu.value = key;
     const began = stage.board.rows[0]?.submitted_at ?? stage.at;

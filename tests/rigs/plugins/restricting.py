@@ -12,4 +12,6 @@ class Restricting(SimpleAuthManager):
             return False
         if user.username == "no_xcom" and access_entity == DagAccessEntity.XCOM:
             return False
+        if user.username == "no_log" and access_entity == DagAccessEntity.TASK_LOGS:
+            return False
         return super().is_authorized_dag(user=user, access_entity=access_entity, details=details, **rest)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Self
 
 from pydantic import TypeAdapter
@@ -79,6 +79,19 @@ class StageLogs:
         """The jobs and all results."""
         await self.load_jobs()
         await self.results.whole()
+
+    async def job_in(self, slot: int) -> FrozenJob | None:
+        """Without loading the others."""
+        return await self._job_log.find(b'"slot":%d,' % slot, lambda job: job.slot == slot, near=slot)
+
+    async def result_in(self, slot: int) -> Result | None:
+        """Likewise."""
+        if slot not in Slots.joined(self.heads.verdicts.values()):
+            return None
+        return await self.results.find(b'{"slot":%d,' % slot, lambda each: each.slot == slot, near=slot)
+
+    def job_batches(self) -> AsyncIterator[list[FrozenJob]]:
+        return self._job_log.batches()
 
     @functools.cached_property
     def named(self) -> dict[str, FrozenJob]:

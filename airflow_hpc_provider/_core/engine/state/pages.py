@@ -102,6 +102,14 @@ class PagedLog(Generic[_Entry]):
         self._cursor = number, before
         return self.parsed(lines[count - before :])
 
+    async def find(self, marker: bytes, is_it: Callable[[_Entry], bool], *, near: int) -> _Entry | None:
+        """Parses only the lines that hold ``marker``, and begins at the page which has about the position ``near``."""
+        for number in sorted(range(self.head.pages), key=lambda number: abs(number - near // _FULL)):
+            lines = [line for line in await self._lines(number) if marker in line]
+            if found := next(filter(is_it, self.parsed(lines)), None):
+                return found
+        return None
+
     async def append(self, entries: Sequence[_Entry], *, keep: bool) -> None:
         """If it fails, the log is as it was. Without ``keep``, it is no longer held in memory."""
         head = self.head
