@@ -1,4 +1,4 @@
-"""The route behind the HPC page: all stages at once, from what their tasks have stored. It asks no cluster."""
+"""The routes behind the HPC page: all stages at once, from what their tasks have stored. It asks no cluster."""
 
 import time
 from collections import Counter, defaultdict
@@ -22,6 +22,8 @@ from airflow_hpc_provider._core.model.outcomes import REASONS
 _MOST_STAGES, _MOST_GROUPS, _MOST_LINKS = 200, 20, 5
 # In seconds. Workers and triggerers report to Airflow every five.
 _SILENCE = 30
+
+_Search = Annotated[str, Query(max_length=500)]
 
 router = APIRouter()
 
@@ -68,7 +70,7 @@ def fleet(
     may_read: web.MayReadXComsOf,
     days: Annotated[int, Query(ge=1, le=31)] = 7,
     zone: ZoneInfo = ZoneInfo("UTC"),  # noqa: B008 - it cannot change
-    search: Annotated[str, Query(max_length=500)] = "",
+    search: _Search = "",
 ) -> JSONResponse:
     now = time.time()
     dates = [datetime.fromtimestamp(now, zone).date() - timedelta(back) for back in reversed(range(days))]
@@ -85,12 +87,19 @@ def fleet(
         {
             "now": now,
             "connections": _connections(stages, now),
-            "live": _live([each for each in stages if each.is_live], search, now),
+            "live": _live(stages, search, now),
             **_failures(stages),
             **_core_hours((each for each in costs if may_read(each[0].dag_id)), dates, zone),
             "problems": problems,
         }
     )
+
+
+@router.get("/api/fleet/live")
+def live_stages(may_read: web.MayReadXComsOf, search: _Search = "") -> JSONResponse:
+    """For a search, which need not wait for the past."""
+    now = time.time()
+    return JSONResponse({"live": _live(_stages(now, may_read, lambda *_: None), search, now)})
 
 
 def _stages(since: float, may_read: Callable[[str], bool], damaged: Callable[[TaskKey, str], None]) -> list[_Stage]:
@@ -151,7 +160,7 @@ def _live(stages: list[_Stage], search: str, now: float) -> dict[str, Any]:
         is_fine = stage.is_watched(now) and not stage.brief.outage_since
         return is_fine, not stage.brief.counts.get("failed"), stage.task
 
-    words = search.lower().split()
+    words, stages = search.lower().split(), [each for each in stages if each.is_live]
     wanted = sorted(filter(is_wanted, stages), key=urgency)
     rows = [
         each.brief.model_dump(include={"name", "connection", "counts", "waits", "outage_since"})

@@ -104,12 +104,14 @@ def test_the_page_shows_connections_stages_failures_and_hours_and_leads_to_the_t
 
 
 def test_a_user_sees_only_the_dags_whose_xcoms_they_may_read(airflow, run, sign_in):
-    def read(user, query=""):
+    def read(user, query="", route="fleet"):
         headers = {"Authorization": f"Bearer {sign_in(user)}"} if user else {}
-        return httpx.get(f"{airflow.url}/hpc-tab/api/fleet?{query}", headers=headers, trust_env=False, timeout=120)
+        return httpx.get(f"{airflow.url}/hpc-tab/api/{route}?{query}", headers=headers, trust_env=False, timeout=120)
 
-    assert read(None).status_code == 401
-    assert [user for user in ("no_dag", "no_xcom", "other_team") if "fleet" in read(user).text] == []
+    for route in ("fleet", "fleet/live"):
+        assert read(None, route=route).status_code == 401
+        users = ("no_dag", "no_xcom", "other_team", "viewer")
+        assert [user for user in users if "fleet" in read(user, route=route).raise_for_status().text] == ["viewer"]
     nothing = read("no_xcom").json()
     assert (nothing["connections"], nothing["live"]["total"], nothing["reasons"]["total"]) == ([], 0, 0)
     assert not any(day["amount"] for day in nothing["days"])

@@ -34,13 +34,13 @@ function connection(row) {
     : ["queued", "Not in use"];
   const age = fleet.now - row.seen_at;
   const seen = !row.seen_at ? "Not seen yet" : `Last seen ${age < 60 ? "just now" : age < 3600 ? `${span(age - (age % 60))} ago` : moment(row.seen_at)}`;
+  const place = [row.team && `team ${row.team}`, row.place].filter(Boolean).join(", ");
   const load = row.stages ? `${counted(row.stages, "stage")}: ${count(row.counts.running)} running, ${count(row.counts.queued)} queued` : "";
   return toTab(
     "a.connection",
     row.task,
-    el("div", {}, el("b", {}, row.name), el("span.quiet", {}, [row.place, row.team && `team ${row.team}`].filter(Boolean).join(", "))),
-    el("div", {}, dot(status), words),
-    el("div.quiet", {}, seen),
+    el("div", { title: `${row.name}: ${place}` }, el("b", {}, row.name), el("span.quiet", {}, place)),
+    el("div", {}, dot(status), words, el("small", {}, seen)),
     load && el("div.quiet", {}, load),
   );
 }
@@ -55,7 +55,7 @@ function stage({ task, name, connection, counts, waits, outage_since, unwatched_
     "tr",
     {},
     el("td", {}, toTab("a", task, titleOf(task)), name !== task.task_id && el("small", { title: name }, name)),
-    el("td.quiet", { title: task.run_id }, task.run_id),
+    el("td.quiet", { title: task.run_id }, task.run_id.replace(/^[a-z_]+__(?=\d{4}-)/, "")),
     el("td", { title: connection }, connection),
     el("td", {}, el("div.shares", {}, shares)),
     ["completed", "failed", "running", "queued"].map((status) =>
@@ -116,24 +116,24 @@ function notify(notices) {
   fill(byId("notices"), notices.map((notice) => el("p", {}, notice)));
 }
 
-async function read() {
+async function read(route) {
   followTimeZone();
   const query = new URLSearchParams({ days, zone: timeZone(), search: byId("search").value });
-  const reply = await fetch(`api/fleet?${query}`, { cache: "no-store", signal: AbortSignal.timeout(60000) });
+  const reply = await fetch(`api/${route}?${query}`, { cache: "no-store", signal: AbortSignal.timeout(60000) });
   if (reply.status === 401 || reply.status === 403) throw new Refusal("Log in to Airflow to see the HPC jobs.");
   if (reply.ok) return reply.json();
   const { detail } = await reply.json().catch(() => ({}));
   throw new Error(typeof detail === "string" ? detail : `status ${reply.status}`);
 }
 
-async function refresh() {
+async function refresh(route = "fleet") {
   const turn = ++latest;
   clearTimeout(timer);
-  const answer = document.hidden && fleet ? fleet : await read().catch((error) => error);
+  const answer = document.hidden && fleet ? fleet : await read(route).catch((error) => error);
   if (turn !== latest) return;
   timer = setTimeout(refresh, EVERY);
   if (!(answer instanceof Error)) {
-    fleet = answer;
+    fleet = { ...fleet, ...answer };
     return draw();
   }
   const message = answer instanceof Refusal ? answer.message : `The stages could not be read from Airflow (${answer.message}). Trying again.`;
@@ -146,7 +146,7 @@ async function refresh() {
 
 byId("search").oninput = () => {
   clearTimeout(timer);
-  timer = setTimeout(refresh, TYPING);
+  timer = setTimeout(() => refresh(fleet ? "fleet/live" : "fleet"), TYPING);
 };
 byId("periods").onclick = ({ target }) => {
   if (!target.value) return;
@@ -168,6 +168,6 @@ addEventListener("click", (event) => {
   parent.history.pushState(null, "", link.href);
   parent.dispatchEvent(new PopStateEvent("popstate"));
 });
-document.addEventListener("visibilitychange", refresh);
+document.addEventListener("visibilitychange", () => refresh());
 followTheme(() => {});
 refresh();
