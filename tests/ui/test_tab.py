@@ -122,6 +122,7 @@ def dags(airflow):
 
 
 def test_a_stage_is_shown_while_deferred_and_afterwards(airflow, accounted_slurm, page, browser, statsd, tmp_path):
+    statsd[1].clear()
     airflow.add_connection("cluster", accounted_slurm.connection(**QUICK, job_url=f"{airflow.url}/portal/{{id}}"))
     run = airflow.trigger("stage", {"gate": str(tmp_path / "gate")})
     tab = open_tab(page, airflow, run, "sweep")
