@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 # One line as a run starts and one as it ends. A run's id is its time. The stage's folder is what changes with a clear.
 PAYLOAD = """\
-run=$(date +%s%6N) stage=${{PWD%/jobs/*}} alone=1
+run=$(date +%s%6N) stage=${{PWD%/jobs/*}} own=$PWD alone=1
 cd {folder}; exec 7>>"lock.$HPC_JOB_NAME"
 flock -n 7 || alone=0
 echo "start $run $alone $stage" >>"runs/$HPC_JOB_NAME"
 {work}
 echo "$run" >"$HPC_OBJECTIVES"
+{{ [ ! -e "$own/taken" ] || cat "$own/taken"; echo "$run"; }} >"$own/value"
 echo "end $run $code" >>"runs/$HPC_JOB_NAME"
 exit "$code"
 """
@@ -64,3 +65,9 @@ def wrong_verdict(status, runs, *, doomed_parent=False):
     truth = last and ("completed" if last.code == 0 else "failed", last.code, last.id if last.code == 0 else None)
     said = status["status"], status["return_code"], status["objectives"] if status["status"] == "completed" else None
     return None if said == truth else f"{status['name']}: reported as {said}, but its last run was {last}"
+
+
+def wrong_file(path, line):
+    """A delivered file names the last run of each job in the line that leads to it, and then its own."""
+    found, truth = path.read_text().split() if path.exists() else None, [str(runs[-1].id) for runs in line]
+    return [] if found == truth else [f"{path.name}: its file has {found}, not {truth}"]

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.chaos.audit import duplicates, parse_runs, too_early, wrong_verdict
+from tests.chaos.audit import duplicates, parse_runs, too_early, wrong_file, wrong_verdict
 
 
 @pytest.mark.parametrize(
@@ -33,3 +33,12 @@ def test_only_the_last_runs_own_ending_is_a_true_verdict():
     assert wrong_verdict(status, None)
     assert wrong_verdict({**status, "objectives": 1}, runs)
     assert wrong_verdict({**status, "status": "failed", "return_code": 4}, runs)
+
+
+def test_a_file_must_be_there_and_be_made_from_the_last_runs(tmp_path):
+    line, file = [parse_runs("start 1 1 /a\nstart 2 1 /a"), parse_runs("start 3 1 /a")], tmp_path / "j"
+    assert wrong_file(file, line)
+    file.write_text("1\n3\n")
+    assert wrong_file(file, line)
+    file.write_text("2\n3\n")
+    assert not wrong_file(file, line)

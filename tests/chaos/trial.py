@@ -52,6 +52,7 @@ class Trial:
         self._tally = Tally(stages=Counter([self._kind]))
         self._clears = 0
         self._doomed = random.choice([0, 0, 1])
+        self._delivery = ("download_to", "publish_to")[index % 2]
         self._ratio = random.choice([0.9, 1])
         # Chains of three, and a job after each that is held.
         chains = {n: n - 7 for n in range(_HELD + 7, JOBS - _HELD)} | {JOBS - 1 - n: n for n in range(_HELD)}
@@ -94,8 +95,15 @@ class Trial:
             work += '; [ "$HPC_ATTEMPT" != 1 ] || code=4'
         elif self._kind == "slices" and index % 3 == 0:
             work += '; [ "$HPC_SLICE" = 3 ] || code=85'
-        after = {"after": f"j{self._parents[index]}"} if index in self._parents else {}
-        return {"name": f"j{index}", "command": audit.PAYLOAD.format(folder=self._scene.folder, work=work), **after}
+        parents = (
+            [{"job": f"j{self._parents[index]}", "source": "value", "path": "taken"}] if index in self._parents else []
+        )
+        return {
+            "name": f"j{index}",
+            "command": audit.PAYLOAD.format(folder=self._scene.folder, work=work),
+            "inputs": parents,
+            "outputs": {"path": "value", self._delivery: str(self._scene.folder / "delivered"), "save_as": "{job}"},
+        }
 
     def _define(self, **more):
         policy = {"retry_max": 1, "max_concurrent": 8, "min_success_ratio": self._ratio, **KINDS[self._kind]}
@@ -192,7 +200,8 @@ class Trial:
             for n in others
             if f"j{n}" not in self._below_doomed
         )
-        return all(0 in each or each == [3, 3] for each in codes)
+        # A killed worker's retry gives a doomed job its attempts anew.
+        return all(0 in each or each[-2:] == [3, 3] for each in codes)
 
     def _judge(self, state):
         scene, runs, wrong = self._scene, self._runs(), self._tally.wrong_verdicts
@@ -204,6 +213,11 @@ class Trial:
         for each in statuses:
             name = each["name"]
             wrong += filter(None, [audit.wrong_verdict(each, runs.get(name), doomed_parent=name in self._below_doomed)])
+            if each["status"] == "completed":
+                line = [int(name[1:])]
+                while line[0] in self._parents:
+                    line.insert(0, self._parents[line[0]])
+                wrong += audit.wrong_file(scene.folder / "delivered" / name, [runs[f"j{n}"] for n in line])
 
     def _count_orphans(self, patience):
         try:

@@ -8,6 +8,8 @@ from airflow_hpc_provider.hooks.local import LocalHook
 
 LATER = 4_000_000_000
 REASONS = ["exit_code", "out_of_memory", "timeout", "preempted", "node_failure", "missing_output", "bad_output"]
+# No job of a ledger from before stall_timeout can have this reason.
+REASONS.insert(3, "stalled")
 FORMER_NAMES = {"submit_limit": "room", "backoff_count": "setbacks", "awaiting_evidence": "doubted"}
 # Each field's default, and another value.
 RULES = {

@@ -107,6 +107,10 @@ class Folder:
         async with self._process.reaching():
             pass
 
+    async def write_in(self, stage, script):
+        async with self._process.reaching():
+            pass
+
     async def read_records(self, stage, attempts, index=None):
         return {}
 

@@ -116,6 +116,7 @@ class Story:
             self._policy["continue_on"] = [AGAIN]
         self._proposes = len(names) < 100 and not self._task.number and dice.random() < 0.25
         self._stops = self._proposes and dice.random() < 0.3
+        self._task.steerable = names if dice.random() < 0.4 else []
         self._policy["fail_fast"] = not self._proposes and dice.random() < 0.15
 
     def _draw_packing(self):

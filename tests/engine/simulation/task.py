@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.state.store import LEDGER, ledger_text
+from airflow_hpc_provider._core.engine.steps import orders
 from airflow_hpc_provider._core.engine.steps.try_setup import begin_try
 from airflow_hpc_provider._core.engine.watch import trigger_event
 from airflow_hpc_provider._core.model.ledger import Ledger, Try
@@ -23,6 +25,8 @@ class Task:
         self.cluster, self.dice, self.disk, self.site = cluster, cluster.dice, Disk(), site
         self.stored, self.number, self.clears = {}, 0, 0
         self._between_turns, self._aside = between_turns, []
+        #: The jobs that a user may stop or rerun.
+        self.steerable = []
         self._defers = self.dice.random() < 0.9
 
     async def run_try(self, declare):
@@ -77,6 +81,9 @@ class Task:
                 if self.dice.strikes("triggerer replaced while stalled", 0.02):
                     self._aside.append(asyncio.create_task(_quietly(watching)))
                     break
+                if self.steerable and self._gives_an_order(ledger):
+                    watching.cancel()
+                    return trigger_event.NOTHING
                 for action in ("cleared", "marked"):
                     if self.dice.strikes(f"task {action}", 0.015):
                         watching.cancel()
@@ -87,6 +94,18 @@ class Task:
                     watching.result()
                     self.dice.info("The trigger wakes a worker.")
                     return json.loads(json.dumps(trigger_event.event_of(ledger, tokens, None)))
+
+    def _gives_an_order(self, ledger):
+        dice, truth = self.dice, self.cluster.truth
+        action = next((each for each in ("rerun", "stop") if dice.strikes(f"a user's {each}", 0.04)), None)
+        if action:
+            names = dice.sample(self.steerable, min(len(self.steerable), 3))
+            dice.info("ORDER: %s %s", action, names)
+            truth.may_cancel = True
+            truth.wanted_again.update(names if action == "rerun" else ())
+            order = orders.Order(id="", action=action, names=names, stage_id=ledger.stage_id, try_number=self.number)
+            orders.give(SimpleNamespace(read=self.stored.get, write=self.stored.__setitem__), order)
+        return bool(action)
 
     async def _end_by(self, action, ledger):
         """As the trigger's `on_kill`. After a clear, it may not run, or run beside the next try."""

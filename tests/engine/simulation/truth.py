@@ -1,7 +1,7 @@
 """What the payloads really did, and each promise that this breaks. It trusts nothing of the engine's."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -58,6 +58,9 @@ class Truth:
         self.may_cancel = False
         #: Jobs may be running under an earlier try's share of `max_concurrent`.
         self.repacked = False
+        #: How often a user has asked for each job to be run again.
+        self.wanted_again = Counter()
+        self._repeated = Counter()
 
     def start(self, work):
         dice, earlier = self._dice, self.runs[work.name]
@@ -106,7 +109,13 @@ class Truth:
             is_current = last and all(each and each.id < last.id for each in parents)
             return last if is_current and last.work.version == self.versions[name] else None
 
+        def is_given_up(name):
+            """A user who has asked for another run has done away with the last, also if no other follows."""
+            return self.wanted_again[name] or any(map(is_given_up, self.parents.get(name, ())))
+
         for status in result.job_statuses:
+            if status.status == "cancelled" and is_given_up(status.name):
+                continue
             if fault := _misjudged(status, latest(status.name, status.stage_id), not_before):
                 self.wrong_verdicts.append(f"{status.name} is called {status.reason or status.status}, {fault}")
 
@@ -120,10 +129,12 @@ class Truth:
         elif any(run.work.attempt == work.attempt and not run.requeued for run in same):
             yield f"attempt {work.attempt} of {work.name} runs twice"
         elif same and same[-1].is_good and not same[-1].obscured and not self._has_new_parents(work, same[-1]):
-            yield f"{work.name} had completed, and runs again"
+            self._repeated[work.name] += 1
+            if self._repeated[work.name] > self.wanted_again[work.name]:
+                yield f"{work.name} had completed, and runs again"
         failed = [run for run in same if run.state in _OWN_FAILURES and run.work.try_number == work.try_number]
         spent = sum(run.code != AGAIN and not (run.obscured or run.void or run.requeued) for run in failed)
-        if spent > self.policy["retry_max"]:
+        if spent > self.policy["retry_max"] + self.wanted_again[work.name]:
             yield f"{work.name} has failed {spent} times in this try, and runs again"
 
     def _has_new_parents(self, work, run):
