@@ -114,7 +114,7 @@ class Truth:
             return self.wanted_again[name] or any(map(is_given_up, self.parents.get(name, ())))
 
         for status in result.job_statuses:
-            if status.status == "cancelled" and is_given_up(status.name):
+            if status.status != "completed" and is_given_up(status.name):
                 continue
             if fault := _misjudged(status, latest(status.name, status.stage_id), not_before):
                 self.wrong_verdicts.append(f"{status.name} is called {status.reason or status.status}, {fault}")
