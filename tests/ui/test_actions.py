@@ -107,6 +107,6 @@ def test_jobs_are_stopped_and_rerun_once_and_only_by_those_who_may(airflow, page
     assert airflow.task(run, "stage")["try_number"] == 2
     assert airflow.xcom(run, "values") == {"good": 2, "flaky": 2, "child": 1, "hung": 2, "behind": 1, "slow": 1}
     for event in ("hpc_rerun_jobs", "hpc_stop_jobs"):
-        entries = airflow.api("GET", f"/eventLogs?event={event}")["event_logs"]
+        entries = airflow.api("GET", "/eventLogs", event=event)["event_logs"]
         assert {(each["owner"], each["dag_id"], each["task_id"]) for each in entries} == {("admin", "steered", "stage")}
     assert [each["event"] for each in airflow.log_records(run, "stage", -1, 2) if each.get("level") == "error"] == []
