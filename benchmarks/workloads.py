@@ -115,7 +115,10 @@ def _trigger(airflow, cluster, dag_id, conf):
 def _run(cluster, folder, *words):
     """Seconds, Slurm's commands, and what it has printed."""
     env = {"HOME": folder, "USER": getpass.getuser(), "OMP_NUM_THREADS": "1", "SLURM_CONF": cluster.env["SLURM_CONF"]}
-    env |= {"PATH": f"{cluster.faults.bin}:{cluster.bin}:/usr/bin:/bin", "PYTHONPATH": folder}
+    env |= {"PATH": f"{folder}:{cluster.faults.bin}:{cluster.bin}:/usr/bin:/bin", "PYTHONPATH": folder}
+    # Snakemake drops Slurm's variables before it calls srun.
+    (folder / "srun").write_text(f'#!/bin/sh\nSLURM_CONF={env["SLURM_CONF"]} exec {cluster.bin}/srun "$@"\n')
+    (folder / "srun").chmod(0o755)
     cluster.faults.reset()
     began = time.monotonic()
     done = subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True, check=False)

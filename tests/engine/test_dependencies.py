@@ -6,6 +6,8 @@ import random
 
 import pytest
 
+from airflow_hpc_provider._core.engine.state.store import load_ledger
+from airflow_hpc_provider._core.engine.steps import orders
 from airflow_hpc_provider._core.engine.views.report import stage_error
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown, OutOfMemory
@@ -79,6 +81,20 @@ def test_a_parents_bad_output_voids_what_came_after_it(in_skipping_time, retry_m
     jobs = [job(name="a", unusable=1), job(after="a")]
     result = in_skipping_time(Chaining(KINDS[-1]).run_try(jobs, retry_max=retry_max))
     assert outcomes(result)[1] == last
+
+
+def test_a_child_that_has_failed_gets_a_new_attempt_when_a_user_reruns_its_parent(in_skipping_time):
+    cluster = Chaining(KINDS[-1])
+    jobs = [job(name="a"), job("exit_code", after="a"), job(seconds=500)]
+
+    async def run():
+        stage = asyncio.create_task(cluster.run_try(jobs))
+        await asyncio.sleep(200)
+        ledger = load_ledger(cluster)
+        orders.give(cluster, orders.Order(id="1", action="rerun", names=["a"], stage_id=ledger.stage_id, try_number=1))
+        return await stage
+
+    assert outcomes(in_skipping_time(run())) == [("completed", 2), ("completed", 2), ("completed", 1)]
 
 
 def test_a_changed_parent_runs_its_descendants_again_and_no_others(in_skipping_time):

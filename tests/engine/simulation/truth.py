@@ -133,6 +133,7 @@ class Truth:
             if self._repeated[work.name] > self.wanted_again[work.name]:
                 yield f"{work.name} had completed, and runs again"
         failed = [run for run in same if run.state in _OWN_FAILURES and run.work.try_number == work.try_number]
+        failed = [run for run in failed if not self._has_new_parents(work, run)]
         spent = sum(run.code != AGAIN and not (run.obscured or run.void or run.requeued) for run in failed)
         if spent > self.policy["retry_max"] + self.wanted_again[work.name]:
             yield f"{work.name} has failed {spent} times in this try, and runs again"

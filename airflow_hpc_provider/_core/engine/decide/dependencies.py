@@ -38,7 +38,8 @@ def withdraw_descendants(ledger: Ledger, now: float) -> None:
         slot for sub, own in latest for slot in own & sub.left_out & gaps if sub.left_out[slot] != gaps[slot]
     )
     below = (outdated | ledger.graph.descendants(outdated | (ledger.slots - sound))) - ledger.settled
-    may_have_run = ledger.graph.descendants(Slots.joined(own & sub.ended_by(["bad_output"]) for sub, own in latest))
+    had_passed = Slots.joined(own & (sub.ended_by(["bad_output"]) | sub.redone) for sub, own in latest)
+    may_have_run = ledger.graph.descendants(had_passed)
     mark_cancelling(ledger, below, now)
     for submission, own in latest:
         left_alone = submission.ended_by([RECALLED, UPSTREAM_FAILED])
