@@ -314,7 +314,7 @@ def test_the_page_gives_the_command_for_what_the_api_server_cannot_do(airflow, p
     finally:
         airflow.add_connection("reading", connection)
     assert command[0] == "airflow"
-    assert airflow.cli(*command[1:]).stdout.endswith("goodbye\n")
+    assert airflow.cli(*command[1:]).stdout.endswith(f"line 30000\nkey *** {MARKUP}\ngoodbye\n")
     alert.get_by_role("button", name="Try again").click()
     expect(tab.locator("#sheet")).to_contain_text("goodbye")
 

@@ -4,12 +4,18 @@ import codecs
 import contextlib
 import sys
 from argparse import Namespace
-from typing import IO
+from collections.abc import Mapping
+from typing import IO, Any
 
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli import past_stages
 from airflow_hpc_provider._airflow.cli.display import Report, printable
 from airflow_hpc_provider._airflow.cli.target import WrongArgument
+from airflow_hpc_provider._airflow.compat import database
+from airflow_hpc_provider._airflow.compat.database import TaskKey
+from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
+from airflow_hpc_provider._core.engine.state.store import load_ledger
+from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
 from airflow_hpc_provider._core.staging import job_index, past_results
 from airflow_hpc_provider._core.staging.job_index import Log
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
@@ -24,14 +30,36 @@ def logs(out: IO[bytes], hook: BaseHpcHook, args: Namespace) -> Report:
             f"The jobs of {scheduler.title} share no folder with us to read logs from. Their ends are in the task's "
             "result."
         )
-    portal.run(_show(out, scheduler.shared_folder, args))
+    log, origin = portal.run(_find(scheduler.shared_folder, args))
+    portal.run(_show(out, scheduler.shared_folder, log, _mask_of(origin)))
     return {"ok": True}
 
 
-async def _show(out: IO[bytes], folder: SharedFolder, args: Namespace) -> None:
-    log, decoder = await _find(folder, args), codecs.getincrementaldecoder(folder.encoding or "utf-8")("replace")
+def _mask_of(origin: Mapping[str, Any]) -> Mask:
+    """Only a task's ledger says which secrets its stage has."""
+    if not origin.get("dag_id"):
+        return Mask()
+    with contextlib.suppress(HpcError):
+        stores = database.stores(task=TaskKey(*(origin[key] for key in TaskKey._fields)))
+        hidden = [each for _, store in stores if (ledger := load_ledger(store)) for each in ledger.hidden]
+        if not isinstance(mask := AirflowVault(renders=False).mask(hidden, alone=True), Blindfold):
+            return mask
+    print("The stage's secrets cannot be looked up here, so they are not masked.", file=sys.stderr)
+    return Mask()
 
-    async def write(chunk: bytes) -> None:
+
+async def _show(out: IO[bytes], folder: SharedFolder, log: Log, mask: Mask) -> None:
+    held, decoder = b"", codecs.getincrementaldecoder(folder.encoding or "utf-8")("replace")
+
+    async def take(chunk: bytes) -> None:
+        nonlocal held
+        held += chunk
+        end = mask.undecided(held, folder.encoding)
+        write(held[:end])
+        held = held[end:]
+
+    def write(data: bytes) -> None:
+        chunk = mask.data(data, folder.encoding) or b""
         if out.isatty():
             lines = decoder.decode(chunk).replace("\r\n", "\n").replace("\r", "\n").expandtabs().split("\n")
             chunk = "\n".join(map(printable, lines)).encode()
@@ -39,16 +67,18 @@ async def _show(out: IO[bytes], folder: SharedFolder, args: Namespace) -> None:
 
     # A reader such as head may have seen enough.
     with contextlib.suppress(BrokenPipeError):
-        await job_index.stream_log(folder.transport, log, write)
+        await job_index.stream_log(folder.transport, log, take)
+        write(held)
 
 
-async def _find(folder: SharedFolder, args: Namespace) -> Log:
+async def _find(folder: SharedFolder, args: Namespace) -> tuple[Log, Mapping[str, Any]]:
+    """With the origin of its stage."""
     transport, stream = folder.transport, "stderr" if args.stderr else "stdout"
-    roots = [each.path for each in past_stages.chosen(await folder.folders([]), args)]
-    slots = await job_index.slots_of(transport, roots, args.job)
+    origins = {each.path: each.origin for each in past_stages.chosen(await folder.folders([]), args)}
+    slots = await job_index.slots_of(transport, list(origins), args.job)
     if not slots:
         raise WrongArgument(f"No such stage folder has a job {args.job!r}. `airflow hpc results` lists the names.")
-    root = next(each for each in roots if each in slots)
+    root, origin = next(each for each in origins.items() if each[0] in slots)
     if len(slots) > 1:
         print(printable(f"{len(slots):,} stages have that job. This is the newest: {root}"), file=sys.stderr)
     found = await job_index.logs_of(transport, root, slots[root], stream)
@@ -59,7 +89,7 @@ async def _find(folder: SharedFolder, args: Namespace) -> Log:
         raise HpcError(f"Job {args.job!r} has no log in {root}: it has not started, or its files have been removed.")
     if args.attempt is not None and args.attempt not in found:
         raise WrongArgument(f"Job {args.job!r} has logs of the attempts {', '.join(map(str, sorted(found)))} only.")
-    return found[args.attempt or max(found)]
+    return found[args.attempt or max(found)], origin
 
 
 async def _reused_from(folder: SharedFolder, root: str, name: str) -> dict[str, int]:
