@@ -11,7 +11,11 @@ ORIGIN = ("dag_id", "run_id", "task_id", "map_index", "stage_name")
 
 def is_wanted(origin: Mapping[str, Any], args: Namespace) -> bool:
     is_named = args.stage in (None, origin.get("stage_name"), origin.get("stage_id"))
-    return is_named and all(getattr(args, key) in (None, origin.get(key)) for key in ORIGIN[:4])
+    return is_named and is_of_a_wanted_task(origin, args)
+
+
+def is_of_a_wanted_task(origin: Mapping[str, Any], args: Namespace) -> bool:
+    return all(getattr(args, key) in (None, origin.get(key)) for key in ORIGIN[:4])
 
 
 def chosen(folders: list[StageFolder], args: Namespace) -> list[StageFolder]:

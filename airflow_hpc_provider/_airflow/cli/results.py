@@ -83,6 +83,8 @@ async def _from_tasks(
 ) -> None:
     """Those of the tasks whose stages have no list, or no folder. ``roots`` are the folders that there are."""
     for task, store in stores:
+        if not past_stages.is_of_a_wanted_task(task._asdict(), search.args):
+            continue
         try:
             ledger = load_ledger(store)
             if not ledger or (ledger.scheduler, ledger.conn_id) != (hook.conn_type, hook.conn_id):
