@@ -106,8 +106,10 @@ def _checked(logs: StageLogs, action: str, wish: Wish) -> Slots:
 def _wake(task: TaskKey, stage_id: str) -> None:
     """A worker that runs now may have looked for orders already, and be about to defer."""
     until = time.monotonic() + _PATIENCE
-    while not database.wake(task, trigger_event.NOTHING) and time.monotonic() < until:
+    while (trigger_id := database.wake(task, trigger_event.NOTHING)) is None:
         time.sleep(2)
         logs = logs_of(task, stage_id)
-        if not orders.pending(logs.store, logs.ledger):
+        if not orders.pending(logs.store, logs.ledger) or time.monotonic() > until:
             return
+    while not database.has_left_trigger(task, trigger_id) and time.monotonic() < until:
+        time.sleep(1)

@@ -16,7 +16,7 @@ from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
 from airflow.models.task_state_store import TaskStateStoreModel
 from airflow.models.taskinstance import TaskInstance, clear_task_instances
-from airflow.models.trigger import handle_event_submit
+from airflow.models.trigger import Trigger, handle_event_submit
 from airflow.sdk.execution_time.context import _get_worker_state_store_backend, _unwrap_external_ref
 from airflow.state import TaskScope, get_state_backend
 from airflow.state.metastore import MetastoreBackend
@@ -112,14 +112,36 @@ def clear(task: TaskKey, *, dry_run: bool = False) -> list[str]:
     return ids
 
 
-def wake(task: TaskKey, event: dict[str, Any]) -> bool:
-    """As if its trigger had sent that. False if it is not deferred."""
+def wake(task: TaskKey, event: dict[str, Any]) -> int | None:
+    """As if its trigger had sent that. Gives the trigger's id, or None if it is not deferred."""
     with new_session() as session:
-        deferred = select(TaskInstance).where(*_is(TaskInstance, task), TaskInstance.state == "deferred")
-        found = session.scalars(with_row_locks(deferred, session=session, of=TaskInstance)).all()
-        for each in found:
-            handle_event_submit(TriggerEvent(event), task_instance=each, session=session)
-    return bool(found)
+        if found := _deferred(task, session):
+            trigger_id: int = found.trigger_id
+            handle_event_submit(TriggerEvent(event), task_instance=found, session=session)
+            return trigger_id
+    return None
+
+
+def has_left_trigger(task: TaskKey, trigger_id: int) -> bool:
+    """SQLite gives a removed trigger's id to the next, which a busy triggerer takes for the one that it still runs.
+
+    Such a trigger gets another id here. False until that can be told, which is when the task has deferred again.
+    """
+    with new_session() as session:
+        if session.bind.dialect.name != "sqlite":
+            return True
+        found = _deferred(task, session)
+        if found and found.trigger_id == trigger_id:
+            table: Any = Trigger.__table__
+            row = session.execute(select(table).where(table.c.id == trigger_id)).mappings().one()
+            twin = session.execute(table.insert().values({**row, "id": None, "triggerer_id": None}))
+            found.trigger_id = twin.lastrowid
+        return bool(found)
+
+
+def _deferred(task: TaskKey, session: Session) -> Any:
+    query = select(TaskInstance).where(*_is(TaskInstance, task), TaskInstance.state == "deferred")
+    return session.scalars(with_row_locks(query, session=session, of=TaskInstance)).first()
 
 
 @contextlib.contextmanager
