@@ -398,7 +398,7 @@ class Contract(Campaigns, Packing):
         assert not Path(job.work_dir, "litter").exists()
 
     def test_per_task_starts_each_rank_and_gives_the_first_ones_value(self, hook):
-        tasks = 1 if hook.conn_type in ("htcondor", "panda") else 2
+        tasks = 1 if hook.conn_type in ("htcondor", "panda", "spooler") else 2
         command = 'echo "rank $RANK of $WORLD_SIZE"; echo "$((RANK + 5))" >"$HPC_OBJECTIVES"'
         jobs = [Job(command=command, per_task=True, resources={"tasks_per_node": tasks})]
         (job,) = hook.run_stage("s", jobs, FAST).job_statuses

@@ -13,7 +13,7 @@ from airflow_hpc_provider._airflow.connections import storage_at
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.state.store import FolderStore, load_ledger
-from airflow_hpc_provider._core.engine.steps import reuse
+from airflow_hpc_provider._core.engine.steps import offers
 from airflow_hpc_provider._core.engine.steps.rerun import Rerun
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration, begin_try
 from airflow_hpc_provider._core.engine.views import usage
@@ -55,7 +55,7 @@ class Task:
         ledger = ledger or Ledger(stage_name="s", scheduler="local", origin={"dag_id": "d", "task_id": task_id})
         stage = Stage(Tracker(self.hook._watcher, ledger, logging.getLogger()), store, storage_at(self.folder))
         result = portal.run(stage.run(lambda: Declaration(jobs, policy=FAST | policy, **arguments)))
-        for step in (usage.record, reuse.offer):
+        for step in (usage.record, offers.write):
             portal.run(step(stage.logs, self.hook._watcher.scheduler, result))
         return sorted(self.trace.lines("runs")[before:]), {job.name: job for job in shown_jobs(result)}
 
