@@ -167,6 +167,7 @@ def enter(request: Dict[str, Any], streams: List[int], loaded: Set[str]) -> None
         # Whatever the locale, these are the bytes that bash would have been given.
         os.environb[key.encode()] = value.encode("utf-8", "surrogateescape")
     sys.argv[0], sys.argv[3] = call_function.__file__, request["source"]
+    vars(sys)["orig_argv"] = [sys.executable, "-u", *sys.argv]
     if request["prepare"]:
         code = os.spawnv(os.P_WAIT, "/bin/sh", ["sh", "-c", 'exec "$@" <"$0"', request["spec"], *request["prepare"]])
         if code:
