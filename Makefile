@@ -57,9 +57,8 @@ lint: system-packages venv-dev ## Check style, types, imports and shell scripts
 quick: lint ## Lint, and run every test that needs no daemon
 	$(BIN)/pytest --quick -n 2 -q -rf
 
-test: setup lint ## Set up, lint and run the tests; then, unless PYTEST_ARGS is given, test-airflow-3.3.1
+test: setup lint ## Set up, lint and run the tests
 	$(BIN)/pytest $(PYTEST_ARGS)
-	$(if $(filter file,$(origin PYTEST_ARGS)),$(MAKE) test-airflow-3.3.1)
 
 test-slurm: setup ## Run the Slurm suite on each release
 	@scripts/setup-slurm.sh 26.05

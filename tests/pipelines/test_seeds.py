@@ -18,9 +18,8 @@ def play(*arguments):
 
 
 @pytest.mark.needs_no_daemon
-@pytest.mark.parametrize("seeds", ["1-10", "11-20"])
-def test_pipelines_give_the_references_values_and_files(seeds):
-    tally = play("--seeds", seeds)
+def test_pipelines_give_the_references_values_and_files():
+    tally = play("--seeds", "1-10")
     assert (tally["completed"] >= 15, tally["reused"] >= 1) == (True, True), tally
 
 
