@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -49,10 +50,12 @@ def test_signal_cancels_the_stage(hook, tmp_path, number):
 
 def test_stage_whose_submitter_was_killed_in_its_upload_fails_as_never_sent(make_hook, connection, tmp_path):
     (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/dd").write_text(
-        f"#!/bin/sh\ntouch {tmp_path}/uploading; while [ -e {tmp_path}/big ]; do sleep 0.1; done\n"
+    # With these options, tar takes the pieces of the inputs.
+    (tmp_path / "bin/tar").write_text(
+        f'#!/bin/sh\n[ "$1" = -xmo ] || exec {shutil.which("tar")} "$@"\n'
+        f"touch {tmp_path}/uploading; while [ -e {tmp_path}/big ]; do sleep 0.1; done\n"
     )
-    (tmp_path / "bin/dd").chmod(0o755)
+    (tmp_path / "bin/tar").chmod(0o755)
     with (tmp_path / "big").open("wb") as file:
         file.truncate(60 * 1024**2)
     hook = make_hook(LocalHook, connection)

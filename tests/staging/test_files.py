@@ -163,7 +163,8 @@ def test_a_later_stage_works_on_an_earlier_ones_files_and_cleanup_takes_only_its
 
     assert result.artifacts == {"job_0/next": "42\n"}
     assert sorted(path.name for path in Path(first.work_dir).iterdir()) == ["next", "state"]
-    assert not list(slurm.work_dir.glob("later-*"))
+    assert (slurm.work_dir / f"earlier-{first.stage_id[:12]}").exists()
+    assert not (slurm.work_dir / f"later-{result.job_statuses[0].stage_id[:12]}").exists()
 
 
 @pytest.mark.parametrize("command", ["#!/bin/bash\n#SBATCH --export=NONE\nprintf '\\0' > out", "echo > out; false"])
