@@ -69,8 +69,8 @@ test-airflow-3.3.1: setup ## Run a short suite under the constraints of Airflow 
 	.venv-3.3.1/bin/pytest -n 2 --dist loadgroup $(SHORT_SUITE)
 
 test-airflow-3.4: setup ## Test the operators, packing, the command line and the tab on Airflow 3.4
-	@PYTHON="$(PYTHON)" scripts/setup-python.sh dev 3.4.0
-	.venv-3.4.0/bin/pytest $(PYTEST_ARGS) tests/operators tests/cli tests/ui tests/decorators tests/docs \
+	@PYTHON="$(PYTHON)" scripts/setup-python.sh dev 3.4.1
+	.venv-3.4.1/bin/pytest $(PYTEST_ARGS) tests/operators tests/cli tests/ui tests/decorators tests/docs \
 		tests/packing/test_large.py tests/compatibility/test_stages.py
 
 chaos: setup ## Run 100,000 simulated jobs, and 1,500 real ones, through random faults

@@ -33,7 +33,7 @@ if [ ! -x "$venv/bin/python" ] || [ ! -x "$venv/bin/uv" ]; then
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --constraint "$pins" uv
 fi
 
-if [ "$release" = 3.4.0 ]; then
+if [ "$release" = 3.4.1 ]; then
     # Its parts are released, but not yet the apache-airflow package that asks for them.
     grep -E '^apache-airflow-(core|task-sdk)==' "$pins" >"$venv/overrides.txt"
     set -- "$@" --override "$venv/overrides.txt"
