@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks import packages, rows
 from benchmarks.batches import batch
+from benchmarks.calls import calls
 from benchmarks.campaigns import adding, campaigns, chain
 from benchmarks.environments import environment
 from benchmarks.mapped import mapped
@@ -27,7 +28,7 @@ _ROWS = {
     row.__name__: row
     for row in (
         *(rows.submit, rows.complete, rows.notice, rows.watch, rows.growth),
-        *(campaigns, pruning, adding, chain, packing, search, million, overheads, instant, mapped),
+        *(campaigns, pruning, adding, chain, packing, calls, search, million, overheads, instant, mapped),
         *(transfers, environment, unchanged, gathering),
         results,
         batch,

@@ -73,6 +73,7 @@ def in_own_network(contestant, *arguments):
     words = [python, "-m", f"benchmarks.contestants.{contestant}", *map(str, arguments)]
     alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     env = {**os.environ, "PATH": f"{python.parent}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+    env["PYTHONPATH"] = str(packages.ROOT)
     done = subprocess.run([*alone, *words], cwd=packages.ROOT, env=env, capture_output=True, text=True, check=False)
     if done.returncode:
         return print(f"{contestant} failed: {done.stderr[-1000:]}", file=sys.stderr)
