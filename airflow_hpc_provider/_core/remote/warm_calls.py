@@ -11,7 +11,6 @@ A call costs mostly the pages that it touches, so its path is kept short: ``_sig
 """
 
 import _signal  # type: ignore[import-not-found]
-import array
 import ast
 import atexit
 import contextlib
@@ -26,7 +25,7 @@ import select
 import signal
 import socket
 import sys
-from typing import Any, Dict, Iterator, List, Set, Tuple
+from typing import Any, Dict, Iterable, Iterator, List, Set, Tuple
 
 import call_function  # type: ignore[import-not-found]
 
@@ -44,7 +43,7 @@ SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.
 FILES = io.IOBase.__base__ or io.IOBase
 MOST_SOURCE = 2 * 1024**2
 
-Request = Tuple[Dict[str, Any], List[int]]
+Request = Tuple[Dict[str, Any], Iterable[int]]
 
 
 def sources(source_file: str, source_dir: str) -> List[str]:
@@ -126,8 +125,7 @@ def serve(link: socket.socket) -> Request:
             text, extras, _, _ = link.recvmsg(65536, socket.CMSG_SPACE(8))
             if not text:
                 break
-            streams = array.array("i", extras[0][2]).tolist()
-            request, pid = json.loads(text.decode()), os.fork()
+            streams, pid = memoryview(extras[0][2]).cast("i"), os.fork()
             if not pid:
                 os.setsid()
                 signal.set_wakeup_fd(-1)
@@ -135,7 +133,7 @@ def serve(link: socket.socket) -> Request:
                 os.close(reader)
                 os.close(writer)
                 os.close(link.detach())
-                return request, streams
+                return json.loads(text.decode()), streams
             children.add(pid)
             for each in streams:
                 os.close(each)
@@ -156,7 +154,7 @@ def reap(link: socket.socket, children: Set[int]) -> None:
             link.send(b"exited %d %d %f" % (pid, status, usage.ru_utime + usage.ru_stime))
 
 
-def enter(request: Dict[str, Any], streams: List[int], loaded: Set[str]) -> None:
+def enter(request: Dict[str, Any], streams: Iterable[int], loaded: Set[str]) -> None:
     """Become as a process that was started for this job."""
     for number, stream in enumerate(streams, 1):
         os.dup2(stream, number)

@@ -230,8 +230,9 @@ class Job:
             self.code = self.code or 1
         outcome = self.stopped_for or ("exit_code" if self.code and not changed else outcome)
         objectives, size = b"", -1
-        with contextlib.suppress(OSError), open(self._prefix + ".objectives.json", "rb", opener=at_once) as file:
-            objectives, size = file.read(MOST_OBJECTIVES), os.fstat(file.fileno()).st_size
+        with contextlib.suppress(OSError), open(self._prefix + ".objectives.json", "rb", 0, opener=at_once) as file:
+            size = os.fstat(file.fileno()).st_size
+            objectives = file.read(min(size, MOST_OBJECTIVES)) or b""
         head = "1 code=%d term=%d timeout=%d missing=%d restarts=0 parts=1 run=0 objectives=%d start=%.3f end=%.3f"
         told = outcome in ("cancelled", "cut")
         head %= (self.code, told, self.timed_out, missing, size, self.started_at, self.ended_at)

@@ -56,7 +56,7 @@ class Queue:
             self.read_marks()
 
     def read_marks(self) -> None:
-        with open(self._folder + "/cancelled", "rb") as file:
+        with open(self._folder + "/cancelled", "rb", 0) as file:
             file.seek(self._marks_read)
             lines = file.read().rpartition(b"\n")[0]
         if lines:
