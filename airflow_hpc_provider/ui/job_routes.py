@@ -15,6 +15,7 @@ from airflow_hpc_provider._core.engine.views import report
 from airflow_hpc_provider._core.model import hosts, whereabouts
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import JobFiles
+from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.staging.files import Read, RemoteFiles
@@ -70,8 +71,8 @@ def job_output(task: Task, stage_id: str, slot: Slot, name: Name, path: str) -> 
     with stage.or_by(stage.command("results", f"--name={glob.escape(name)}", "-o", "json")):
         stage.require(slot)
         job = _job_in(stage, slot)
-        data = _content(stage, job, path)
-        masked = _masked(stage, job, data)
+        data, hidden = _content(stage, job, path)
+        masked = _masked(stage, job, data, stage.mask(hidden)) if hidden else None
     saved_as = "masked-" * (masked is not None) + posixpath.basename(path)
     headers = {**_INERT, "Content-Disposition": _SAVED + quote(saved_as, safe=""), "Cache-Control": "no-store"}
     return Response(data if masked is None else masked, 200, headers, _image_type(path) or "application/octet-stream")
@@ -93,7 +94,8 @@ def _from_record(stage: StageReader, job: FrozenJob) -> JobStatus:
     plain = tuple(OutputSpec.model_construct(path=each.path, temporary=each.temporary) for each in job.outputs)
     attempts = report.latest_attempts(ledger, {job.slot: replace(job, outputs=plain)})
     if attempts:
-        left = stage.run(collecting.preview(stage.scheduler, ledger, attempts, stage.mask)).get(job.slot) or left
+        mask = stage.mask_or_blindfold(ledger.hidden)
+        left = stage.run(collecting.preview(stage.scheduler, ledger, attempts, mask)).get(job.slot) or left
     written = {path: each for path, each in left.written.items() if not path.endswith("/")}
     files, originals = whereabouts.described(written, ledger.conn_id, has_travelled=False)
     ran = {"run_seconds": left.ended_at - left.started_at} if left.started_at and left.ended_at else {}
@@ -112,8 +114,11 @@ def _from_record(stage: StageReader, job: FrozenJob) -> JobStatus:
     )
 
 
-def _content(stage: StageReader, job: FrozenJob, path: str) -> bytes:
-    """Airflow's copy of a result can be edited, so a file outside the stage folder must be in the job's own record."""
+def _content(stage: StageReader, job: FrozenJob, path: str) -> tuple[bytes, list[str]]:
+    """With references to the secrets that it may hold.
+
+    Airflow's copy of a result can be edited, so a file outside the stage folder must be in the job's own record.
+    """
     result = stage.result_in(job.slot)
     status = result.status if result else _from_record(stage, job)
     if path not in status.files:
@@ -125,8 +130,9 @@ def _content(stage: StageReader, job: FrozenJob, path: str) -> bytes:
         )
     text, is_recoded = status.outputs.get(path), status.originals.get(path, {}).get("recoded")
     if isinstance(text, str) and not is_recoded and len(data := text.encode(errors="replace")) == size:
-        return data
-    inside = f"{stage.home_of(job.slot).root}/"
+        return data, stage.ledger.hidden
+    home = stage.home_of(job.slot)
+    inside = f"{home.root}/"
     places = [each for each in _places(status, path) if not result or posixpath.normpath(each).startswith(inside)]
     if result and not places:
         places = _places(_from_record(stage, job), path)
@@ -139,7 +145,7 @@ def _content(stage: StageReader, job: FrozenJob, path: str) -> bytes:
         if now.size == size and (mtime_ns is None or now.mtime_ns // 10**9 == mtime_ns // 10**9):
             found = stage.run(files.read([Read(place, size + 1)])).get(place)
             if found is not None and len(found) == size:
-                return found
+                return found, stage.hidden_in(home)
     elsewhere = f" Its copy is at {location}." if location and location not in places else ""
     raise HpcError(f"{path} has been changed or removed where the job wrote it.{elsewhere}")
 
@@ -149,11 +155,8 @@ def _places(status: JobStatus, path: str) -> list[str]:
     return [each["location"] for each in entries if str(each.get("location")).startswith("/")]
 
 
-def _masked(stage: StageReader, job: FrozenJob, data: bytes) -> bytes | None:
+def _masked(stage: StageReader, job: FrozenJob, data: bytes, mask: Mask) -> bytes | None:
     """None if it holds no secret."""
-    if not stage.ledger.hidden:
-        return None
-    mask = stage.knowing_mask()
     for encoding in dict.fromkeys([*(each.encoding for each in job.outputs), stage.scheduler.site.encoding, None]):
         try:
             text = as_text(data, encoding)

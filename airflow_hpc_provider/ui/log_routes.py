@@ -38,7 +38,8 @@ class _Chosen:
         options = ["--stderr"] * (self._stream == "stderr") + [f"--attempt={self._attempt}"] * bool(self._attempt)
         with stage.or_by(stage.command("logs", *options, job=self._name)):
             stage.require(self._slot)
-            mask, home, folder = stage.knowing_mask(), stage.home_of(self._slot), stage.folder
+            home, folder = stage.home_of(self._slot), stage.folder
+            mask = stage.mask(stage.hidden_in(home))
             found = stage.run(job_index.logs_of(folder.transport, home.root, home.slot, self._stream))
             attempt = self._attempt or max(found, default=0)
             log = found.get(attempt)

@@ -6,7 +6,7 @@ import functools
 import json
 import shlex
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from fastapi import HTTPException
@@ -22,7 +22,7 @@ from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import AccessDenied
 from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider._core.staging import job_index, layout
+from airflow_hpc_provider._core.staging import job_index, layout, secret_references
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
 from airflow_hpc_provider.hooks.base import BaseHpcHook
@@ -147,14 +147,20 @@ class StageReader(contextlib.ExitStack):
             self.run(logs.load_jobs())
         return logs
 
-    @functools.cached_property
-    def mask(self) -> Mask:
-        return AirflowVault(renders=False).mask(self.ledger.hidden, alone=True)
+    def mask_or_blindfold(self, references: Sequence[str]) -> Mask:
+        return AirflowVault(renders=False).mask(references, alone=True)
 
-    def knowing_mask(self) -> Mask:
-        if isinstance(self.mask, Blindfold):
+    def mask(self, references: Sequence[str]) -> Mask:
+        if isinstance(mask := self.mask_or_blindfold(references), Blindfold):
             raise NotFromHere("The stage has secrets that Airflow's API server cannot look up, and so cannot mask.")
-        return self.mask
+        return mask
+
+    def hidden_in(self, home: Home) -> list[str]:
+        """References to the secrets that a job's files may hold: this stage's, and those of the stage that ran it."""
+        theirs = self.run(secret_references.read(self.folder.transport, home.root))
+        if theirs is None and home.root != self.root:
+            raise NotFromHere("This job's result was taken from a run whose folder does not say what to mask.")
+        return sorted({*self.ledger.hidden, *(theirs or ())})
 
     def result_in(self, slot: int) -> Result | None:
         return self.run(self.logs.result_in(slot))

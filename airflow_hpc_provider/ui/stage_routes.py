@@ -38,7 +38,7 @@ def job_reports(task: Task, stage_id: str, slots: SlotList) -> dict[int, list[tu
             kept = (each for some in stage.each(stage.logs.results.batches()) for each in some)
             found = {each.slot: each.reports for each in kept if each.slot in wanted and each.reports}
         if (rest := wanted - found) and not (found and has_been_removed(ledger)):
-            mask, _ = stage.knowing_mask(), stage.folder
+            mask, _ = stage.mask(ledger.hidden), stage.folder
             found |= stage.run(reports.read(stage.scheduler, ledger, rest, mask))
     most = max(_MOST_POINTS // max(len(found), 1), _FEWEST_POINTS)
     return {slot: _points(some, most) for slot, some in found.items()}

@@ -88,3 +88,29 @@ def test_logs_are_whole_for_each_attempt_and_while_the_job_runs(hpc, site, trace
     assert (log(name, "--stage", "earlier"), log(f"x{name}")) == ((0, "earlier\n"), (0, ""))
     assert (log("nobody")[0], log(name, "--attempt", "3")[0]) == (2, 2)
     assert (root / "jobs.tsv").read_text().splitlines()[:2] == [f"x{name}\tjobs/0", f"{name}\tjobs/1"]
+
+
+@pytest.mark.parametrize("pack", [None, {"cpus": 2}])
+def test_a_log_is_masked_by_the_secrets_of_the_stage_that_ran_it_or_not_printed(hpc, site, monkeypatch, pack):
+    (connection, hook), policy = site, FAST | {"pack": pack}
+    monkeypatch.setenv("AIRFLOW_VAR_FIRST", "s3cret-one")
+    monkeypatch.setenv("AIRFLOW_VAR_LATER", "s3cret-two")
+    plain, first, later = (
+        {"name": "plain", "command": "echo s3cret-one"},
+        *({"name": name, "command": 'echo "$KEY"', "secrets": {"KEY": f"var:{name}"}} for name in ("first", "later")),
+    )
+    stage_id = hook.submit_stage("source", [plain, first], policy, reuse_completed="any_task")
+    hook.add_jobs(stage_id, [later])
+    root = Path(finish(hook, stage_id).results_location).parents[1]
+    (reused,) = hook.run_stage("taker", [plain], policy, reuse_completed="any_task").job_statuses
+    assert reused.stage_id == stage_id
+
+    def log(*arguments):
+        return hpc(connection, "logs", "site", *arguments)
+
+    assert log("first") == log("later") == log("plain", "--stage", "taker") == (0, "***\n")
+    assert "s3cret" not in (root / "hidden.jsonl").read_text()
+    monkeypatch.delenv("AIRFLOW_VAR_LATER")
+    assert log("later") == (1, "")
+    (root / "hidden.jsonl").unlink()
+    assert (log("first"), log("first", "--unmasked")) == ((1, ""), (0, "s3cret-one\n"))

@@ -103,6 +103,7 @@ def commands() -> list[Any]:
         *stages,
         Arg(("--stderr",), action="store_true", help="Its standard error, and not its standard output"),
         Arg(("--attempt",), type=_count, metavar="N", help="By default, the last"),
+        Arg(("--unmasked",), action="store_true", help="Print it as it is, with any secrets that it holds"),
     )
     usage = (
         Arg(("--since",), type=_duration, default="30d", metavar="AGE", help="How far back (default: 30d)"),

@@ -4,19 +4,15 @@ import codecs
 import contextlib
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO
 
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli import past_stages
 from airflow_hpc_provider._airflow.cli.display import Report, printable
 from airflow_hpc_provider._airflow.cli.target import WrongArgument
-from airflow_hpc_provider._airflow.compat import database
-from airflow_hpc_provider._airflow.compat.database import TaskKey
 from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
-from airflow_hpc_provider._core.engine.state.store import load_ledger
 from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
-from airflow_hpc_provider._core.staging import job_index, past_results
+from airflow_hpc_provider._core.staging import job_index, past_results, secret_references
 from airflow_hpc_provider._core.staging.job_index import Log
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
 from airflow_hpc_provider.exceptions import HpcError
@@ -30,22 +26,21 @@ def logs(out: IO[bytes], hook: BaseHpcHook, args: Namespace) -> Report:
             f"The jobs of {scheduler.title} share no folder with us to read logs from. Their ends are in the task's "
             "result."
         )
-    log, origin = portal.run(_find(scheduler.shared_folder, args))
-    portal.run(_show(out, scheduler.shared_folder, log, _mask_of(origin)))
+    folder = scheduler.shared_folder
+    root, log = portal.run(_find(folder, args))
+    portal.run(_show(out, folder, log, Mask() if args.unmasked else _mask_of(folder, root)))
     return {"ok": True}
 
 
-def _mask_of(origin: Mapping[str, Any]) -> Mask:
-    """Only a task's ledger says which secrets its stage has."""
-    if not origin.get("dag_id"):
-        return Mask()
-    with contextlib.suppress(HpcError):
-        stores = database.stores(task=TaskKey(*(origin[key] for key in TaskKey._fields)))
-        hidden = [each for _, store in stores if (ledger := load_ledger(store)) for each in ledger.hidden]
-        if not isinstance(mask := AirflowVault(renders=False).mask(hidden, alone=True), Blindfold):
-            return mask
-    print("The stage's secrets cannot be looked up here, so they are not masked.", file=sys.stderr)
-    return Mask()
+def _mask_of(folder: SharedFolder, root: str) -> Mask:
+    references = portal.run(secret_references.read(folder.transport, root))
+    if references is None:
+        cause = f"{root} does not say which secrets its jobs were given"
+    elif isinstance(mask := AirflowVault(renders=False).mask(references, alone=True), Blindfold):
+        cause = f"not all of its stage's secrets can be looked up here ({', '.join(references)})"
+    else:
+        return mask
+    raise HpcError(f"The log cannot be masked, since {cause}. To print it as it is, add --unmasked.")
 
 
 async def _show(out: IO[bytes], folder: SharedFolder, log: Log, mask: Mask) -> None:
@@ -71,25 +66,25 @@ async def _show(out: IO[bytes], folder: SharedFolder, log: Log, mask: Mask) -> N
         write(held)
 
 
-async def _find(folder: SharedFolder, args: Namespace) -> tuple[Log, Mapping[str, Any]]:
-    """With the origin of its stage."""
+async def _find(folder: SharedFolder, args: Namespace) -> tuple[str, Log]:
+    """With the stage folder that holds it, which for a reused job is another stage's."""
     transport, stream = folder.transport, "stderr" if args.stderr else "stdout"
-    origins = {each.path: each.origin for each in past_stages.chosen(await folder.folders([]), args)}
-    slots = await job_index.slots_of(transport, list(origins), args.job)
+    roots = [each.path for each in past_stages.chosen(await folder.folders([]), args)]
+    slots = await job_index.slots_of(transport, roots, args.job)
     if not slots:
         raise WrongArgument(f"No such stage folder has a job {args.job!r}. `airflow hpc results` lists the names.")
-    root, origin = next(each for each in origins.items() if each[0] in slots)
+    root = next(each for each in roots if each in slots)
     if len(slots) > 1:
         print(printable(f"{len(slots):,} stages have that job. This is the newest: {root}"), file=sys.stderr)
     found = await job_index.logs_of(transport, root, slots[root], stream)
-    if not found:
-        for root, slot in (await _reused_from(folder, root, args.job)).items():  # noqa: B020
-            found = await job_index.logs_of(transport, root, slot, stream)
+    if not found and (homes := await _reused_from(folder, root, args.job)):
+        root, slot = homes.popitem()
+        found = await job_index.logs_of(transport, root, slot, stream)
     if not found:
         raise HpcError(f"Job {args.job!r} has no log in {root}: it has not started, or its files have been removed.")
     if args.attempt is not None and args.attempt not in found:
         raise WrongArgument(f"Job {args.job!r} has logs of the attempts {', '.join(map(str, sorted(found)))} only.")
-    return found[args.attempt or max(found)], origin
+    return root, found[args.attempt or max(found)]
 
 
 async def _reused_from(folder: SharedFolder, root: str, name: str) -> dict[str, int]:

@@ -4,6 +4,7 @@
 
     format-1                        the layout's version
     origin.json                     which stage and task it belongs to
+    hidden.jsonl                    references to the secrets that its jobs were given, never their values
     jobs.tsv                        each job's name, and its folder
     revisions/<revision>/           one try's wrapper, job definitions and small inputs
     revisions/<revision>/pieces/    for an input that lies in pieces: their names, and its files' times if they differ
@@ -40,6 +41,7 @@ MARKER = f"format-{FORMAT}"
 ANY_MARKER = "format-*"
 ORIGIN = "origin.json"
 INDEX = "jobs.tsv"
+HIDDEN = "hidden.jsonl"
 LAUNCHER = "launch.sh"
 #: A line for each element that must not start, or the line ``all``.
 CANCELLED = "cancelled"

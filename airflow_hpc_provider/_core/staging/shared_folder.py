@@ -11,7 +11,7 @@ from airflow_hpc_provider._core.model.observations import Attempt, JobFiles, Log
 from airflow_hpc_provider._core.model.references import StageRef
 from airflow_hpc_provider._core.model.secrets import Mask
 from airflow_hpc_provider._core.model.site import Site
-from airflow_hpc_provider._core.staging import input_cache, job_index, layout, reading, records
+from airflow_hpc_provider._core.staging import input_cache, job_index, layout, reading, records, secret_references
 from airflow_hpc_provider._core.staging.base import Staging, Workspace
 from airflow_hpc_provider._core.staging.bundles import Entry
 from airflow_hpc_provider._core.staging.collect import collect
@@ -75,6 +75,7 @@ class SharedFolder(Staging):
             {{ [ -d "$hpc_root" ] || mkdir -m 700 -- "$hpc_root"; }} &&
             cd -- "$hpc_root" && mkdir -p revisions incoming.$$/{here} &&
             {{ [ -s {layout.ORIGIN} ] || printf %s {quote(json.dumps(stage.identity))} >{layout.ORIGIN}; }} &&
+            {secret_references.noting(stage.templated)} &&
             : >{layout.MARKER} &&
             tar -xzmo -f - -C incoming.$$ && {{ [ -d {here} ] || mv incoming.$$/{here} {here}; }}
             hpc_code=$?; rm -rf "$hpc_root/incoming.$$"

@@ -9,7 +9,7 @@ from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.secrets import MOST_SECRETS, Mask, key_of
 from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
-from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.staging import layout, secret_references
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider._core.staging.upload import require_written
@@ -66,7 +66,8 @@ async def write_for(
 
     root, draft = layout.root_of(ledger), f"{tokens[0]}.part"
     script = (
-        f"umask 077; cd {quote(root)} && mkdir -p {layout.SECRETS} && cd {layout.SECRETS} && cat >{draft} || exit\n"
+        f"cd {quote(root)} && {secret_references.noting(ledger.secrets)} || exit\n"
+        f"umask 077; mkdir -p {layout.SECRETS} && cd {layout.SECRETS} && cat >{draft} || exit\n"
         f'for each in {join(tokens)}; do cp {draft} "$each.new" && mv -f "$each.new" "$each" || exit; done; rm {draft}'
     )
     require_written(await folder.transport.run(script, data()), f"{folder.transport.where}:{root}")
