@@ -37,8 +37,8 @@ class Wish(BaseModel):
 @router.post("/consequences")
 def consequences(task: Task, stage_id: str, action: Literal["stop", "rerun"], wish: Wish) -> dict[str, Any]:
     """What else would be stopped or run again. Changes nothing."""
-    logs, has_ended = _stage(task, stage_id, wish)
-    if has_ended:
+    logs = logs_of(task, stage_id)
+    if _has_ended(task, logs, wish):
         _require_rerun(action)
         found = rerunning.rerun(task, logs, wish.names, dry_run=True)
         named = set(wish.names or ())
@@ -64,30 +64,32 @@ def hpc_rerun_jobs(task: Task, stage_id: str, wish: Wish, later: BackgroundTasks
 
 def _act(task: TaskKey, stage_id: str, action: Literal["stop", "rerun"], wish: Wish, later: BackgroundTasks) -> None:
     with database.one_at_a_time(task):
-        logs, has_ended = _stage(task, stage_id, wish)
-        order = Order(**dict(wish), action=action, stage_id=stage_id)
+        logs = logs_of(task, stage_id)
         if any(each.id == wish.id for each in orders.given(logs.store)):
             return
-        if has_ended:
+        order = Order(**dict(wish), action=action, stage_id=stage_id)
+        if _has_ended(task, logs, wish):
             _require_rerun(action)
             rerunning.rerun(task, logs, wish.names)
-        else:
-            _checked(logs, action, wish)
-            later.add_task(_wake, task, stage_id)
+            orders.give(logs.store, order)
+            return
+        _checked(logs, action, wish)
         orders.give(logs.store, order)
+    now = logs_of(task, stage_id)
+    if action == "rerun" and orders.is_too_late(now.ledger) and order in orders.pending(now.store, now.ledger):
+        raise InvalidStage("The stage ended just as this arrived. If the jobs do not start, run them again afterwards.")
+    later.add_task(_wake, task, stage_id)
 
 
-def _stage(task: TaskKey, stage_id: str, wish: Wish) -> tuple[StageLogs, bool]:
-    """And whether its task has ended."""
-    logs, row = logs_of(task, stage_id), database.task_rows([task]).get(task)
+def _has_ended(task: TaskKey, logs: StageLogs, wish: Wish) -> bool:
+    """Refuses a wish about an earlier try, and loads the jobs for any other."""
+    row, current = database.task_rows([task]).get(task), logs.ledger.current
     if row is None:
         raise HTTPException(404, "There is no such task.")
-    is_repeat = any(each.id == wish.id for each in orders.given(logs.store))
-    has_moved_on = logs.ledger.current.number != wish.try_number or row.max_tries != logs.ledger.current.max_tries
-    if not is_repeat and (has_moved_on or row.state in (None, "up_for_retry")):
+    if (current.number, current.max_tries) != (wish.try_number, row.max_tries) or row.state in (None, "up_for_retry"):
         raise InvalidStage("The task has been cleared, or has gone on to another try. Look at it again first.")
     rerunning.load(logs)
-    return logs, row.state in ENDED_STATES
+    return row.state in ENDED_STATES
 
 
 def _require_rerun(action: str) -> None:
@@ -98,6 +100,8 @@ def _require_rerun(action: str) -> None:
 def _checked(logs: StageLogs, action: str, wish: Wish) -> Slots:
     """The jobs that are named, where their names are known here. The worker decides, as only it knows their states."""
     slots = orders.slots_of(logs, wish.names or ()) if logs.jobs else Slots()
+    if action == "rerun" and orders.is_too_late(logs.ledger):
+        raise InvalidStage("All jobs have ended, and the task is about to. Run them again when it has.")
     if action == "rerun" and (why := orders.refusal(logs.ledger, slots)):
         raise InvalidStage(why)
     return slots

@@ -23,7 +23,7 @@ from airflow_hpc_provider._core.engine.decide.progress import live_ids, live_slo
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.state.store import load_ledger, save_ledger
-from airflow_hpc_provider._core.engine.steps import offers
+from airflow_hpc_provider._core.engine.steps import offers, orders
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration, begin_try
 from airflow_hpc_provider._core.engine.views import usage
 from airflow_hpc_provider._core.engine.watch import trigger_event
@@ -112,6 +112,8 @@ class WorkerSession:
         if ledger is not None:
             # The last try could not begin and said why, and the user has answered with a clear.
             insisted = ledger.current.opening and ledger.current.max_tries != ti.max_tries
+            if ledger.current.max_tries == ti.max_tries and orders.pending(self._store, ledger):
+                self._log.warning("A request to stop or rerun jobs came too late for the last try, and is dropped.")
             begin_try(ledger, current)
             ledger.stage_name, ledger.origin = stage_name, self._origin(ledger.origin)
             ledger.current.cleared |= take_word_of_clear(ti, ledger.origin)

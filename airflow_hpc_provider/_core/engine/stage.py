@@ -187,6 +187,9 @@ class Stage:
         while await self._advance(declare):
             if archived := self.archived_result():
                 return archived
+            if orders.pending(self._store, self.ledger):
+                # It was given before the stored ledger showed that the stage is over.
+                continue
             with self._working():
                 await self.logs.load_jobs()
                 await self.settle()
@@ -208,7 +211,7 @@ class Stage:
                 if not opened:
                     return False
                 self._logs = opened
-            await orders.carry_out(self.tracker, self.logs)
+            await orders.carry_out(self.tracker, self.logs, self.save)
             self.tracker.require_cancel_in_time()
             steps: list[tuple[set[Action], Callable[[], Awaitable[None]]]] = [
                 ({Action.RECALL}, self._recall),

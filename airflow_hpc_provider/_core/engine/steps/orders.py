@@ -1,7 +1,7 @@
 """What users ask of a stage while it runs. The list only grows, and the ledger says how much of it has been done."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from pydantic import BaseModel, TypeAdapter
@@ -15,6 +15,7 @@ from airflow_hpc_provider._core.engine.watch.tracker import Tracker
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider.exceptions import InvalidStage
 
@@ -51,6 +52,11 @@ def pending(store: Store, ledger: Ledger) -> list[Order]:
     return own[ledger.current.orders_done :]
 
 
+def is_too_late(ledger: Ledger) -> bool:
+    """A worker stores such a ledger, looks for orders once more, and then ends the try."""
+    return not ledger.current.opening and progress_of(ledger).over
+
+
 def refusal(ledger: Ledger, slots: Slots) -> str | None:
     """Why these jobs cannot run again while their stage runs."""
     if ledger.gives_early:
@@ -68,11 +74,16 @@ def slots_of(logs: StageLogs, names: Sequence[str]) -> Slots:
     return Slots(logs.named[name].slot for name in names)
 
 
-async def carry_out(tracker: Tracker, logs: StageLogs) -> None:
-    """The ledger's next write commits both an order's effect and that it has been done."""
+async def carry_out(tracker: Tracker, logs: StageLogs, save: Callable[[], None]) -> None:
+    """One write of the ledger commits both an order's effect and that it has been done. No file is moved before it."""
+    if orders := pending(logs.store, logs.ledger):
+        await _note(tracker, logs, orders)
+        save()
+    await _set_aside(tracker)
+
+
+async def _note(tracker: Tracker, logs: StageLogs, orders: Sequence[Order]) -> None:
     ledger = logs.ledger
-    if not (orders := pending(logs.store, ledger)):
-        return
     await logs.load_jobs()
     # What the trigger had seen went with it.
     await tracker.look(by=time.time())
@@ -90,7 +101,6 @@ async def carry_out(tracker: Tracker, logs: StageLogs) -> None:
         elif why := refusal(ledger, slots):
             tracker.log.warning("Not running %s again, as a user has asked. %s", names, why)
         else:
-            await _set_aside(tracker, slots - failed)
             tracker.log.info("Running %s again, as a user has asked.", names)
             _redo(ledger, slots)
         ledger.current.orders_done += 1
@@ -100,16 +110,26 @@ async def carry_out(tracker: Tracker, logs: StageLogs) -> None:
 def _redo(ledger: Ledger, slots: Slots) -> None:
     ledger.current.withdrawn -= slots
     ledger.current.over_budget -= slots
-    unseen = Slots(slots)
-    for submission in reversed(ledger.submissions):
-        submission.redone |= unseen & submission.tried
-        unseen -= submission.tried
+    for submission, own in _last_attempts(ledger, slots):
+        submission.redone |= own
 
 
-async def _set_aside(tracker: Tracker, completed: Slots) -> None:
-    """Such a job starts in an empty folder, and what it made before is kept beside that."""
+def _last_attempts(ledger: Ledger, slots: Slots) -> Iterator[tuple[Submission, Slots]]:
+    """A job that was recalled never started, so the submission before that has its last attempt."""
+    for submission in reversed(ledger.submissions) if slots else ():
+        if own := slots & submission.tried:
+            slots = slots - own
+            yield submission, own
+
+
+async def _set_aside(tracker: Tracker) -> None:
+    """A completed job runs again in an empty folder, with its old one beside that. Can be repeated until it is sent."""
+    ledger = tracker.ledger
+    redone = Slots.joined(submission.redone for submission in ledger.submissions)
+    attempts = _last_attempts(ledger, redone and redone & progress_of(ledger).unfinished)
+    completed = Slots.joined(own & each.redone & each.ended_by([COMPLETED]) for each, own in attempts)
     if completed and (folder := tracker.watcher.scheduler.shared_folder):
         script = f"""for job in {" ".join(map(layout.job_dir, completed))}; do
             [ ! -d $job/work ] || mv $job/work $job/work.$$ || exit; rm -rf $job/{{staged,before,links,returned}}
         done"""
-        await folder.write_in(tracker.ledger, script)
+        await folder.write_in(ledger, script)
