@@ -1,4 +1,28 @@
-"""Finds the way about Airflow's pages."""
+"""Starts Chromium, and finds the way about Airflow's pages."""
+
+import contextlib
+import shutil
+
+from playwright.sync_api import sync_playwright
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+MARKUP = "<img src=x onerror=top.pwned=1><b id=bold>"
+_QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@contextlib.contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--no-proxy-server", *_QUIET])
+
+
+def signed_in(browser, airflow, **options):
+    """A browser context with the administrator's session."""
+    context = browser.new_context(color_scheme="light", **options)
+    context.set_default_timeout(240_000)
+    token = airflow.http.headers["Authorization"].removeprefix("Bearer ")
+    context.add_cookies([{"name": "_token", "value": token, "url": f"{airflow.url}/"}])
+    return context
 
 
 def open_tab(page, airflow, run, task):
@@ -9,3 +33,7 @@ def open_tab(page, airflow, run, task):
 
 def names(tab):
     return tab.locator("#rows [role=row] > :first-child")
+
+
+def cells(tab, name):
+    return tab.locator("#rows [role=row]").filter(has=tab.get_by_role("gridcell", name=name, exact=True))

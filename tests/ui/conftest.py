@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import socket
 import threading
 from pathlib import Path
@@ -9,12 +8,11 @@ from urllib.parse import urljoin
 import httpx
 import pytest
 from airflow.sdk.execution_time import task_runner
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.rigs.airflow import AirflowRig
+from tests.ui.browsing import CHROMIUM, chromium, signed_in
 from tests.ui.scene import Supervisor
-
-_QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 @pytest.fixture
@@ -27,12 +25,11 @@ def xcom(monkeypatch):
 @pytest.fixture(scope="module")
 def browser():
     """Playwright holds this thread's event loop, so it must not outlive the module."""
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
+    if not CHROMIUM:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("There is no chromium on the PATH")
     expect.set_options(timeout=240_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server", *_QUIET])
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture(scope="package")
@@ -67,10 +64,7 @@ def airflow(statsd):
 
 @pytest.fixture
 def page(browser, airflow):
-    context = browser.new_context(viewport={"width": 1500, "height": 1100}, color_scheme="light")
-    context.set_default_timeout(240_000)
-    token = airflow.http.headers["Authorization"].removeprefix("Bearer ")
-    context.add_cookies([{"name": "_token", "value": token, "url": f"{airflow.url}/"}])
+    context = signed_in(browser, airflow, viewport={"width": 1500, "height": 1100})
     page, errors, foreign = context.new_page(), [], []
     page.on("pageerror", lambda error: "hpc-tab" in (error.stack or "") and errors.append(error))
     # Airflow 3.3.0's own page asks for its version without the prefix.

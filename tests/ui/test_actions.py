@@ -3,7 +3,11 @@
 import httpx
 import pytest
 from playwright.sync_api import expect
+from sqlalchemy import create_engine
+from sqlalchemy.orm import sessionmaker
 
+from airflow_hpc_provider._airflow.compat import database
+from airflow_hpc_provider._airflow.compat.database import TaskKey
 from tests.conftest import QUICK
 from tests.ui.browsing import names, open_tab
 
@@ -58,7 +62,18 @@ def act(tab, label, *, job=None, saying):
     expect(tab.locator("#confirm")).to_be_hidden()
 
 
-def test_jobs_are_stopped_and_rerun_once_and_only_by_those_who_may(airflow, page, sign_in, tmp_path):
+def defer_under_a_reused_trigger_id(airflow, run, monkeypatch):
+    """Says that the task was woken from a trigger with the id of its present one, as SQLite can make it."""
+    engine = create_engine(airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"])
+    monkeypatch.setattr(database, "create_session", sessionmaker(engine).begin)
+    reused = airflow.task(run, "stage")["trigger"]["id"]
+    assert database.has_left_trigger(TaskKey(*run, "stage", -1), reused)
+    engine.dispose()
+    assert airflow.task(run, "stage")["trigger"]["id"] != reused
+    airflow.wait_until_watched(run, "stage")
+
+
+def test_jobs_are_stopped_and_rerun_once_and_only_by_those_who_may(airflow, page, sign_in, monkeypatch, tmp_path):
     extra = {"work_dir": str(tmp_path / "work"), "cpus": 6, **QUICK}
     airflow.add_connection("steered", {"conn_type": "local", "extra": extra})
     airflow.write_dag("steered.py", DAGS)
@@ -78,6 +93,7 @@ def test_jobs_are_stopped_and_rerun_once_and_only_by_those_who_may(airflow, page
     act(tab, "Rerun the failed jobs", saying="These will run again too: child.")
     expect(states).to_have_text(["3 completed", "2 running", "1 queued"])
 
+    defer_under_a_reused_trigger_id(airflow, run, monkeypatch)
     airflow.triggerers[0].stop()
     airflow.reset_triggerers()
     act(tab, "Rerun this job", job="good", saying="No other job is affected.")

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.xdist_group("own_airflow"), pytest.mark.timeout(900)]
 
 @pytest.fixture
 def edit(airflow, page):
-    """Each change is the text to type, or makes that of what the box shows. Gives the connection as it is saved."""
+    """Each change is text to type, a function of what the box shows, or None for a click. Gives what is saved."""
 
     def edit(conn_id, changes):
         page.goto(f"{airflow.url}/connections?name_pattern={conn_id}")
@@ -24,7 +24,8 @@ def edit(airflow, page):
             page.get_by_role("button", name="Extra Fields", exact=True).click()
         for name, change in changes.items():
             field = page.locator(f"[name=element_{name}]")
-            field.fill(change(field.input_value()) if callable(change) else change)
+            text = change(field.input_value()) if callable(change) else change
+            field.click() if text is None else field.fill(text)
             field.press("Tab")
         with page.expect_response(lambda reply: reply.request.method == "PATCH") as saved:
             page.get_by_role("button", name="Save").click()
@@ -58,3 +59,15 @@ def test_a_script_stays_text_and_machine_types_stay_apart(airflow, edit):
     assert edit("typed_b", {"login_setup": lambda text: f"{text}\nthree"}).extra == {"login_setup": "one\ntwo\nthree"}
     saved = edit("typed_c", {"machine_type": lambda text: f"{text}, c8_m8_cpu"})
     assert saved.settings(BohriumSettings).machine_type == ("c2_m4_cpu", "c4_m8_cpu", "c8_m8_cpu")
+
+
+def test_times_are_kept_and_only_secrets_are_hidden(airflow, edit):
+    # Airflow's form shows only the fields that a stored connection has, unless it has none.
+    airflow.add_connection("form_a", {"conn_type": "bohrium"})
+    stored = {"grace_period": "10m", "outage_limit": 60, "oidc_file": None}
+    airflow.add_connection("form_b", {"conn_type": "panda", "extra": stored})
+
+    first = edit("form_a", {"outage_limit": "2h", "app_secret": "app-0123456789"}).extra
+    assert (first["outage_limit"], first["app_secret"]) == ("2h", "***")
+    second = edit("form_b", {"grace_period": None, "outage_limit": None, "oidc_file": "/run/panda/oidc"}).extra
+    assert second == stored | {"oidc_file": "/run/panda/oidc"}

@@ -1,4 +1,7 @@
-"""What the tab reads beyond its own view, in Chromium, inside a real Airflow that is served under a prefix."""
+"""What the tab reads beyond its own view, in Chromium, inside a real Airflow that is served under a prefix.
+
+The task "plain" runs on Slurm over SSH, and the others on the Local scheduler.
+"""
 
 import csv
 import random
@@ -13,8 +16,7 @@ from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider.testing._sshd import Sshd
 from tests.conftest import QUICK
 from tests.rigs.waiting import wait_for
-from tests.ui.browsing import names, open_tab
-from tests.ui.test_tab import MARKUP, cells
+from tests.ui.browsing import MARKUP, cells, names, open_tab
 
 pytestmark = [pytest.mark.xdist_group("own_airflow"), pytest.mark.timeout(900)]
 
@@ -23,6 +25,7 @@ DAGS = r'''
 from airflow.sdk import DAG
 
 from airflow_hpc_provider.operators.local import LocalOperator
+from airflow_hpc_provider.operators.slurm import SlurmOperator
 
 MARKUP = "<img src=x onerror=top.pwned=1><b id=bold>"
 GATE = "until [ -e $GATE ]; do sleep 0.2; done"
@@ -47,26 +50,24 @@ JOBS = [
     *({"name": f"train_{n}", "command": TRAIN, "env": {"RATE": str(n)}, "after": "maker"} for n in (1, 2, 3)),
     {"name": "sum", "command": "true", "after": ["train_1", "train_2", "train_3", "talker"]},
 ]
-DEFAULTS = {"env": {"GATE": "{{ dag_run.conf.gate }}"}, "secrets": {"TOKEN": "var:token"}}
+DEFAULTS = {"env": {"GATE": "{{ dag_run.conf.gates }}/{{ task.task_id }}"}, "secrets": {"TOKEN": "var:token"}}
 
 with DAG("reading"):
-    for name, more in {"plain": {}, "packed": {"pack": {"cpus": 4}}}.items():
-        policy = {"poll_interval": 1, "retry_max": 1, **more}
-        LocalOperator(task_id=name, conn_id="reading", jobs=JOBS, job_defaults=DEFAULTS, policy=policy)
+    policy, shared = {"poll_interval": 1, "retry_max": 1}, {"jobs": JOBS, "job_defaults": DEFAULTS}
+    SlurmOperator(task_id="plain", conn_id="reading_slurm", policy=policy, **shared)
+    LocalOperator(task_id="packed", conn_id="reading", policy={**policy, "pack": {"cpus": 4}}, **shared)
 
-ONCE = {
-    "conn_id": "reading",
-    "policy": {"poll_interval": 1},
-    "job": {"name": "maker", "command": "echo made; printf '\\0' > b.bin", "outputs": ["b.bin"]},
-}
+# It holds a secret that only the stage which runs it knows for one.
+MAKER = {"name": "maker", "command": "echo tok-9f3a7c1e55d2 | tee key; printf '\\0' > b.bin", "outputs": "*"}
+KEYED = {"command": "true", "secrets": {"TOKEN": "var:token"}}
+ONCE = {"conn_id": "reading", "policy": {"poll_interval": 1}, "reuse_completed": "any_task"}
 with DAG("sharing"):
-    first, again = (LocalOperator(task_id=name, reuse_completed="any_task", **ONCE) for name in ("first", "again"))
-    first >> again
+    LocalOperator(task_id="first", jobs=[MAKER, KEYED], **ONCE) >> LocalOperator(task_id="again", jobs=[MAKER], **ONCE)
     tidy = {"name": "maker", "command": "echo 42 > a.txt", "outputs": ["a.txt"]}
     LocalOperator(task_id="tidy", conn_id="reading", job=tidy, policy={"poll_interval": 1, "cleanup": "on_success"})
 
 with DAG("borrowing"):
-    LocalOperator(task_id="other", reuse_completed="any_task", **ONCE)
+    LocalOperator(task_id="other", jobs=[MAKER], **ONCE)
 
 
 def many():
@@ -89,15 +90,22 @@ def connection(airflow, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ended(airflow, connection, tmp_path_factory):
-    """Starts a run whose jobs wait for nothing, and gives the function that waits for its end."""
-    run = airflow.trigger("reading", {"gate": str(tmp_path_factory.mktemp("open"))})
+def gated(airflow, connection, _accounted_slurm, tmp_path_factory):
+    """A run, and the folder in which a file with a task's id lets that task's last jobs end."""
+    airflow.add_connection("reading_slurm", _accounted_slurm.connection(**QUICK))
+    gates = tmp_path_factory.mktemp("gates")
+    yield airflow.trigger("reading", {"gates": str(gates)}), gates
+    _accounted_slurm.reset()
 
-    def wait():
-        assert airflow.wait_for_run(run) == "success", airflow.failures(run)
-        return run
 
-    return wait
+@pytest.fixture(scope="module")
+def ended(airflow, gated):
+    """The same run at its end, so the tests of its running jobs come first."""
+    run, gates = gated
+    for task in ("plain", "packed"):
+        (gates / task).touch()
+    assert airflow.wait_for_run(run) == "success", airflow.failures(run)
+    return run
 
 
 def small(page):
@@ -126,8 +134,8 @@ def rows_of(page, tab):
 
 
 @pytest.mark.parametrize("task", ["plain", "packed"])
-def test_a_running_jobs_log_is_followed_paged_and_searched(airflow, page, ended, task, tmp_path):
-    run = airflow.trigger("reading", {"gate": str(tmp_path / "gate")})
+def test_a_running_jobs_log_is_followed_paged_and_searched(airflow, page, gated, task):
+    run, gates = gated
     tab = open_tab(small(page), airflow, run, task)
     expect(tab.locator("#states button")).to_have_text(["6 completed", "1 running", "1 queued"])
     cells(tab, "train_2").click()
@@ -141,7 +149,7 @@ def test_a_running_jobs_log_is_followed_paged_and_searched(airflow, page, ended,
     log = sheet.get_by_label("The log", exact=True)
     expect(log).to_contain_text(f"line 30000\nkey *** {MARKUP}")
     expect(sheet.get_by_label("Follow")).to_be_checked()
-    (tmp_path / "gate").touch()
+    (gates / task).touch()
     expect(log).to_contain_text("goodbye")
 
     sheet.get_by_role("button", name="Start").click()
@@ -162,7 +170,7 @@ def test_a_running_jobs_log_is_followed_paged_and_searched(airflow, page, ended,
 
 @pytest.mark.parametrize("task", ["plain", "packed"])
 def test_an_ended_stage_gives_its_logs_files_curves_and_results(airflow, page, ended, task):
-    tab = open_tab(small(page), airflow, ended(), task)
+    tab = open_tab(small(page), airflow, ended, task)
     tab.get_by_role("button", name="1 retried").click()
     expect(names(tab)).to_have_text(["flaky"])
     tab.get_by_role("button", name="Show all").click()
@@ -199,7 +207,7 @@ def test_an_ended_stage_gives_its_logs_files_curves_and_results(airflow, page, e
     sheet.get_by_label("Attempt").select_option("1")
     expect(log).to_have_text("attempt 1")
     expect(sheet_of(tab, "talker", "Log")).to_contain_text(f"key *** {MARKUP}\ngoodbye")
-    assert "goodbye" in Path(re.match(r"[^, ]+", sheet.locator("p.path").inner_text())[0]).read_text()
+    assert "goodbye" in Path(re.search(r"/[^, ]+", sheet.locator("p.path").inner_text())[0]).read_text()
 
     expect(sheet_of(tab, "maker", "Files").get_by_alt_text("plot.svg")).to_have_js_property("naturalWidth", 240)
     folder = Path(sheet.locator("dd").first.inner_text())
@@ -234,7 +242,7 @@ class Routes:
 
 
 def test_each_route_needs_its_own_permission_and_serves_only_what_is_listed(airflow, ended, sign_in):
-    ask = Routes(airflow, ended(), "plain")
+    ask = Routes(airflow, ended, "plain")
     of_logs, of_xcoms = ["log", "log/matches"], ["job", "output", "reports", "results.csv", "names", "names/matches"]
 
     def codes(user):
@@ -270,7 +278,8 @@ def test_a_reused_jobs_files_are_shown_only_in_its_own_dag_and_removed_ones_are_
     again, tidy, borrowed = (Routes(airflow, *each) for each in ((run, "again"), (run, "tidy"), (other, "other")))
 
     log = again("log", slot=0).json()
-    assert (log["text"], "/first-" in log["path"]) == ("made\n", True)
+    assert (log["text"], "/first-" in log["path"]) == ("***\n", True)
+    assert again("output", slot=0, path="key").content == b"***\n"
     assert again("output", slot=0, path="b.bin").content == b"\0"
     for reply in (borrowed("log", slot=0), borrowed("output", slot=0, path="b.bin")):
         assert "taken from another DAG" in reply.json()["detail"]
@@ -279,7 +288,7 @@ def test_a_reused_jobs_files_are_shown_only_in_its_own_dag_and_removed_ones_are_
 
 
 def test_requests_share_one_login_and_a_refused_one_is_not_repeated(airflow, ended, connection):
-    ask = Routes(airflow, ended(), "packed")
+    ask = Routes(airflow, ended, "packed")
     with Sshd() as sshd:
         try:
             airflow.add_connection("reading", sshd.connection("local", **connection["extra"]))
@@ -298,7 +307,7 @@ def test_requests_share_one_login_and_a_refused_one_is_not_repeated(airflow, end
 
 
 def test_the_page_gives_the_command_for_what_the_api_server_cannot_do(airflow, page, ended, connection):
-    tab = open_tab(small(page), airflow, ended(), "packed")
+    tab = open_tab(small(page), airflow, ended, "packed")
     airflow.api("DELETE", "/variables/token")
     try:
         alert = sheet_of(tab, "talker", "Log").get_by_role("alert")

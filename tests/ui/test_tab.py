@@ -14,12 +14,11 @@ from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
 from airflow_hpc_provider._core.model.observations import JobFiles, Observation
 from tests.conftest import QUICK
 from tests.rigs.waiting import wait_for
-from tests.ui.browsing import names, open_tab
+from tests.ui.browsing import MARKUP, cells, names, open_tab
 from tests.ui.scene import Scene
 
 pytestmark = [pytest.mark.xdist_group("own_airflow"), pytest.mark.timeout(900)]
 
-MARKUP = "<img src=x onerror=top.pwned=1><b id=bold>"
 DAGS = """
 import json
 from pathlib import Path
@@ -184,10 +183,6 @@ def test_a_stage_is_shown_while_deferred_and_afterwards(airflow, accounted_slurm
     assert httpx.get(airflow.url + address, trust_env=False, timeout=120).status_code == 401
 
 
-def cells(tab, name):
-    return tab.locator("#rows [role=row]").filter(has=tab.get_by_role("gridcell", name=name, exact=True))
-
-
 def test_results_waits_slices_and_tries_are_true_while_jobs_run(airflow, accounted_slurm, page, sign_in, tmp_path):
     airflow.add_connection("here", {"conn_type": "local", "extra": {"work_dir": str(tmp_path), "cpus": 4, **QUICK}})
     airflow.add_connection("unhurried", accounted_slurm.connection(min_poll_interval=2))
@@ -286,32 +281,6 @@ def test_packed_stages_show_how_full_their_allocations_are(airflow, page, tmp_pa
     expect(tab.locator("#headline")).to_have_text("50,001 of 50,001 jobs have ended")
     cells(tab, "bad").click()
     expect(tab.locator("#job")).to_contain_text(re.compile("exited with code 3.*no ligand", re.DOTALL))
-
-
-def test_a_connections_form_keeps_times_and_hides_only_secrets(airflow, page):
-    def edit(conn_id, changes):
-        page.goto(f"{airflow.url}/connections?name_pattern={conn_id}")
-        page.get_by_role("row").filter(has_text=conn_id).get_by_role("button", name="Edit Connection").click()
-        if not SINCE_3_4:
-            page.get_by_role("button", name="Extra Fields", exact=True).click()
-        for name, value in changes.items():
-            field = page.locator(f"[name=element_{name}]")
-            field.fill(value) if value else field.click()
-            field.press("Tab")
-        with page.expect_response(lambda reply: reply.request.method == "PATCH") as saved:
-            page.get_by_role("button", name="Save").click()
-        return json.loads(saved.value.json()["extra"])
-
-    # Airflow's form shows only the fields that a stored connection has, unless it has none.
-    airflow.add_connection("form_a", {"conn_type": "bohrium"})
-    airflow.add_connection(
-        "form_b", {"conn_type": "panda", "extra": {"grace_period": "10m", "outage_limit": 60, "oidc_file": None}}
-    )
-
-    first = edit("form_a", {"outage_limit": "2h", "app_secret": "app-0123456789"})
-    assert (first["outage_limit"], first["app_secret"]) == ("2h", "***")
-    second = edit("form_b", {"grace_period": None, "outage_limit": None, "oidc_file": "/run/panda/oidc"})
-    assert second == {"grace_period": "10m", "outage_limit": 60, "oidc_file": "/run/panda/oidc"}
 
 
 def test_each_mapped_task_shows_its_own_job_until_it_is_stopped(airflow, page, tmp_path):
