@@ -398,3 +398,12 @@ def test_example_runs_through_airflow_over_ssh(airflow, run_example, platform):
     assert airflow.xcom(run, "train")["job_statuses"][0]["stdout"] == "training at 1e-3\n"
     assert "Pausing task as DEFERRED" in airflow.log(run, "train")
     assert [each["gpus_per_task"] for each in platform.submissions()] == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("secrets", [{}, {"KEY": "var:licence"}], ids=["plain", "with secrets"])
+def test_the_platforms_error_is_stored_only_if_it_cannot_quote_a_secret(platform, hook, monkeypatch, secrets):
+    monkeypatch.setenv("AIRFLOW_VAR_LICENCE", "s3cret-licence")
+    platform.hold()
+    platform.arm("lost_reply")
+    ledger = ledger_of(hook, hook.submit_stage("s", [Job(TRUE, secrets=secrets)], FAST))
+    assert ("Read timed out" in str(ledger.dump())) == (not secrets)

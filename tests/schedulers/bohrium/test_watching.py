@@ -4,6 +4,7 @@ import dataclasses
 import pytest
 
 from airflow_hpc_provider import Job, Policy
+from airflow_hpc_provider._core.engine.state.store import FolderStore, save_ledger
 from airflow_hpc_provider._core.model.observations import LogRequest
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.model.submission import Submission
@@ -292,3 +293,22 @@ def test_a_job_is_killed_if_terminate_keeps_failing(bohrium, hook, trace):
     wait_for(trace.runs)
     assert hook.cancel_stage(stage_id)
     assert [job.cause for job in bohrium.jobs.values()] == ["killed"]
+
+
+def test_a_secret_that_bohriums_error_quotes_is_masked_and_never_stored(bohrium, hook, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_VAR_LICENCE", "s3cret-licence")
+    bohrium.hold()
+    stage_id = hook.submit_stage("s", [Job(command="true")], FAST)
+    hook._close()
+    # As an operator notes it, when a template has read the variable.
+    ledger = ledger_of(hook, stage_id)
+    ledger.templated = ["var:licence"]
+    save_ledger(FolderStore(hook.state_dir / stage_id), ledger)
+    (job,) = bohrium.jobs.values()
+    job.notes["error_info"] = "cannot mount /bohr/s3cret-licence/v1"
+    bohrium.kill(job.id)
+
+    (status,) = finish(hook, stage_id).job_statuses
+
+    assert status.message.endswith("Bohrium says: cannot mount /bohr/***/v1")
+    assert "s3cret" not in str(ledger_of(hook, stage_id).dump())

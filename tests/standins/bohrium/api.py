@@ -327,7 +327,7 @@ class Api:
             "status": status,
             "webStatus": web_status,
             "exitCode": code,
-            "errorInfo": f"job failed, exit code: {code}" if code else error,
+            "errorInfo": job.notes.get("error_info") or (f"job failed, exit code: {code}" if code else error),
             "resultUrl": "",
             "spendTime": int(spent * 60 / self.service.minute),
             "cost": "0.01",

@@ -96,7 +96,7 @@ class Poller:
         with JobNotes.editing(submission) as notes:
             notes.code = None if record else states.exit_code(detail)
             if detail.get("errorInfo") and (record is None or record.terminated or not record.code):
-                notes.said = self._api.http.quoted(detail["errorInfo"])
+                notes.has_error_info = True
         return verdict(states.evidence(detail, record, submission))
 
     async def _stop(self, submission: SubmissionRef, seen: Observation) -> None:

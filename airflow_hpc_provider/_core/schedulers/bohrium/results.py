@@ -78,8 +78,14 @@ class Results(Staging):
                 raise error
         files = await collect(ReturnedFiles(root), ended, workspace.storage, 0, self._encoding, workspace.mask)
         for each in ended:
-            _explain(each, files[each.job.slot], bad.get(each.job.slot), workspace.mask)
-        silent = [each for each in ended if each.outcome != COMPLETED and files[each.job.slot].stderr is None]
+            _explain(each, files[each.job.slot], bad.get(each.job.slot))
+        failed = [each for each in ended if each.outcome != COMPLETED]
+        for error in await together(
+            (self._add_error_info(e, files[e.job.slot], workspace.mask) for e in failed), width
+        ):
+            if error:
+                raise error
+        silent = [each for each in failed if files[each.job.slot].stderr is None]
         silent.sort(key=lambda each: each.outcome == "cancelled")
         await together(
             (self._ask_for_logs(each, files[each.job.slot], workspace.mask) for each in silent[:_MOST_EXPLAINED]), width
@@ -141,6 +147,16 @@ class Results(Staging):
             await asyncio.to_thread(unpack, file, root, attempt, limit)
         return True
 
+    async def _add_error_info(self, attempt: Attempt, left: JobFiles, mask: Mask | None) -> None:
+        submission, outcome = attempt.submission, str(attempt.outcome)
+        if not JobNotes.of(submission).has_error_info:
+            return
+        detail = await self._lister.describe(submission, submission.native_id) or {}
+        info = str(detail.get("errorInfo") or "")
+        if said := mask.text(info) if mask else info:
+            known = submission.note_on(attempt.job.slot, outcome) or REASONS.get(outcome)
+            left.message = f"{known}. Bohrium says: {self._api.http.quoted(said)}"
+
     async def _ask_for_logs(self, attempt: Attempt, left: JobFiles, mask: Mask | None) -> None:
         job_id = attempt.submission.native_id
         out, err = parcel.logs(attempt.job.slot, attempt.submission.attempt)
@@ -150,15 +166,12 @@ class Results(Staging):
         left.stderr = left.stderr or await logs.tail(self._api, job_id, logs.CONSOLE, budget.TAIL_EACH, mask)
 
 
-def _explain(attempt: Attempt, left: JobFiles, bad: BadParcel | None, mask: Mask | None) -> None:
-    notes, outcome = JobNotes.of(attempt.submission), str(attempt.outcome)
+def _explain(attempt: Attempt, left: JobFiles, bad: BadParcel | None) -> None:
     if left.return_code is None:
-        left.return_code, left.work_dir = notes.code, None
+        left.return_code, left.work_dir = JobNotes.of(attempt.submission).code, None
     if attempt.outcome != COMPLETED:
-        if said := notes.said and (mask.text(notes.said) if mask else notes.said):
-            known = attempt.submission.note_on(attempt.job.slot, outcome) or REASONS.get(outcome)
-            left.message = f"{known}. Bohrium says: {said}"
-    elif bad:
+        return
+    if bad:
         left.fault, left.message = "bad_output", f"its result archive {bad}"
     elif left.fault == "lost":
         left.message = "finished, but Bohrium no longer has its results, or this host gives no link to them"

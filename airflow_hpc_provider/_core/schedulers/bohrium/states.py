@@ -47,7 +47,8 @@ class JobNotes(Notes):
     ignore_exit_code: bool = False
     #: For the job's message, where its own record does not tell the whole story.
     code: int | None = None
-    said: str | None = None
+    #: Bohrium's errorInfo belongs in that message. It may quote a secret, so it is not stored, but asked for again.
+    has_error_info: bool = False
     stopped_at: float = 0
     #: How often a terminate has been sent, whatever came of it.
     gentle_tries: int = 0

@@ -124,7 +124,8 @@ class Submitter:
     async def _after_error(self, stage: StageRef, submission: SubmissionRef, said: str) -> Answer:
         settings, title = self._settings, self._bridge.title
         with JobNotes.editing(submission) as notes:
-            notes.error = said[:300]
+            # Notes are stored unmasked, and the platform may quote an option that holds a secret.
+            notes.error = None if stage.hidden else said[:300]
         meaning = meaning_of(said, settings.refusals(full=_FULL, final=_FINAL))
         final = meaning is not Refusal.UNCLEAR
         # Even a clear refusal may come from reading the new job back. Only a folder can stop such a job.
