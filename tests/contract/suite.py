@@ -423,3 +423,8 @@ class Contract(Campaigns, Packing):
         (job,) = hook.run_stage("s", [Job(command="seq 500000; echo the end")], FAST).job_statuses
         assert job.stdout.endswith("500000\nthe end\n")
         assert len(job.stdout) <= 8192
+
+
+def trail(job):
+    """The nodes of each of its attempts."""
+    return [node for each in (*job.history, job.model_dump()) for node in each["nodes"]]

@@ -1,6 +1,7 @@
 """What PBS and LSF must both do beyond the contract."""
 
 import os
+import socket
 import subprocess
 
 import pytest
@@ -16,7 +17,7 @@ from airflow_hpc_provider.hooks.lsf import LsfHook
 from airflow_hpc_provider.hooks.pbs import PbsHook
 from tests.conftest import QUICK
 from tests.contract.command_site import CommandSite
-from tests.contract.suite import FAST, endings, finish
+from tests.contract.suite import FAST, endings, finish, trail
 from tests.rigs.waiting import wait_for
 from tests.standins.lsf import LsfStandIn
 from tests.standins.pbs import PbsStandIn
@@ -230,3 +231,19 @@ def test_example_runs_through_airflow(kind, site, cluster, airflow, run_example)
     assert airflow.xcom(run, "best") == "x3"
     assert "Pausing task as DEFERRED" in airflow.log(run, "sweep")
     assert [each["options"].get("-q") for each in cluster.submissions()] == [None, "gpu"]
+
+
+@on("lsf")
+def test_a_retry_prefers_the_other_hosts_among_those_that_the_user_allows(hook):
+    options = [{}, {"m": "n1 n3"}, {"m": "n2"}, {"m": "n2+2 others"}]
+    jobs = [Job(command="[ $HPC_ATTEMPT = 2 ]", resources={"options": each}) for each in options]
+    result = hook.run_stage("s", jobs, {"poll_interval": 0.2, "retry_max": 1}, timeout=60)
+    assert result.success
+    assert list(map(trail, result.job_statuses)) == [["n1", "n2"], ["n1", "n3"], ["n2", "n2"], ["n2", "n2"]]
+
+
+@on("pbs")
+def test_a_job_does_not_take_the_login_nodes_name_for_its_own(hook):
+    job = Job(command="echo $HOSTNAME", resources={"options": {"v": "HOSTNAME=login1"}})
+    (ran,) = hook.run_stage("s", [job], FAST).job_statuses
+    assert (ran.stdout, ran.nodes) == (f"{socket.gethostname()}\n", [socket.gethostname()])

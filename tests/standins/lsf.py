@@ -22,6 +22,7 @@ _VALUES = {
     "-M": _SIZE,
     "-W": r"(\d+:)?\d+",
     "-R": rf"(?:(?:{_SECTION}) *)+",
+    "-m": r"[\w.-]+(?:\+(?:[1-9]\d*)?)?(?: [\w.-]+(?:\+(?:[1-9]\d*)?)?)*",
     "-gpu": r"num=\d+(:\w+=\w+)*",
     **dict.fromkeys(["-J", "-q", "-P", "-o", "-oo", "-e", "-eo", "-w", "-cwd", "-alloc_flags"], ".+"),
 }
@@ -44,6 +45,8 @@ class LsfStandIn(CommandStandIn):
     def __init__(self, **options):
         super().__init__(**options)
         self.queues, self.max_array_size, self.history = ["normal", "gpu"], 1000, True
+        #: A job gets the first of those that it prefers most.
+        self.hosts = ["n1", "n2", "n3"]
 
     def bsub(self, call):
         pairs, command = _parse(call, "-H -x -r -rn", _VALUES)
@@ -60,6 +63,7 @@ class LsfStandIn(CommandStandIn):
             raise _refusal("Bad job name")
         if name[2] and max(elements) > self.max_array_size:
             raise _refusal("Job array index too large")
+        host = self._host(options.get("-m"))
         if not self._has_room(len(elements)):
             assert call["env"].get("LSB_NTRIES") == "1", "bsub would sleep for a minute and try again"
             raise _refusal(f"User <{USER}>: Pending job threshold reached")
@@ -69,6 +73,7 @@ class LsfStandIn(CommandStandIn):
         jobs = []
         for index, after in zip(elements, parents, strict=True):
             env = call["env"] | {"LSB_JOBID": str(number), "LSB_JOBINDEX": str(index or 0)}
+            env["LSB_MCPU_HOSTS"] = f"{host} {options.get('-n', 1)} "
             folder, argv = Path(call["cwd"], options.get("-cwd", "")), ["/bin/sh", "-c", request["command"]]
             job = Job(f"{number}[{index}]" if index else str(number), name[1], request, argv, env, folder)
             job.held, job.notes = "-H" in options, {"number": number, "index": index, "after": after}
@@ -163,6 +168,15 @@ class LsfStandIn(CommandStandIn):
                     act(job)
                     out += f"Job <{job.id}> {words}\n"
         return out, err, 255 * bool(err)
+
+    def _host(self, candidates):
+        words = (word.partition("+") for word in (candidates or " ".join(self.hosts)).split())
+        levels = {name: int(level or bool(plus)) for name, plus, level in words}
+        others = levels.pop("others", None)
+        if not levels or levels.keys() - self.hosts:
+            raise _refusal("Bad host name, host group name or cluster name")
+        levels = {host: levels.get(host, others) for host in self.hosts}
+        return max((host for host in levels if levels[host] is not None), key=levels.get)
 
     def _find(self, word):
         if not (named := re.fullmatch(r"([1-9]\d*)(?:\[([\d,-]+)\])?", word)):

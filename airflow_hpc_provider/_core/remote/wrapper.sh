@@ -12,6 +12,9 @@ hpc_root=${hpc_revision%/*/*}
 hpc_token=$hpc_root/tokens/$1
 hpc_id=$2 hpc_element=$3 hpc_restarts=${4:-0} hpc_part=$5 hpc_parts=${6:-1}
 
+# A job that gets the login's variables may get its HOSTNAME. Only Slurm and Grid Engine are known to set their own.
+[ -n "$SLURM_JOB_ID$SGE_O_HOST" ] || read -r HOSTNAME 2>/dev/null </proc/sys/kernel/hostname
+
 # Reading the link costs a process, so whoever has made it for an array also leaves a file named for the owner.
 if [ ! -e "$hpc_token/owner-$hpc_id" ]; then
     [ -L "$hpc_token/owner" ] || ln -sn "$hpc_id" "$hpc_token/owner" 2>/dev/null
@@ -61,7 +64,7 @@ hpc_objectives=$hpc_prefix.objectives.$hpc_run.json
 
 # A script writes where its directives say, so links lead there from where its logs are looked for. Where the
 # scheduler spools them until the job ends, the launcher says where they will go.
-export -n hpc_stdout hpc_stderr
+export -n hpc_stdout hpc_stderr hpc_machine
 hpc_link_logs() {
     ln -sn "$@" "${hpc_stdout:-$(readlink "/proc/$$/fd/1")}" "$hpc_job/$hpc_attempt.out"
     ln -sn "$@" "${hpc_stderr:-$(readlink "/proc/$$/fd/2")}" "$hpc_job/$hpc_attempt.err"
@@ -146,8 +149,9 @@ hpc_see_to_files() {
 hpc_write_record() {
     local hpc_size=-1 hpc_late=0 hpc_written hpc_unfinished=$hpc_token/ends/.$hpc_element.$hpc_part.$$
     [ ! -f "$hpc_objectives" ] || hpc_size=$(($(wc -c <"$hpc_objectives")))
+    # A launcher may set hpc_machine to the scheduler's own name for the node.
+    local hpc_nodes=${hpc_machine:-${SLURM_JOB_NODELIST:-$HOSTNAME}}
     # A long list of nodes would not fit in the part of a record that a poll reads.
-    local hpc_nodes=${SLURM_JOB_NODELIST:-$HOSTNAME}
     ((${#hpc_nodes} <= 80)) || hpc_nodes=${SLURMD_NODENAME:-${HOSTNAME:0:80}}
     if [ -s "$hpc_prefix.timeout" ]; then
         hpc_late=3

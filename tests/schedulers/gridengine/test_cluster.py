@@ -14,7 +14,7 @@ from airflow_hpc_provider._core.schedulers.batch.terms import Launch, Ticket
 from airflow_hpc_provider._core.schedulers.gridengine.dialect import GridEngineDialect
 from airflow_hpc_provider.hooks.gridengine import GridEngineHook
 from tests.conftest import QUICK
-from tests.contract.suite import FAST, Trace, endings, finish
+from tests.contract.suite import FAST, Trace, endings, finish, trail
 from tests.contract.unprivileged import why_it_waits
 from tests.rigs.gridengine import changed
 from tests.rigs.waiting import wait_for
@@ -159,3 +159,20 @@ def test_example_runs_through_airflow(airflow, run_example, gridengine):
     run = run_example("example_gridengine", gridengine=gridengine.connection(**QUICK))
     assert airflow.xcom(run, "best") == "x1"
     assert "-tc 2" in " ".join(gridengine.faults.calls("qsub")[0].args)
+
+
+def test_a_retry_asks_for_another_host_and_takes_the_same_if_there_is_none(hook, gridengine):
+    command = f"{gridengine.prefix}/bin/qstat -j $JOB_ID | grep resource_list; [ $HPC_ATTEMPT = 2 ]"
+    jobs = [Job(command=command), Job(command=f"#$ -l h=local* -soft -l h=l*,arch=lx*\n{command}")]
+    result = hook.run_stage("s", jobs, {"poll_interval": 0.3, "retry_max": 1}, timeout=60)
+    assert result.success, result.error_message
+    assert list(map(trail, result.job_statuses)) == [["localhost"] * 2] * 2
+    plain, bound = (dict(re.findall(r"(\w+) resource_list: +(.*)", job.stdout)) for job in result.job_statuses)
+    assert bound["hard"] == "hostname=local*"
+    assert sorted(bound["soft"].split(",")) == ["arch=lx*", "hostname=(l*)&!(localhost|localhost.*)"]
+
+    def fits(wish):
+        return "found suitable queue" in gridengine.run("qsub", "-w", "v", "-l", wish, "-b", "y", "true", check=False)
+
+    # The rig has one host, so the wish is tried as a hard request, against that host and against another.
+    assert (fits(plain["soft"]), fits(plain["soft"].replace("localhost", "other"))) == (False, True)

@@ -7,10 +7,11 @@ import pytest
 
 from airflow_hpc_provider import Job
 from airflow_hpc_provider._airflow.cli import check
+from airflow_hpc_provider._core.schedulers.htcondor import dialect
 from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.htcondor import HTCondorHook
 from tests.conftest import QUICK
-from tests.contract.suite import FAST, Trace, endings, finish
+from tests.contract.suite import FAST, Trace, endings, finish, trail
 from tests.contract.unprivileged import why_it_waits
 from tests.rigs.waiting import wait_for
 
@@ -147,3 +148,48 @@ def test_check_reads_the_pool(hook, htcondor, make_hook):
 def test_example_runs_through_airflow(airflow, run_example, htcondor):
     run = run_example("example_htcondor", htcondor=htcondor.connection(**QUICK, shared_folder=False))
     assert airflow.xcom(run, "best") == "x1"
+
+
+SECOND_MACHINE = """
+DAEMON_LIST = $(DAEMON_LIST) SECOND
+SECOND = $(STARTD)
+SECOND_ARGS = -f -local-name second
+second.STARTD_NAME = second
+second.STARTD_LOG = $(LOG)/SecondLog
+second.EXECUTE = $(LOCAL_DIR)/second
+second.NUM_CPUS = 64
+second.STARTD_ATTRS = Machine
+Machine = "second"
+"""
+
+
+@contextlib.contextmanager
+def second_machine(rig):
+    def load(text, machines):
+        rig.run("tee", "condor_config", stdin=text)
+        rig.run("condor_reconfig", "-master")
+        wait_for(lambda: len(set(rig.run("condor_status", "-af", "Machine").split())) == machines)
+
+    before = rig.run("cat", "condor_config")
+    rig.run("mkdir", "second")
+    load(before + SECOND_MACHINE, 2)
+    try:
+        yield
+    finally:
+        load(before, 1)
+
+
+def test_a_retry_stays_off_the_machine_that_failed_it_unless_no_other_fits(hook, htcondor, monkeypatch):
+    first, policy = htcondor.run("condor_status", "-af", "Machine").split()[0], {"poll_interval": 0.3, "retry_max": 1}
+
+    def retried(name, *resources):
+        jobs = [Job(command="[ $HPC_ATTEMPT = 2 ]", resources=each) for each in resources]
+        result = hook.run_stage(name, jobs, policy, timeout=60)
+        assert result.success
+        return list(map(trail, result.job_statuses))
+
+    with second_machine(htcondor):
+        free, bound = retried("s", {}, {"options": {"Requirements": f'TARGET.Machine == "{first}"'}})
+        assert (sorted(free), bound) == (sorted([first, "second"]), [first, first])
+        monkeypatch.setattr(dialect, "_AVOIDS_FOR", 1)
+        assert retried("large", {"cpus": 32}) == [["second", "second"]]

@@ -4,6 +4,7 @@ import pytest
 
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
+from tests.contract.suite import trail
 
 POLICY = {"poll_interval": 0.5, "retry_max": 2}
 
@@ -23,10 +24,6 @@ def failing_on(node, **resources):
     return {"command": f"[ $SLURMD_NODENAME != {node} ]", "resources": resources}
 
 
-def trail(job):
-    return [node for each in (*job.history, job.model_dump()) for node in each["nodes"]]
-
-
 def test_retries_and_then_the_whole_stage_avoid_a_node_that_fails_jobs(hook, nodes):
     def propose(progress):
         return [failing_on(nodes[0])] * 4 if not progress.live and len(progress.params) < 8 else []
@@ -42,13 +39,14 @@ def test_a_job_that_has_no_other_node_runs_all_the_same_and_the_error_names_it(h
         {"command": "false", "resources": {"nodes": 2}},
         {"command": "false", "resources": {"options": {"nodelist": nodes[1]}}},
         {"command": "false", "resources": {"options": {"exclude": nodes[0]}}},
+        {"command": f"#SBATCH -x {nodes[0]}\nfalse"},
     ]
 
     result = hook.run_stage("s", jobs, POLICY, timeout=90)
 
     free, both, *bound = map(trail, result.job_statuses)
     assert {job.reason for job in result.job_statuses} == {"exit_code"}
-    assert (sorted(free[:2]), len(free), both, bound) == (nodes, 3, nodes * 3, [nodes[1:] * 3] * 2)
+    assert (sorted(free[:2]), len(free), both, bound) == (nodes, 3, nodes * 3, [nodes[1:] * 3] * 3)
     assert f"on {nodes[0]}, {nodes[1]}, attempt 3" in result.error_message
 
 

@@ -19,7 +19,7 @@ from airflow_hpc_provider.sensors.slurm import SlurmJobSensor
 from airflow_hpc_provider.testing import SlurmCluster
 from tests.cli.conftest import check, hpc, not_ok  # noqa: F401
 from tests.conftest import QUICK
-from tests.contract.suite import FAST, endings, finish
+from tests.contract.suite import FAST, endings, finish, trail
 from tests.contract.test_slurm_rest import STATUS, SUBMIT
 from tests.rigs.slurm import NEEDS_REST, SlurmRig
 from tests.rigs.waiting import wait_for
@@ -269,3 +269,18 @@ def test_the_throwaway_cluster_offers_it_only_with_a_token(make_hook):
         for directive in ("--comment=mine", "--signal=B:USR1"):
             with pytest.raises(InvalidStage, match=f"{directive.partition('=')[0]}.* before 23.11"):
                 hook.run_stage("s", [Job(command=f"#SBATCH -J mine {directive}\ntrue")], FAST)
+
+
+def test_a_retry_avoids_the_node_that_failed_it_unless_no_other_is_in_service(rig, connect, request):
+    first, second = sorted(set(rig.run("sinfo", "-h", "-N", "-o", "%N").split()))
+    hook, policy, command = connect(), {"poll_interval": 0.3, "retry_max": 1}, "[ $HPC_ATTEMPT = 2 ]"
+    jobs = [Job(command=command), Job(command=f"#SBATCH -x {first}\n{command}")]
+    assert list(map(trail, hook.run_stage("s", jobs, policy, timeout=60).job_statuses)) == [
+        [first, second],
+        [second, second],
+    ]
+
+    rig.run("scontrol", "update", f"NodeName={second}", "State=DRAIN", "Reason=test")
+    request.addfinalizer(lambda: rig.run("scontrol", "update", f"NodeName={second}", "State=RESUME"))
+    (job,) = hook.run_stage("t", jobs[:1], policy, timeout=30).job_statuses
+    assert (job.status, trail(job)) == ("completed", [first, first])

@@ -48,7 +48,7 @@ class Dialect(ABC):
     bound_to_host: ClassVar[bool] = False
     #: After so many unclear errors with no job to show for them, a submission counts as refused.
     submit_tries: int | None = None
-    #: It obeys ``SubmissionRef.avoid``, and has ``stop_avoiding``.
+    #: It obeys ``SubmissionRef.avoid``, in a way that cannot keep a job from ever starting.
     avoids_nodes = False
     #: It obeys ``Launch.test``.
     has_test_mode = False
@@ -113,7 +113,7 @@ class Dialect(ABC):
         return (match[1], int(match[2]) if match[2] else None) if match and int(match[1]) < 2**31 else None
 
     def stop_avoiding(self, ticket: Ticket) -> str:
-        """Lets a queued submission have the nodes that it was to stay off, but not those that the user has excluded."""
+        """For a row that ``lacks_nodes``: lifts our exclusion, and keeps the user's own. Fails if it is refused."""
         raise NotImplementedError
 
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:

@@ -142,7 +142,13 @@ class LoginNode:
 
     async def throttle(self, changes: Sequence[tuple[Ticket, int | None]]) -> list[str | None]:
         """For each, None or what the scheduler said against it."""
-        commands = (self.dialect.throttle(ticket, limit) for ticket, limit in changes)
+        return await self._refusals(self.dialect.throttle(ticket, limit) for ticket, limit in changes)
+
+    async def stop_avoiding(self, tickets: Sequence[Ticket]) -> list[str | None]:
+        """For each, None or what the scheduler said against it."""
+        return await self._refusals(map(self.dialect.stop_avoiding, tickets))
+
+    async def _refusals(self, commands: Iterable[str]) -> list[str | None]:
         reply = await self.run("".join(f"{{ {each}; }} 2>&1; printf '\\0%s\\0' $?\n" for each in commands))
         fields = reply.text.split("\0")
         return [None if code == "0" else said for said, code in zip(fields[::2], fields[1::2], strict=False)]

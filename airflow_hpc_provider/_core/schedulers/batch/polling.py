@@ -75,21 +75,11 @@ class Poller:
             if row.id != ticket.id and row.observation.state == "queued"
         }
         marks, stuck = stuck_jobs.removal(everything, rows)
-        # Bad nodes are better than none.
-        starved = [
-            ticket
-            for ticket in everything
-            if ticket.submission.avoid and BatchNotes.of(ticket.submission).excluded is not None
-            if any(row.lacks_nodes for row in rows.get(ticket.submission.token, ()))
-        ]
-        marks += "".join(f"{self._dialect.stop_avoiding(ticket)}\n" for ticket in starved)
-        if stuck or twins or starved:
-            # What was seen still holds, and the next poll finds them again.
-            with contextlib.suppress(ClusterUnreachable):
+        # If these fail, what was seen still holds, and the next poll tries again.
+        with contextlib.suppress(ClusterUnreachable):
+            if stuck or twins:
                 await self._node.cancel(marks, [*stuck, *twins.values()])
-                for ticket in starved:
-                    with BatchNotes.editing(ticket.submission) as notes:
-                        notes.excluded = None
+            await self._allow_bad_nodes(everything, rows)
         return looks
 
     async def history(self, tickets: Sequence[Ticket]) -> dict[str, dict[int, Row]]:
@@ -103,6 +93,21 @@ class Poller:
                     rows += found or []
         past = await self._node.aside(by_token, rows) if rows else {}
         return {ticket.submission.token: by_element(ticket, past) for ticket in tickets}
+
+    async def _allow_bad_nodes(self, tickets: Sequence[Ticket], rows: _Rows) -> None:
+        """For submissions that have no other node in service."""
+        starved = [
+            ticket
+            for ticket in tickets
+            if ticket.submission.avoid and BatchNotes.of(ticket.submission).excluded is not None
+            if any(row.lacks_nodes for row in rows.get(ticket.submission.token, ()))
+        ]
+        if not starved:
+            return
+        for ticket, refusal in zip(starved, await self._node.stop_avoiding(starved), strict=False):
+            if refusal is None:
+                with BatchNotes.editing(ticket.submission) as notes:
+                    notes.excluded = None
 
     async def _read_queues(
         self, stages: Sequence[StageRef], clusters: dict[str, list[Ticket]]

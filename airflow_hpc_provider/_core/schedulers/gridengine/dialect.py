@@ -67,7 +67,7 @@ class GridEngineDialect(Dialect):
     element_id = "{id}.{element}"
     tools = ("gridengine_job.sh",)
     dependencies = ("job", "each", "array")
-    has_test_mode = True
+    has_test_mode = avoids_nodes = True
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
@@ -113,6 +113,8 @@ class GridEngineDialect(Dialect):
         words += options.arguments(launch.header, launch.request, self._settings)
         for option, parents in (("hold_jid", launch.after), ("hold_jid_ad", launch.after_each)):
             words += [f"-{option}", ",".join(filter(None, [own.get(option), *parents]))] if parents else []
+        if avoid := ticket.submission.avoid:
+            words += options.avoiding(avoid, own)
         words += ["-w", "v"] * launch.test
         shell = "bash -l" if self._settings.login_shell and not launch.job else "bash"
         guard = f"{shell} {join([f'{ticket.tools}/{self.tools[0]}', ticket.folder])}"

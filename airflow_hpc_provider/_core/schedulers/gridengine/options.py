@@ -1,7 +1,7 @@
 """qsub's options: those that we give, and those that a script's directives hold."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from airflow_hpc_provider._core.model.manifest import Request
@@ -37,14 +37,17 @@ _TWO_WORDS = ("pe", "binding")
 
 
 def settings(header: Sequence[str] | None, request: Request) -> dict[str, str]:
-    """A script's directives under its job's options. The last of each counts, but the hard ``-l`` add up."""
+    """A script's directives under its job's options. The last of each counts, but those of ``-l`` add up.
+
+    A ``-l`` or ``-q`` that follows ``-soft`` is under ``soft l`` or ``soft q``.
+    """
     found: dict[str, str] = {}
     soft = False
     given = (("hard", ""), *_given(request).items())
     for key, value in (*((each.key, each.value) for each in SYNTAX.read(header or ())), *given):
         soft = key == "soft" or (soft and key != "hard")
-        if not (soft and key in ("l", "q")):
-            found[key] = f"{found[key]},{value}" if key == "l" and key in found else value
+        name = f"soft {key}" if soft and key in ("l", "q") else key
+        found[name] = f"{found[name]},{value}" if key == "l" and name in found else value
     return found
 
 
@@ -90,6 +93,15 @@ def arguments(header: Sequence[str], request: Request, site: GridEngineSettings)
     for key, value in (_of_request(request, site) | given).items():
         yield f"-{key}"
         yield from value.split() if key in _TWO_WORDS else filter(None, [value])
+
+
+def avoiding(nodes: Sequence[str], own: Mapping[str, str]) -> list[str]:
+    """A soft request. A hard one would replace a host list in a file of default requests, which we cannot see."""
+    # A host's own name for itself may lack the domain that Grid Engine knows it by, or the other way round.
+    names = dict.fromkeys(each for node in nodes for each in (node.partition(".")[0], node, f"{node}.*"))
+    wishes = resources(own.get("soft l", ""))
+    preferred = wishes.get("h") or wishes.get("hostname")
+    return ["-soft", "-l", f"h={f'({preferred})&' if preferred else ''}!({'|'.join(names)})", "-hard"]
 
 
 def _of_request(request: Request, site: GridEngineSettings) -> dict[str, str]:

@@ -21,6 +21,10 @@ _DEFAULT_ARRAY_LIMIT = 20000
 _CLOCKS_DIFFER_BY = 3600
 _NEVER_RELEASED_AFTER = 7 * 86400
 _SENSED_FOR = 31 * 86400
+# Nothing tells a job that only a bad node fits from one that waits for its turn, so the avoiding ends by itself.
+_AVOIDS_FOR = 30 * 60
+# A container's host name is not that of its machine.
+_NAME_THE_NODE = r"""export hpc_machine=$(sed -n 's/^Machine = "\(.*\)"$/\1/p' "$_CONDOR_MACHINE_AD" 2>/dev/null)"""
 _MINE = '"Owner == \\"$(id -un)\\""'
 
 
@@ -41,6 +45,7 @@ class HTCondorDialect(Dialect):
         r".": Refusal.FINAL,
     }
     tools = ("htcondor_parcel.sh", "sealed.sh")
+    avoids_nodes = True
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
@@ -81,8 +86,9 @@ class HTCondorDialect(Dialect):
             f'+{LABEL} = "{launch.ticket.submission.label}"',
         ]
         if shared:
-            lines += ["should_transfer_files = NO", *options.commands(launch.request), f"queue {launch.count}"]
-            # A job starts with neither.
+            lines += ["should_transfer_files = NO", *options.commands(launch.request)]
+            queue = f"queue {launch.count}"
+            # A job starts with neither PATH nor HOME.
             prepare, head = "", "export PATH HOME=~"
         else:
             parcels = f"{layout.token_dir(token)}/parcels"
@@ -96,14 +102,15 @@ class HTCondorDialect(Dialect):
                 "hold = true",
                 f"periodic_remove = HoldReasonCode =?= {SUBMITTED_ON_HOLD} && time() - QDate > {_NEVER_RELEASED_AFTER}",
                 *options.commands(launch.request),
-                f"queue hpc_files from {parcels}",
             ]
+            queue = f"queue hpc_files from {parcels}"
             prepare = f"{parcel} list {token} >{parcels}.$$ && mv -f {parcels}.$$ {parcels} && "
             head = f'exec {parcel} run {token} "$2"'
         # It prints a dot for each job, which would crowd out an error.
         submit = self.program("condor_submit") + " -dry-run /dev/null -" * launch.test
-        command = f"printf '%s\\n' {join(lines)} | {submit} 2>&1 | tr -s ."
-        return Submit(f"set -o pipefail; {prepare}{command}", head=["#!/bin/bash", head])
+        description = f"printf '%s\\n' {join(lines)}; {self._avoiding(launch)}echo {quote(queue)}"
+        command = f"{{ {description}; }} | {submit} 2>&1 | tr -s ."
+        return Submit(f"set -o pipefail; {prepare}{command}", head=["#!/bin/bash", _NAME_THE_NODE, head])
 
     def release(self, ids: Iterable[str]) -> str:
         """Leaves alone what has been held for any other reason since."""
@@ -144,6 +151,19 @@ class HTCondorDialect(Dialect):
     def split_id(self, text: str) -> tuple[str, int | None] | None:
         match = re.fullmatch(r"([1-9][0-9]{0,9})(?:\.([0-9]+))?", text)
         return (match[1], int(match[2]) + 1 if match[2] else None) if match else None
+
+    def _avoiding(self, launch: Launch) -> str:
+        """Prints requirements that keep off the bad nodes, if the pool has another that the job's own allow."""
+        if not (nodes := launch.ticket.submission.avoid):
+            return ""
+        own = options.requirements(launch.request)
+        elsewhere = f'!stringListIMember(TARGET.Machine, "{",".join(nodes)}")'
+        # condor_status reads the machine's attributes without TARGET, and the job's as undefined.
+        fitting = re.sub(r"(?i)\bTARGET\.", "", f"({own}) =!= false && {elsewhere}")
+        others = ["-limit", "1", "-af", "Machine", "-constraint", fitting]
+        line = f"requirements = ({own}) && ({elsewhere} || time() - QDate > {_AVOIDS_FOR})"
+        status = f"{self.program('condor_status')} {join(others)} 2>/dev/null"
+        return f"""[ -z "$({status})" ] || printf '%s\\n' {quote(line)}; """
 
 
 def _among(ids: Iterable[str]) -> str:

@@ -54,5 +54,11 @@ def commands(request: Request) -> Iterator[str]:
         yield f"{key} = {_text(value)}"
 
 
+def requirements(request: Request) -> str:
+    """The user's own expression."""
+    given = {key.lower(): _text(value).strip() for key, value in request.options.items()}
+    return given.get("requirements") or "true"
+
+
 def _text(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)

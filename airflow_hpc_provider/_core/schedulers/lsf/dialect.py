@@ -50,6 +50,7 @@ class LsfDialect(Dialect):
     logged: ClassVar = {f"(?m)^(?:{words})": reason for words, reason in replies.REASONS.items()}
     element_id = "{id}[{element}]"
     dependencies = ("job", "element", "each")
+    avoids_nodes = True
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
@@ -84,6 +85,8 @@ class LsfDialect(Dialect):
         name = given.setdefault("-J", [stem if stem[0].isalpha() else f"job{stem}"])[0]
         parts, logs = family.split_name(name)[2], []
         head = ["#!/bin/bash", f"unset LSB_NTRIES; hpc_part={'$LSB_JOBINDEX' if parts else ''} hpc_parts={parts or 1}"]
+        # -m takes only LSF's own name for a host.
+        head.append("export hpc_machine=${LSB_MCPU_HOSTS%% *}")
         if launch.job:
             logs = _logs(given, "%J_%I" if parts else "%J")
             head += [line for pair in zip(("out", "err"), logs, strict=True) for line in _log_lines(*pair)]
@@ -97,6 +100,8 @@ class LsfDialect(Dialect):
             given["-J"] = [f"{name}[1-{launch.count}]{'' if throttle is None else f'%{throttle or 1}'}"]
         if throttle == 0:
             given["-H"] = []
+        if avoid := ticket.submission.avoid:
+            given["-m"] = [options.avoiding(avoid, " ".join(given.get("-m", [])))]
         before, wait = self._after(launch, given)
         # As a command, which bjobs shows and every site's wrapper passes on, and not on standard input.
         command = quote(f"bash {shlex.quote(launch.script)}")

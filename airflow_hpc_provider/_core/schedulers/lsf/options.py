@@ -77,6 +77,14 @@ def admit(request: Request, header: tuple[str, ...] | None) -> Request:
     return replace(request, memory=_memory(options, request), walltime=_walltime(options))
 
 
+def avoiding(nodes: Sequence[str], own: str) -> str:
+    """A value for -m that prefers the other hosts. ``own`` is the user's, which stays if it has an order already."""
+    if re.search(r"[+!~]", own):
+        return own
+    hosts = own.split() or [*nodes, "others"]
+    return " ".join(host if host in nodes else f"{host}+1" for host in hosts)
+
+
 def _limit(options: Options, request: Request) -> None:
     """What already says the same is left as it is spelt."""
     if request.walltime and request.walltime != _walltime(options):

@@ -158,16 +158,18 @@ class SlurmDialect(Dialect):
 
     def stop_avoiding(self, ticket: Ticket) -> str:
         notes = BatchNotes.of(ticket.submission)
-        update = join(["update", f"JobId={ticket.id}", f"ExcNodeList={notes.excluded}"])
-        return f"{self._run('scontrol', ''.join(notes.clusters[:1]))} {update}"
+        update = ["update", f"JobId={ticket.id}", f"ExcNodeList={notes.excluded}"]
+        return self._change("".join(notes.clusters[:1]), update)
 
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:
         update = ["update", f"JobId={ticket.id}", f"ArrayTaskThrottle={throttle or 0}"]
         steps = (update if step == "update" else [step, ticket.id] for step in throttle_steps(ticket, throttle))
+        return " && ".join(self._change(ticket.cluster, step) for step in steps) or ":"
+
+    def _change(self, cluster: str, words: Sequence[str]) -> str:
+        """A call of scontrol that fails, and prints why, unless the complaint is harmless."""
         harmless = f'grep -qE {quote(HARMLESS.pattern)} <<<"$said"'
-        scontrol = self._run("scontrol", ticket.cluster)
-        commands = (f'{{ said=$({scontrol} {join(step)} 2>&1) || {harmless} || ! echo "$said"; }}' for step in steps)
-        return " && ".join(commands) or ":"
+        return f'{{ said=$({self._run("scontrol", cluster)} {join(words)} 2>&1) || {harmless} || ! echo "$said"; }}'
 
 
 def throttle_steps(ticket: Ticket, throttle: int | None) -> list[str]:

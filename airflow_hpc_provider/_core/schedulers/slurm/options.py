@@ -25,6 +25,7 @@ SYNTAX = Syntax(
         **{"-A": "account", "-a": "array", "-c": "cpus-per-task", "-D": "chdir", "-e": "error", "-G": "gpus"},
         **{"-J": "job-name", "-M": "clusters", "-N": "nodes", "-n": "ntasks", "-o": "output", "-p": "partition"},
         **{"-t": "time", "-W": "wait", "cluster": "clusters", "tasks-per-node": "ntasks-per-node"},
+        **{"-d": "dependency", "-x": "exclude"},
     },
     abbreviates=True,
     # sbatch lets an option override only itself, and refuses the others.

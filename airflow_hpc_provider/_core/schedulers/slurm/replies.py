@@ -92,7 +92,7 @@ def queue_rows(reply: Reply) -> list[Row]:
                 id=leader if leader.isdecimal() and int(leader) else job,
                 label=label,
                 observation=observation(state, reason, start, end, label.removesuffix("|").rpartition("|")[2]),
-                lacks_nodes=state == "PENDING" and reason.startswith(_LACKS_NODES),
+                lacks_nodes=lacks_nodes(state, reason),
                 elements=elements(tasks),
                 code=exit_code(wait),
                 restarts=int(restarts),
@@ -112,6 +112,10 @@ def without_copies(rows: Sequence[tuple[Row, bool, bool]]) -> list[Row]:
     copies = [replace(row, observation=_ON_A_SIBLING) for row, revoked, ended in rows if revoked and not ended]
     shown = {row.id for row in real} if copies else ()
     return real + [row for row in copies if row.id not in shown]
+
+
+def lacks_nodes(state: str, reason: str) -> bool:
+    return state == "PENDING" and reason.startswith(_LACKS_NODES)
 
 
 def exit_code(wait_status: int) -> int:

@@ -20,7 +20,7 @@ class _Site(SlurmSite):
 
 
 class RestDialect(SlurmDialect):
-    has_test_mode = avoids_nodes = False
+    has_test_mode = False
     knows_array_limit = False
 
     def __init__(self, endpoint: Endpoint) -> None:

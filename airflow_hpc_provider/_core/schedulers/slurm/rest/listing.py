@@ -14,7 +14,7 @@ _Job = Mapping[str, Any]
 
 _KEPT = (
     *("job_id", "array_job_id", "array_task_id", "array_task_string", "het_job_id", "job_state", "exit_code"),
-    *("restart_cnt", "start_time", "end_time", "state_reason", "command", "name", "comment", "user_name"),
+    *("restart_cnt", "start_time", "end_time", "state_reason", "command", "name", "comment", "user_name", "nodes"),
 )
 # Newer versions give a job's flags beside its state. squeue shows the first of these in its place.
 _FLAGS = (
@@ -53,6 +53,7 @@ def queue_rows(jobs: Sequence[_Job], tickets: Sequence[Ticket], cancelled: Mappi
                 elements=replies.elements(tasks.rpartition(",")[0] if "..." in tasks else tasks),
                 code=_code(job["exit_code"]),
                 restarts=number(job["restart_cnt"]) or 0,
+                lacks_nodes=replies.lacks_nodes(state, job["state_reason"]),
             )
             rows.append((row, state == "REVOKED", bool(end) and start == end))
             if "..." in tasks:

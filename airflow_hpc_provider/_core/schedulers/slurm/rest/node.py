@@ -14,7 +14,7 @@ from airflow_hpc_provider._core.schedulers.base import Batch
 from airflow_hpc_provider._core.schedulers.batch.login import Login
 from airflow_hpc_provider._core.schedulers.batch.login_node import LoginNode
 from airflow_hpc_provider._core.schedulers.batch.settings import SlurmSettings
-from airflow_hpc_provider._core.schedulers.batch.terms import Row, Sent, Target, Ticket
+from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Row, Sent, Target, Ticket
 from airflow_hpc_provider._core.schedulers.slurm.dialect import HARMLESS, throttle_steps
 from airflow_hpc_provider._core.schedulers.slurm.replies import OUT_OF_REACH
 from airflow_hpc_provider._core.schedulers.slurm.rest import diagnosis, listing, submitting
@@ -151,6 +151,14 @@ class RestNode(LoginNode):
                 if refusal := _trouble(await self._api.call("POST", f"slurm/{{}}/job/{ticket.id}", json=change)):
                     break
             refusals.append(refusal)
+        return refusals
+
+    async def stop_avoiding(self, tickets: Sequence[Ticket]) -> list[str | None]:
+        refusals, is_old = [], await self._api.version() == OLD
+        for ticket in tickets:
+            own = BatchNotes.of(ticket.submission).excluded
+            change = {"exclude_nodes": own} if is_old else {"excluded_nodes": [own]}
+            refusals.append(_trouble(await self._api.call("POST", f"slurm/{{}}/job/{ticket.id}", json=change)))
         return refusals
 
     async def _with_ids(self, ids: Sequence[str]) -> list[Any]:

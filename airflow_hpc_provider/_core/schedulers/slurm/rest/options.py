@@ -48,8 +48,8 @@ _VALUES = {
     "signal": r"(?:B:)?\w+(?:@\d{1,5})?",
 }
 _SHORT = {
-    **{"-b": "begin", "-C": "constraint", "-d": "dependency", "-H": "hold", "-i": "input", "-k": "no-kill"},
-    **{"-L": "licenses", "-q": "qos", "-s": "oversubscribe", "-w": "nodelist", "-x": "exclude"},
+    **{"-b": "begin", "-C": "constraint", "-H": "hold", "-i": "input", "-k": "no-kill"},
+    **{"-L": "licenses", "-q": "qos", "-s": "oversubscribe", "-w": "nodelist"},
 }
 _VARIABLES = {"TIMELIMIT": "time", "MEM_PER_NODE": "mem"}
 # They change no job, or the command-line path unsets them too.
