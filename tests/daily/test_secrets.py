@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from airflow.sdk.execution_time.context import VariableAccessor
 
 from airflow_hpc_provider import Job
 from airflow_hpc_provider._airflow.display.output import OutputReader
@@ -138,8 +139,18 @@ def test_a_trigger_that_cannot_find_a_secret_shows_nothing(connect):
     untraced = sorted(sources(macro({}), {}, macro))
 
     assert AirflowVault(renders=True).mask(untraced).text(f"a {VALUE}") == "a ***"
-    for references in (untraced, ["var:deleted"]):
+    for references in (untraced, ["var:deleted"], ["template-var:deleted"]):
         assert AirflowVault(renders=False).mask(references).text("anything") is None
+
+
+def test_a_templates_variable_that_does_not_exist_is_not_one_of_its_secrets(monkeypatch):
+    monkeypatch.setenv("AIRFLOW_VAR_API_KEY", "s3cret-key")
+    context = {"var": {"value": VariableAccessor(deserialize_json=False)}}
+
+    def render(context):
+        return f"{context['var']['value'].api_key} {context['var']['value'].get('optional', 'none')}"
+
+    assert sources(render(context), context, render) == {"template-var:api_key"}
 
 
 TOKEN = "Zq8,Xv4-Lm2Kp9Rt7Wc3Yb6Nd1Hf5Gj0-Ua4Eo8Is2"

@@ -9,6 +9,7 @@ import pytest
 
 from airflow_hpc_provider._core.engine.decide.progress import progress_of
 from airflow_hpc_provider._core.engine.stage import Stage
+from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.state.store import LEDGER, FolderStore, load_ledger
 from airflow_hpc_provider._core.engine.steps import orders
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
@@ -17,7 +18,9 @@ from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.staging.storage import Storage
+from airflow_hpc_provider.exceptions import InvalidStage
 from airflow_hpc_provider.hooks.local import LocalHook
+from airflow_hpc_provider.ui import actions
 from tests.conftest import QUICK
 from tests.contract.suite import FAST
 from tests.engine.memory import Crash
@@ -64,3 +67,7 @@ def test_a_last_moment_rerun_happens_once_and_a_dying_worker_moves_no_completed_
     (status,) = asyncio.run(work()).job_statuses
     assert (status.status, status.outputs) == ("completed", {"made": "2\n"})
     assert [each.read_text() for each in folder.glob("work.*/made")] == ["1\n"]
+
+    late = actions.Wish(id="2", try_number=1, names=["a"])
+    with pytest.raises(InvalidStage, match="the task is about to"):
+        actions._checked(StageLogs(store, load_ledger(store)), "rerun", late)

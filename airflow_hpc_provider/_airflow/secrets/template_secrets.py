@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow_hpc_provider._airflow.compat import masking
 from airflow_hpc_provider._airflow.secrets.vault import ALL_OF_CONNECTION, ALL_OF_VARIABLE, AirflowVault
-from airflow_hpc_provider._core.model.secrets import UNTRACED
+from airflow_hpc_provider._core.model.secrets import UNTRACED, Blindfold
 
 
 class _Tap:
@@ -28,12 +28,15 @@ class _Tap:
 
 
 def sources(rendered: object, context: Any, render: Callable[[Any], object]) -> set[str]:
-    """None unless Airflow finds a secret in the ``rendered`` text. Then it is rendered once more, under watch."""
+    """Empty unless Airflow finds a secret in the ``rendered`` text. Then it is rendered once more, under watch."""
     text, noted = str(rendered), set[str]()
     if masking.redacted(text) == text:
         return noted
     variables = {kind: _Tap(each, ALL_OF_VARIABLE, noted) for kind, each in context.get("var", {}).items()}
     render({**context, "conn": _Tap(context.get("conn"), ALL_OF_CONNECTION, noted), "var": variables})
+    vault = AirflowVault(renders=True)
+    # A template may ask, with a default, for one that does not exist.
+    noted = {each for each in noted if not isinstance(vault.mask([each]), Blindfold)}
     # A macro can fetch a secret by itself.
-    rest = AirflowVault(renders=True).mask(sorted(noted), alone=True).text(text)
+    rest = vault.mask(sorted(noted), alone=True).text(text)
     return noted if rest is not None and masking.redacted(rest) == rest else {UNTRACED}

@@ -58,7 +58,7 @@ class AirflowVault:
             connection = BaseHook.get_connection(name)
             yield from _sensitive({"password": connection.password, "extra": connection.extra_dejson})
         elif reference.startswith(ALL_OF_VARIABLE):
-            value = Variable.get(name, default=None)
+            value = Variable.get(name)
             yield from _sensitive({name: value})
             with contextlib.suppress(TypeError, ValueError):
                 yield from _sensitive({name: json.loads(value)})
