@@ -19,6 +19,7 @@ from benchmarks.overheads import instant, overheads
 from benchmarks.packing import million, packing, search
 from benchmarks.past_results import results
 from benchmarks.pipelines import gathering, unchanged
+from benchmarks.tab import tab
 from benchmarks.transfers import transfers
 from benchmarks.workloads import pruning, selection, variants
 from tests.rigs.slurm import RELEASE
@@ -31,6 +32,7 @@ _ROWS = {
         *(campaigns, pruning, adding, chain, packing, calls, search, million, overheads, instant, mapped),
         *(transfers, environment, unchanged, gathering),
         results,
+        tab,
         batch,
         *(variants, selection),
     )

@@ -13,7 +13,7 @@ from airflow_hpc_provider._core.engine.backends import reports
 from airflow_hpc_provider._core.engine.views.stage_result import has_been_removed
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.staging import job_index, layout
-from airflow_hpc_provider.ui.parameters import SlotList
+from airflow_hpc_provider.ui.parameters import MOST_SLOTS, SlotList
 from airflow_hpc_provider.ui.stage_reader import StageReader
 from airflow_hpc_provider.ui.task_address import PREFIX, Task
 
@@ -69,7 +69,9 @@ def job_names(task: Task, stage_id: str, slots: SlotList) -> dict[int, str]:
 
 
 @router.get("/names/matches")
-def jobs_matching(task: Task, stage_id: str, query: Annotated[str, Query(max_length=200)]) -> dict[str, str]:
+def jobs_matching(task: Task, stage_id: str, query: Annotated[str, Query(max_length=200)]) -> dict[str, Any]:
+    """With a page of their names, which spares the tab another request."""
     stage, words = StageReader(task, stage_id), query.replace("\0", " ").split()
     with stage.or_by(f"{shlex.join(['grep', '-iF', '-e', query, f'{stage.root}/{layout.INDEX}'])}  # on the cluster"):
-        return {"slots": stage.run(job_index.matching(stage.folder.transport, stage.root, words)).as_roaring()}
+        slots, names = stage.run(job_index.matching(stage.folder.transport, stage.root, words, MOST_SLOTS))
+    return {"slots": slots.as_roaring(), "names": names}

@@ -25,9 +25,12 @@ def signed_in(browser, airflow, **options):
     return context
 
 
-def open_tab(page, airflow, run, task):
-    page.goto(f"{airflow.url}/dags/{run.dag_id}/runs/{run.run_id}/tasks/{task}")
-    page.locator("a[href$='/plugin/hpc']").click()
+def open_tab(page, airflow, run, task, *, by_its_link=False):
+    """Going straight to its address spares drawing the task's log first."""
+    address = f"{airflow.url}/dags/{run.dag_id}/runs/{run.run_id}/tasks/{task}"
+    page.goto(address if by_its_link else f"{address}/plugin/hpc")
+    if by_its_link:
+        page.locator("a[href$='/plugin/hpc']").click()
     return page.frame_locator("iframe[title=HPC]")
 
 

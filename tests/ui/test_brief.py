@@ -66,6 +66,16 @@ async def test_a_million_packed_jobs_have_a_small_brief_that_says_why_their_allo
     assert len(json.dumps(xcom.values["_hpc_live_1"]["brief"])) < 500
 
 
+@in_a_loop
+async def test_a_packed_job_waits_for_its_parent_and_not_for_an_allocation(xcom):
+    scene = Scene(["parent", "child"]).submit()
+    scene.ledger.link(0, 1)
+    scene.ledger.submissions[0].queue = Queue(width=8)
+    scene.worker()
+
+    assert dict(stored(xcom).waits) == {"waiting for an allocation": 1, "waiting for an earlier job": 1}
+
+
 def stage(*, at, seen_at, outage_since=None, watched_at=None):
     brief = Brief(name="s", connection="c", at=at, seen_at=seen_at, outage_since=outage_since)
     return fleet._Stage(TaskKey("d", "r", "t", -1), brief, watched_at is not None, watched_at or at)

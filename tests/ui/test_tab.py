@@ -124,7 +124,7 @@ def test_a_stage_is_shown_while_deferred_and_afterwards(airflow, accounted_slurm
     statsd[1].clear()
     airflow.add_connection("cluster", accounted_slurm.connection(**QUICK, job_url=f"{airflow.url}/portal/{{id}}"))
     run = airflow.trigger("stage", {"gate": str(tmp_path / "gate")})
-    tab = open_tab(page, airflow, run, "sweep")
+    tab = open_tab(page, airflow, run, "sweep", by_its_link=True)
 
     expect(tab.locator("#states button")).to_have_text(["1 completed", "1 failed", "1 running", "1 queued"])
     assert airflow.task_state(run, "sweep") == "deferred"
@@ -288,7 +288,7 @@ def test_each_mapped_task_shows_its_own_job_until_it_is_stopped(airflow, page, t
     run = airflow.trigger("mapped")
     airflow.wait_until_watched(run, "each", map_index=1)
 
-    tab = open_tab(page, airflow, run, "each/mapped/1")
+    tab = open_tab(page, airflow, run, "each/mapped/1", by_its_link=True)
     expect(tab.locator("#headline")).to_have_text("second: running")
     expect(tab.locator("#job pre")).to_have_text("so far")
     assert airflow.log(run, "each", 1).count("stdout | so far") == 1
@@ -382,5 +382,5 @@ def test_each_pass_of_a_loop_shows_its_own_job(airflow, page, tmp_path):
     region = next(task["region_id"] for task in airflow.tasks(run) if task["task_id"] == "body.step")
 
     for number in (1, 2):
-        tab = open_tab(page, airflow, run, f"body.step?region_id={region}&region_index={number}")
+        tab = open_tab(page, airflow, run, f"body.step?region_id={region}&region_index={number}", by_its_link=True)
         expect(tab.locator("#job pre")).to_have_text(f"pass {number}", timeout=60_000)

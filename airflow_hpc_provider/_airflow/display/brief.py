@@ -62,7 +62,10 @@ def allocation_note(ledger: Ledger, observations: Mapping[int, Observation]) -> 
 def _waits(ledger: Ledger, progress: SlotProgress, board: StageView) -> Counter[str]:
     queued = progress.live - progress.running
     packed = queued & Slots.joined(each.live for each in ledger.submissions if each.queue)
-    waits = Counter({"waiting for an earlier job": len(progress.waiting)})
+    # A packed job is queued at once, and its runner waits for its parents.
+    behind = packed & ledger.graph.descendants(progress.unfinished) if packed and ledger.after else Slots()
+    queued, packed = queued - behind, packed - behind
+    waits = Counter({"waiting for an earlier job": len(progress.waiting) + len(behind)})
     waits[_why_not_submitted(ledger, progress)] += len(progress.due)
     if any(each.running for each, _ in ledger.allocations()):
         waits["waiting for room in an allocation"] += len(packed)

@@ -12,6 +12,7 @@ from airflow_hpc_provider._core.transports.base import Sink, Transport
 from airflow_hpc_provider._core.transports.shell import join, quote
 from airflow_hpc_provider.exceptions import HpcError
 
+_BEFORE_SLOT = f"\t{layout.job_dir(0)[:-1]}"
 # A name's new line takes the place of its old one.
 _MERGE = r"""awk -F '\t' 'NR == FNR { new[$1]; next } !($1 in new)'"""
 # Reads plans, and prints the attempt and the exit record that each has for the slot.
@@ -36,7 +37,7 @@ def merging(revision: str) -> str:
 
 async def slots_of(transport: Transport, roots: Sequence[str], name: str) -> dict[str, int]:
     """By stage folder, for those that have a job of this name."""
-    paths, start = (f"{root}/{layout.INDEX}" for root in roots), f"{name}\t{layout.job_dir(0)[:-1]}"
+    paths, start = (f"{root}/{layout.INDEX}" for root in roots), name + _BEFORE_SLOT
     reply = await transport.run(
         f"printf '%s\\0' {join(paths)} | LC_ALL=C xargs -0 grep -aHF -e {quote(start)} /dev/null 2>/dev/null"
     )
@@ -45,19 +46,23 @@ async def slots_of(transport: Transport, roots: Sequence[str], name: str) -> dic
     return {root: int(slot) for root, found, slot in rows if found and slot.isdecimal()}
 
 
-async def matching(transport: Transport, root: str, words: Sequence[str]) -> Slots:
-    """The jobs whose names hold all of these words, in either case of ASCII's letters."""
+async def matching(transport: Transport, root: str, words: Sequence[str], named: int) -> tuple[Slots, dict[int, str]]:
+    """The jobs whose names hold all of these words, in either case of ASCII's letters, and the first ones' names."""
     patterns = (re.sub(r"[.*^$\[\\]", r"\\\g<0>", word) + ".*\t" for word in words)
     searches = "".join(f" | grep -ai -e {quote(each)}" for each in patterns)
-    found = await _in_index(transport, root, f"cat{searches} | cut -f 2 | tr -cd '0-9\\n'")
-    return Slots(map(int, found.split()))
+    shortened = f"awk -F / 'NR <= {named} {{ print; next }} {{ print $NF }}'"
+    lines = (await _in_index(transport, root, f"cat{searches} | {shortened}")).splitlines()
+    names = _names(lines[:named])
+    return Slots([*names, *map(int, filter(bytes.isdigit, lines[named:]))]), names
 
 
 async def names_in(transport: Transport, root: str, slots: Slots) -> dict[int, str]:
-    start = f"\t{layout.job_dir(0)[:-1]}"
-    pattern = f"{start}({'|'.join(map(str, slots))})$"
-    found = await _in_index(transport, root, f"grep -aE -m {len(slots)} -e {quote(pattern)}")
-    rows = (line.rpartition(start) for line in found.decode(errors="replace").split("\n"))
+    pattern = f"{_BEFORE_SLOT}({'|'.join(map(str, slots))})$"
+    return _names((await _in_index(transport, root, f"grep -aE -m {len(slots)} -e {quote(pattern)}")).splitlines())
+
+
+def _names(lines: Sequence[bytes]) -> dict[int, str]:
+    rows = (line.decode(errors="replace").rpartition(_BEFORE_SLOT) for line in lines)
     return {int(slot): name for name, _, slot in rows if slot.isdecimal()}
 
 

@@ -51,9 +51,9 @@ async function ask(action, names, tryNumber) {
     const { others, count: more, tasks } = await source.call("consequences", { query: { action }, body });
     const effect = action === "stop" ? "These come after it, and will not run" : "These will run again too";
     say(
+      action === "stop" && "It ends as cancelled, and is not retried.",
       others.length ? `${effect}: ${listed(others, more)}.` : names && "No other job is affected.",
       tasks.length > 0 && `The other jobs are kept. This clears: ${listed(tasks)}.`,
-      action === "stop" && "It ends as cancelled, and is not retried.",
     );
     agree.disabled = false;
   } catch (error) {

@@ -1,7 +1,7 @@
 // Reads one task instance from Airflow's REST API, which decides what this user may see.
 
 const FORMAT = 1;
-const HEAD = "_hpc_stage";
+const [HEAD, LIVE] = ["_hpc_stage", "_hpc_live_"];
 
 export class Refusal extends Error {}
 
@@ -34,8 +34,10 @@ export class Source {
     const entries = listing?.xcom_entries ?? [];
     const stamps = entries.map((entry) => entry.key + entry.timestamp).join();
     if (stamps !== this.#stamps) {
-      const head = entries.some((entry) => entry.key === HEAD) ? await this.#xcom(HEAD) : null;
-      const holder = head?.live ? await this.#xcom(head.live) : head;
+      // The head names the live view, which is nearly always that of the present try.
+      const likely = `${LIVE}${task?.try_number}`;
+      const [head, live] = await Promise.all([HEAD, likely].map((key) => (entries.some((entry) => entry.key === key) ? this.#xcom(key) : null)));
+      const holder = !head?.live ? head : head.live === likely ? live : await this.#xcom(head.live);
       // A live view that has just gone is about to be followed by the last one.
       if (holder || !head) {
         this.#stage = holder && { ...(await unpack(holder.view)), ended: !head.live };

@@ -96,7 +96,8 @@ export class Listing {
   #find(text) {
     if (text === this.#search.text) return;
     const search = (this.#search = { text, found: null });
-    const take = ({ slots }) => {
+    const take = ({ slots, names }) => {
+      for (const [slot, name] of Object.entries(names)) this.#names.set(Number(slot), name);
       const members = membersOf(slots);
       search.found = new Uint8Array((members.at(-1) ?? 0) + 1);
       for (const slot of members) search.found[slot] = 1;

@@ -1,9 +1,10 @@
 // Keeps the page's state, and redraws when that, the stage, the theme or the size changes.
 
 import { enableActions, stageActions } from "./actions.js";
-import { Refusal, Source } from "./api.js";
+import { Refusal } from "./api.js";
 import { chart, paintGrid } from "./charts.js";
 import { byId, el, fill } from "./dom.js";
+import { firstReply, source } from "./first.js";
 import { count, followTimeZone, moment, span } from "./format.js";
 import { advance, jobsOf, objectiveKeys } from "./jobs.js";
 import { Listing, PAGE } from "./listing.js";
@@ -22,7 +23,6 @@ const [USUALLY, AFTER_REFUSAL] = [3000, 15000];
 // In seconds. A triggerer reports to Airflow every five.
 const SILENCE = 20;
 
-const source = new Source(new URLSearchParams(location.search));
 const EVERYTHING = { status: null, reason: null, retried: null, search: "" };
 const filter = { ...EVERYTHING };
 const table = new Table(select, draw);
@@ -156,11 +156,11 @@ function show(task, fresh) {
   if (changed || open) draw();
 }
 
-async function refresh() {
+async function refresh(begun) {
   let soon = true;
   try {
-    if (!document.hidden) {
-      const reply = await source.read();
+    if (begun || !document.hidden) {
+      const reply = await (begun ?? source.read());
       show(reply.task, reply.stage);
     }
   } catch (error) {
@@ -188,4 +188,4 @@ addEventListener("storage", () => {
 enableActions(source, () => source.read().then(({ task, stage: fresh }) => show(task, fresh)));
 followTimeZone();
 followTheme(draw);
-refresh();
+refresh(firstReply);

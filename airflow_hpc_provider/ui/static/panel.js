@@ -17,11 +17,10 @@ export function drawPanel({ stage, selected: job, isOpen }, onSelect, readingBut
   const close = el("button.close", { type: "button", ariaLabel: "Close", onclick: () => onSelect(null) }, "×");
   // One child for each part, present or not, so that a part that grows leaves the others as they are.
   const parts = [
-    readingButtons,
+    el("div.chips", {}, readingButtons, jobActions(stage, job)),
     job.why && el(`p.why.${job.status}`, {}, job.why),
     job.status === "failed" && tail(job, job.attempts.at(-1), "stderr"),
     facts(stage, job),
-    jobActions(stage, job),
     job.parents.length > 0 && parents(job, onSelect),
     efficiency(job),
     job.objectives && [el("h3", {}, "Objectives"), el("pre", {}, indented(job.objectives))],

@@ -35,7 +35,7 @@ export class Reading {
   /** For the selected job's panel. */
   buttons(job) {
     const open = (name) => () => this.#sheet.open(this.#scene.selected.name, this.#ofJob(this.#scene.selected), name);
-    return job?.slot != null && el("div.chips", {}, Object.keys(this.#ofJob(job)).map((name) => button("chip", name, open(name))));
+    return job?.slot != null && Object.keys(this.#ofJob(job)).map((name) => button("chip", name, open(name)));
   }
 
   #ofJob(job) {

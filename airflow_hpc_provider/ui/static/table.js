@@ -49,7 +49,7 @@ function reason(job) {
 function widthOf({ width, most, share, value }, jobs, hasPanel) {
   if (width) return width;
   const longest = jobs.reduce((top, job) => Math.max(top, value(job)?.length ?? 0), 0);
-  return `minmax(${Math.min(Math.max(7.2 * longest + 20, 110), hasPanel ? 150 : most)}px, ${share}fr)`;
+  return `minmax(${Math.min(Math.max(7.2 * longest + 20, 110), hasPanel ? 110 : most)}px, ${share}fr)`;
 }
 
 export class Table {

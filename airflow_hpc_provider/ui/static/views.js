@@ -71,7 +71,7 @@ function drawAllocations(allocations) {
   const rank = ({ state }) => ["queued", "running"].indexOf(state);
   const rows = allocations.toReversed().sort((a, b) => rank(b) - rank(a)).map(({ id, state, taken, running, full }) => {
     const jobs = `${count(taken)} ${taken === 1 ? "job" : "jobs"}`;
-    const words = { running: `${percent(full)} full · ${count(running)} running · ${jobs} so far`, queued: "queued" };
+    const words = { running: `${percent(full)} full · ${count(running)} running · ${jobs} taken`, queued: "queued" };
     return el(
       "div",
       { role: "listitem" },
