@@ -16,9 +16,11 @@ from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
 from airflow_hpc_provider._core.engine.watch.tracker import Log
+from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import WrongExtra
 from airflow_hpc_provider._core.model.site import Endpoint, Site
 from airflow_hpc_provider._core.registry import SCHEDULERS, unknown_extras
+from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging.relay import Relay
 from airflow_hpc_provider._core.staging.storage import Storage
 from airflow_hpc_provider.exceptions import InvalidStage
@@ -123,6 +125,11 @@ class _Outage:
 def _lookups(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
     """A triggerer that takes over 1,000 tasks would otherwise go on with all of them in one turn of its loop."""
     return asyncio.Semaphore(20)
+
+
+def shared_watcher(scheduler: type[Scheduler], endpoint: Endpoint) -> contextlib.AbstractAsyncContextManager[Watcher]:
+    """One login for all in this event loop that have the same connection."""
+    return Watcher.shared((scheduler, endpoint.fingerprint), lambda: scheduler(endpoint))
 
 
 def storage_at(base: Path) -> Storage:

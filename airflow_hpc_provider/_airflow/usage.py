@@ -16,8 +16,6 @@ def entries_since(since: float, damaged: Callable[[TaskKey, str], object]) -> It
         try:
             entries = usage_in(store).entries
         except (UnknownFormat, ValueError):
-            damaged(
-                task, f"The figures of {task.dag_id}.{task.task_id} in run {task.run_id} are damaged, and left out."
-            )
+            damaged(task, f"The figures of {task.title_with_run} are damaged, and left out.")
             continue
         yield from ((task, each) for each in entries if each.ended_at >= since)

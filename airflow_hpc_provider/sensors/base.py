@@ -12,11 +12,10 @@ from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.compat import supervisor
-from airflow_hpc_provider._airflow.connections import endpoint_of
+from airflow_hpc_provider._airflow.connections import endpoint_of, shared_watcher
 from airflow_hpc_provider._airflow.errors import for_airflow
 from airflow_hpc_provider._airflow.task import defer_race
 from airflow_hpc_provider._core.engine.watch.sensing import FINAL, WAITS, Wait
-from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 from airflow_hpc_provider.hooks.base import BaseHpcHook
 from airflow_hpc_provider.operators.base import _DEFERRABLE, BaseHpcOperator
@@ -71,7 +70,7 @@ class BaseHpcSensor(BaseSensorOperator):
         scheduler, endpoint = self._hook.scheduler_class, endpoint_of(self._hook, self._hook.conn_id)
 
         async def look() -> Any:
-            async with Watcher.shared((scheduler, endpoint.fingerprint), lambda: scheduler(endpoint)) as watcher:
+            async with shared_watcher(scheduler, endpoint) as watcher:
                 return await self._wait.run(watcher.scheduler, once=True)
 
         try:

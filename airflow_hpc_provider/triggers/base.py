@@ -15,7 +15,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from airflow_hpc_provider._airflow import ledger_backup
 from airflow_hpc_provider._airflow.compat import supervisor
 from airflow_hpc_provider._airflow.compat.supervisor import ENDED_STATES
-from airflow_hpc_provider._airflow.connections import async_endpoint_of, async_mended_endpoint_of
+from airflow_hpc_provider._airflow.connections import async_endpoint_of, async_mended_endpoint_of, shared_watcher
 from airflow_hpc_provider._airflow.display.observer import TaskObserver
 from airflow_hpc_provider._airflow.task import defer_race, trigger_ledger
 from airflow_hpc_provider._airflow.task.hand_back import CutOff, TriggerTracker
@@ -167,7 +167,7 @@ class BaseHpcTrigger(BaseTrigger):
         scheduler, endpoint = self.hook_class._class_for(ledger.scheduler).scheduler_class, self._endpoint
         if endpoint is None:
             raise HpcError(f"Connection {ledger.conn_id!r} cannot be read")
-        return Watcher.shared((scheduler, endpoint.fingerprint), lambda: scheduler(endpoint))
+        return shared_watcher(scheduler, endpoint)
 
     async def _cancel_if_ended(self) -> None:
         """Airflow also calls ``on_kill`` in a triggerer that stalled and was replaced, and after a clear.

@@ -6,10 +6,9 @@ from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_hpc_provider._airflow.connections import async_endpoint_of
+from airflow_hpc_provider._airflow.connections import async_endpoint_of, shared_watcher
 from airflow_hpc_provider._airflow.task import defer_race
 from airflow_hpc_provider._core.engine.watch.sensing import FINAL, WAITS
-from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Try
 from airflow_hpc_provider.exceptions import HpcError
 from airflow_hpc_provider.hooks.base import BaseHpcHook
@@ -31,7 +30,7 @@ class SensorTrigger(BaseTrigger):
         try:
             scheduler = BaseHpcHook._class_for(given["scheduler"]).scheduler_class
             endpoint = await async_endpoint_of(given["conn_id"])
-            async with Watcher.shared((scheduler, endpoint.fingerprint), lambda: scheduler(endpoint)) as watcher:
+            async with shared_watcher(scheduler, endpoint) as watcher:
                 event = {"value": await wait.run(watcher.scheduler)}
         except HpcError as error:
             event = {"error": str(error), "final": isinstance(error, FINAL)}

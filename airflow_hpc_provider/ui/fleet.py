@@ -110,7 +110,7 @@ def _stages(since: float, may_read: Callable[[str], bool], damaged: Callable[[Ta
         if not may_read(task.dag_id):
             continue
         if (brief := publishing.brief_in(found.text)) is None:
-            damaged(task, f"The stage of {task.dag_id}.{task.task_id} in run {task.run_id} is damaged, and left out.")
+            damaged(task, f"The stage of {task.title_with_run} is damaged, and left out.")
         elif task not in stages or stages[task].brief.at < brief.at:
             is_live = found.key != publishing.BRIEF and found.state not in ENDED_STATES
             stages[task] = _Stage(task, brief, is_live, max(found.heartbeat, brief.at))

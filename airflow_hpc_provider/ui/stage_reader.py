@@ -14,11 +14,10 @@ from fastapi import HTTPException
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.compat import teams
 from airflow_hpc_provider._airflow.compat.database import TaskKey
-from airflow_hpc_provider._airflow.connections import endpoint_of
+from airflow_hpc_provider._airflow.connections import endpoint_of, shared_watcher
 from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
 from airflow_hpc_provider._core.engine.state.entries import Result
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
-from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.faults import AccessDenied
 from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
 from airflow_hpc_provider._core.schedulers.base import Scheduler
@@ -105,7 +104,7 @@ class StageReader(contextlib.ExitStack):
         """Requests share its login for as long as they keep coming."""
         hook = BaseHpcHook._class_for(self.ledger.scheduler)
         kind, endpoint = hook.scheduler_class, endpoint_of(hook, self.ledger.conn_id)
-        shared = Watcher.shared((kind, endpoint.fingerprint), lambda: kind(endpoint))
+        shared = shared_watcher(kind, endpoint)
         scheduler = self.run(shared.__aenter__()).scheduler
         self.callback(lambda: self.run(shared.__aexit__(None, None, None)))
         stamp = scheduler.shared_folder and scheduler.shared_folder.transport.credentials_stamp()

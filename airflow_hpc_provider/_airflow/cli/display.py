@@ -7,7 +7,6 @@ from typing import Any
 
 from tabulate import tabulate
 
-from airflow_hpc_provider._airflow.cli.survey import title_of
 from airflow_hpc_provider._airflow.compat.database import TaskKey
 
 Report = dict[str, Any]
@@ -68,7 +67,7 @@ def _jobs(jobs: Sequence[Mapping[str, Any]], otherwise: str) -> Iterator[str]:
 
 def _task(entry: Mapping[str, Any]) -> list[str]:
     task = TaskKey(*(entry[name] for name in TaskKey._fields))
-    return [title_of(task), task.run_id, entry["task_state"]]
+    return [task.title, task.run_id, entry["task_state"]]
 
 
 def _outcome(entry: Mapping[str, Any]) -> str:

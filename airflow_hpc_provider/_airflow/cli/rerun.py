@@ -4,7 +4,6 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from airflow_hpc_provider._airflow.cli.display import Report, printable
-from airflow_hpc_provider._airflow.cli.survey import title_of
 from airflow_hpc_provider._airflow.cli.target import WrongArgument
 from airflow_hpc_provider._airflow.compat import database
 from airflow_hpc_provider._airflow.compat.database import TaskKey
@@ -21,7 +20,7 @@ def rerun(args: Namespace) -> Report:
     if args.failed == bool(args.jobs):
         raise WrongArgument("Give either --jobs or --failed.")
     task = TaskKey(args.dag_id, args.run_id, args.task_id, args.map_index)
-    title, row = f"{title_of(task)} of run {task.run_id}", database.task_rows([task]).get(task)
+    title, row = task.title_with_run, database.task_rows([task]).get(task)
     if row is None:
         raise WrongArgument(f"There is no task {title}. Check the ids; a mapped task needs --map-index.")
     if row.state not in ENDED_STATES:

@@ -11,7 +11,6 @@ from typing import Any
 from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli import past_stages, spreadsheet
 from airflow_hpc_provider._airflow.cli.display import Report, printable, table
-from airflow_hpc_provider._airflow.cli.survey import title_of
 from airflow_hpc_provider._airflow.compat import database
 from airflow_hpc_provider._airflow.compat.database import TaskKey
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
@@ -97,7 +96,7 @@ async def _from_tasks(
                 await logs.load_jobs()
             jobs = [each.status for each in await logs.results.whole() if each.slot in ledger.slots]
         except (HpcError, ValueError):
-            search.errors.append(f"The results of {title_of(task)} in run {task.run_id} cannot be read.")
+            search.errors.append(f"The results of {task.title_with_run} cannot be read.")
             continue
         if has_been_removed(ledger) or (roots is not None and layout.root_of(ledger) not in roots):
             jobs = list(map(whereabouts.status_after_cleanup, jobs))
@@ -155,7 +154,7 @@ def _moment(seconds: float) -> str:
 def _title(job: dict[str, Any]) -> str:
     if job["dag_id"] is None:
         return str(job["stage_name"])
-    return f"{job['dag_id']}.{job['task_id']}" + ("" if job["map_index"] in (None, -1) else f"[{job['map_index']}]")
+    return TaskKey(*(job[key] for key in TaskKey._fields)).title
 
 
 def _files(job: dict[str, Any]) -> str:

@@ -59,10 +59,6 @@ class Survey:
         self.left_alone.append({"what": what, "why": why})
 
 
-def title_of(task: TaskKey) -> str:
-    return f"{task.dag_id}.{task.task_id}{f'[{task.map_index}]' if task.map_index >= 0 else ''}"
-
-
 def take_survey(hook: BaseHpcHook, dag_id: str | None, team: str | None = None, *, inherited: bool = False) -> Survey:
     survey, scheduler = Survey(), hook._watcher.scheduler
     since = 0 if inherited else deployment.inherited_until()
@@ -100,7 +96,7 @@ def take_survey(hook: BaseHpcHook, dag_id: str | None, team: str | None = None, 
         if why := elsewhere.get(stage.task.dag_id) or (
             any(sub.submitted_at < since for sub in stage.ledger.submissions) and _INHERITED
         ):
-            survey.leave(f"{title_of(stage.task)} of run {stage.task.run_id}", why)
+            survey.leave(stage.task.title_with_run, why)
         else:
             ours.append(stage)
     found = portal.run(
@@ -110,7 +106,7 @@ def take_survey(hook: BaseHpcHook, dag_id: str | None, team: str | None = None, 
     rows = database.task_rows({stage.task for stage in ours})
     for stage, live in zip(ours, found, strict=True):
         if isinstance(live, HpcError):
-            survey.errors.append(f"{title_of(stage.task)} of run {stage.task.run_id}: {live}")
+            survey.errors.append(f"{stage.task.title_with_run}: {live}")
         else:
             stage.row, stage.live = rows.get(stage.task), live
             survey.stages.append(stage)
@@ -150,7 +146,7 @@ def _stages_with_ledgers(
         except UnknownFormat as error:
             unreadable.add(task)
             if not isinstance(stored, dict) or stored.get("conn_id", hook.conn_id) == hook.conn_id:
-                survey.leave(f"{title_of(task)} of run {task.run_id}", str(error).partition("\n")[0])
+                survey.leave(task.title_with_run, str(error).partition("\n")[0])
             continue
         if (ledger.conn_id, ledger.scheduler) == (hook.conn_id, hook.conn_type):
             stages[ledger.stage_id] = OwnStage(task, ledger)

@@ -52,6 +52,14 @@ class TaskKey(NamedTuple):
     task_id: str
     map_index: int
 
+    @property
+    def title(self) -> str:
+        return f"{self.dag_id}.{self.task_id}" + ("" if self.map_index in (None, -1) else f"[{self.map_index}]")
+
+    @property
+    def title_with_run(self) -> str:
+        return f"{self.title} of run {self.run_id}"
+
 
 @dataclass(frozen=True)
 class TaskRow:

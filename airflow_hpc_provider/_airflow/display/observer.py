@@ -16,29 +16,25 @@ from airflow_hpc_provider._airflow.display import (
     earlier_attempts,
     early_results,
     metrics,
-    narration,
     publishing,
     summary,
+    tab_data,
+    telling,
 )
 from airflow_hpc_provider._airflow.display.output import OutputReader
 from airflow_hpc_provider._airflow.display.pacing import Pacer
 from airflow_hpc_provider._airflow.display.stage_view import Change, StageView
-from airflow_hpc_provider._airflow.display.wording import log_fold, request_text
 from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
-from airflow_hpc_provider._core.engine.decide import quorums
-from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, cancelling, progress_of, stage_status
+from airflow_hpc_provider._core.engine.decide.progress import cancelling, progress_of, stage_status
 from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.steps import prefetch
-from airflow_hpc_provider._core.engine.views.stage_result import shown_slots
 from airflow_hpc_provider._core.engine.watch.tracker import Log, Observer
 from airflow_hpc_provider._core.engine.watch.watcher import Watcher
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.observations import Observation
-from airflow_hpc_provider._core.model.outcomes import UPSTREAM_FAILED, status_of
 from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
-from airflow_hpc_provider._core.model.slots import Slots, format_ranges
-from airflow_hpc_provider._core.model.specs import OutputSpec
+from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 
@@ -71,7 +67,7 @@ class TaskObserver(Observer):
         self._told_to_stop = Slots()
         # Airflow logs an error for each read of an XCom that is not there.
         self._in_xcom = not first_turn
-        # From Airflow 3.4 it says which task a trigger speaks for, and so which pass of a loop.
+        # From Airflow 3.4 a trigger's context says which task it belongs to, and so which pass of a loop.
         self._context = contextvars.copy_context()
 
     def submitted(self, ledger: Ledger, jobs: int) -> None:
@@ -119,7 +115,7 @@ class TaskObserver(Observer):
         return None
 
     def outlive_task(self) -> None:
-        """In a trigger whose task has ended, and which so speaks for no task any more."""
+        """In a trigger whose task has ended. Its calls to Airflow can then no longer be made in that task's name."""
         self._context, self._outlives_task = contextvars.Context(), True
 
     async def flush(self) -> None:
@@ -138,7 +134,7 @@ class TaskObserver(Observer):
                 changes = self._note(ledger, {}, scheduler)
                 reports = {each.slot: each.status for each in stage.logs.results.known if each.slot in _listed(stage)}
                 self._new_results |= early_results.take(self._board, reports, final=True)
-                self._retell_failures()
+                telling.retell_failures(self._log, self._board)
                 self._tell(ledger, changes)
             self._in_executor(publishing.write_as_worker, self._snapshot(), self._link(), last=False).result()
             self._in_xcom, self._pacer.behind = True, False
@@ -165,18 +161,7 @@ class TaskObserver(Observer):
             snapshot = self._snapshot(result.job_statuses or result.failures or ())
             snapshot.view["details"] = details
             if result.failures is not None:
-                slots = {stage.jobs[slot].name: slot for slot in shown_slots(ledger) if slot in stage.jobs}
-                names = (
-                    {
-                        "name": job.name,
-                        "slot": slots.get(str(job.name)),
-                        "reason": job.reason,
-                        "native_id": job.native_id,
-                    }
-                    for job in result.failures
-                )
-                details = summary.details_of(result.failures)
-                snapshot.view["failures"] = [name | each for name, each in zip(names, details, strict=True)]
+                snapshot.view["failures"] = tab_data.failures_of(ledger, stage.jobs, result.failures)
             if snapshot.status["status"] in ("queued", "running"):
                 snapshot.status["status"] = "failed"
             self._in_executor(publishing.write_as_worker, snapshot, self._link(), last=True).result()
@@ -203,7 +188,7 @@ class TaskObserver(Observer):
             self._tell(ledger, [each for each in changes if each.ends])
         else:
             ended = [each for each in changes if each.ends]
-            printed = await self._reader.sample(ledger, _failures(ended), ended, watcher)
+            printed = await self._reader.sample(ledger, telling.failures_among(ended), ended, watcher)
             self._tell(ledger, changes)
         if await earlier_attempts.read(board, ledger, watcher.scheduler, mask):
             self._recalled = printed = True
@@ -230,36 +215,7 @@ class TaskObserver(Observer):
         return changes
 
     def _tell(self, ledger: Ledger, changes: Sequence[Change]) -> None:
-        board = self._board
-        sliced = progress_of(ledger).continuing if changes and ledger.rules.continue_on else Slots()
-        for change in changes if ledger.single else ():
-            goes_on = change.ends and change.slot in sliced
-            self._log.info("%s", (narration.slice_line if goes_on else narration.change_line)(board, change))
-        for change in _failures([each for each in changes if each.slot not in sliced] if sliced else changes):
-            board.failures += 1
-            if ledger.single or board.failures <= summary.FAILURES_IN_LOG:
-                if not ledger.single:
-                    self._fold_failure(change.row.token, change.slot)
-                if not self._on_worker:
-                    board.untold.append((change.row.token, change.slot))
-            elif board.failures == summary.FAILURES_IN_LOG + 1:
-                self._log.info("More jobs have failed. They are only counted here; the HPC tab lists them all.")
-        if (changes or not ledger.is_listed) and not ledger.single:
-            line = narration.progress_line(board, stage_status(ledger))
-            if line != board.progress:
-                board.progress = line
-                self._log.info("%s", line)
-
-    def _retell_failures(self) -> None:
-        """The next trigger's log may replace the last one's, and with it the cause of a retry."""
-        untold, self._board.untold = self._board.untold, []
-        for token, slot in untold:
-            self._fold_failure(token, slot, "Earlier: ")
-
-    def _fold_failure(self, token: str, slot: int, lead: str = "") -> None:
-        row, output = self._board.rows[token], self._board.output_of(token, slot)
-        title = lead + narration.ending_line(self._board, row, row.slots.index(slot))
-        log_fold(self._log, title, output.tails if output else {}, summary.LINES_OF_A_FAILURE)
+        telling.tell(self._log, self._board, ledger, changes, on_worker=self._on_worker)
 
     def _take_up(self, stage: Stage) -> Ledger:
         ledger = self._ledger = stage.ledger
@@ -271,7 +227,7 @@ class TaskObserver(Observer):
             ledger.revision,
             len(ledger.slots) if ledger.is_listed else 0,
         ):
-            self._board.set_roster(ledger.revision, _roster(list(_listed(stage).values())))
+            self._board.set_roster(ledger.revision, tab_data.roster_of(list(_listed(stage).values())))
         return ledger
 
     async def _load(self) -> None:
@@ -312,33 +268,7 @@ class TaskObserver(Observer):
         ledger = self._ledger
         status = stage_status(ledger).model_dump()
         progress, with_results, self._new_results = progress_of(ledger), self._new_results, False
-        unsent = Slots.joined(submission.slots for submission in ledger.unconfirmed()) & ledger.slots
-        view = {
-            "name": ledger.stage_name,
-            "place": self._place,
-            "status": status,
-            "at": time.time(),
-            "opening": ledger.current.opening,
-            "due": format_ranges(progress.due | progress.waiting | unsent) if ledger.is_listed else "",
-            "allocations": allocations.rows(ledger),
-            # A large stage's board has no jobs.
-            "outcomes": None if ledger.is_listed else {each: len(slots) for each, slots in progress.ended.items()},
-            "sets": None if ledger.is_listed else _sets(progress),
-            "waiting": format_ranges(progress.waiting) if ledger.is_listed else "",
-            "settled": {each: format_ranges(slots) for each, slots in ledger.logs.verdicts.items() if ledger.is_listed},
-            "max_concurrent": ledger.rules.max_concurrent,
-            "try": ledger.current.number,
-            "grows": ledger.gives_early,
-            "after": {distance: format_ranges(slots) for distance, slots in ledger.after.items() if ledger.is_listed},
-            "gathers": {
-                slot: format_ranges(quorums.parents_of(ledger, slot)) for slot in ledger.quorums if ledger.is_listed
-            },
-            "not_reused": {why: format_ranges(slots) for why, slots in ledger.not_reused.items() if ledger.is_listed},
-            "doomed": format_ranges(progress.ended.get(UPSTREAM_FAILED, ())) if ledger.is_listed else "",
-            "max_slices": ledger.rules.max_slices if ledger.rules.continue_on else None,
-            "continuing": format_ranges(progress.continuing) if ledger.is_listed else "",
-            "board": self._board.dump(),
-        }
+        view = tab_data.view_of(ledger, progress, self._board, status, self._place)
         short = brief.of(ledger, progress, self._board, view, results)
         return publishing.ViewSnapshot(
             ledger.origin, ledger.current.number, ledger.current.worked_at, status, view, short, with_results
@@ -389,34 +319,5 @@ class TaskObserver(Observer):
                 self._log.warning("The log and the HPC tab may be out of date; the jobs are unaffected: %r", error)
 
 
-def _failures(changes: Sequence[Change]) -> list[Change]:
-    return [each for each in changes if each.ends and status_of(each.state) == "failed"]
-
-
-def _sets(progress: SlotProgress) -> dict[str, str]:
-    """By state or outcome, all that the tab knows of a large stage's jobs."""
-    sets = {**progress.ended, "running": progress.running, "queued": progress.unfinished - progress.running}
-    return {state: slots.as_roaring() for state, slots in sets.items() if slots}
-
-
 def _listed(stage: Stage) -> Mapping[int, FrozenJob]:
     return stage.jobs if stage.ledger.is_listed else {}
-
-
-def _roster(jobs: Sequence[FrozenJob]) -> dict[str, Any]:
-    requests: dict[str, int] = {}
-    asks = [requests.setdefault(request_text(job.request), len(requests)) for job in jobs]
-    outputs: dict[tuple[OutputSpec, ...], int] = {}
-    writes = [outputs.setdefault(job.outputs, len(outputs)) for job in jobs]
-    return {
-        "names": [job.name for job in jobs],
-        "slots": [job.slot for job in jobs],
-        "requests": list(requests),
-        "asks": asks,
-        # Not where they are downloaded to, which may hold a secret.
-        "outputs": [
-            [each.model_dump(exclude={"download_to"}) | {"downloaded": bool(each.download_to)} for each in some]
-            for some in outputs
-        ],
-        "writes": writes,
-    }

@@ -180,7 +180,7 @@ class StageView:
                     row.native_id = next(filter(None, row.ids), None)
                 if submission.ended and not latest:
                     latest = {slot: each.token for each in ledger.submissions for slot in each.slots}
-                # A observation is of a job's latest attempt.
+                # An observation is of a job's latest attempt.
                 retried = {slot for slot in submission.outcomes() if latest[slot] != row.token}
                 yield _update(row, submission, observations, retried, now)
 
