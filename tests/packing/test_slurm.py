@@ -225,3 +225,19 @@ def test_a_plan_shows_the_allocations(slurm, hook):
 def test_a_script_with_directives_is_refused(hook):
     with pytest.raises(InvalidStage, match="no scheduler reads a packed job's directives"):
         hook.run_stage("packed", [Job(command="#SBATCH --gres=gpu:1\ntrue")], packed(cpus=2))
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_packed_retry_leaves_the_node_that_failed_it_unless_there_is_no_other(hook, slurm, width):
+    bad, good = sorted(set(slurm.run("sinfo", "-h", "-N", "-o", "%N").split()))
+    jobs = [Job(command=f"[ $SLURMD_NODENAME != {bad} ] && sleep 1")] * 6 + [Job(command="false")]
+
+    result = hook.run_stage("s", jobs, packed(Policy(retry_max=2, max_allocations=1), nodes=width, cpus=2), timeout=90)
+
+    *lucky, doomed = (
+        [node for each in (*job.history, job.model_dump()) for node in each["nodes"]] for job in result.job_statuses
+    )
+    assert [job.status for job in result.job_statuses] == ["completed"] * 6 + ["failed"]
+    assert [bad, good] in lucky
+    assert all(each in ([bad, good], [good]) for each in lucky)
+    assert (sorted(doomed[:2]), len(doomed)) == ([bad, good], 3)

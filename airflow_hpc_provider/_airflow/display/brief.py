@@ -102,7 +102,7 @@ def _by_reason(ledger: Ledger, progress: SlotProgress) -> dict[str, int]:
 
 
 def _by_node(ledger: Ledger, board: StageView, results: Iterable[JobStatus]) -> Counter[str]:
-    """The ledger has the nodes that a scheduler names. Those of packed jobs are known only from their results."""
+    """The ledger has the nodes that a scheduler names. Of a packed job it has only the first."""
     told: dict[str, set[str | None]] = defaultdict(set)
     attempts = [(each["name"], each) for each in board.results.values()]
     for job in (job for job in results if job.stage_id == ledger.stage_id and (job.reason or job.history)):

@@ -37,6 +37,8 @@ class QueuePlan(BaseModel):
     warn_after: int
     stall_after: float = 0
     scratch: ScratchPlan | None = None
+    #: A runner on one of these nodes leaves the jobs alone while there is a runner elsewhere.
+    avoid: tuple[str, ...] = ()
     #: For each slot, the token and slot of the attempts that must complete first. Empty if none must.
     parents: dict[int, list[tuple[str, int]]] = Field(default_factory=dict)
 
@@ -65,8 +67,10 @@ class RunNews:
     note: str | None = None
     claimed: dict[str, Slots] = field(default_factory=lambda: defaultdict(Slots))
     started: dict[str, Slots] = field(default_factory=lambda: defaultdict(Slots))
-    #: By token, outcome and exit code.
-    ended: dict[tuple[str, str, int], Slots] = field(default_factory=lambda: defaultdict(Slots))
+    #: The nodes of the runners that have begun.
+    hosts: dict[str, str] = field(default_factory=dict)
+    #: By runner, token, outcome and exit code.
+    ended: dict[tuple[str, str, str, int], Slots] = field(default_factory=lambda: defaultdict(Slots))
     #: By slot, when it started and ended. Left empty for many jobs.
     times: dict[int, Sequence[float]] = field(default_factory=dict)
 

@@ -45,6 +45,8 @@ class Allocation(BaseModel):
     #: How far each runner's events have been read, and the runners that have said goodbye.
     read: dict[str, int] = Field(default_factory=dict)
     gone: list[str] = Field(default_factory=list)
+    #: Each runner's node.
+    hosts: dict[str, str] = Field(default_factory=dict)
     note: str | None = None
     #: A job has finished in it.
     finished_a_job: bool = False

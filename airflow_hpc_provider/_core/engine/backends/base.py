@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 
-from airflow_hpc_provider._core.engine.decide.planning import plan, plan_ahead, shares
+from airflow_hpc_provider._core.engine.decide.planning import plan_ahead, shares
 from airflow_hpc_provider._core.engine.decide.progress import SlotProgress
 from airflow_hpc_provider._core.model.answers import Answer, Full
 from airflow_hpc_provider._core.model.ledger import Ledger
@@ -83,8 +83,8 @@ class Backend(ABC):
                 submission.throttle = share
         return made
 
-    def _plan_due(self, progress: SlotProgress, jobs: Jobs, most: int, now: float) -> list[Submission]:
-        return plan(self.ledger, progress, jobs, most, now)
+    @abstractmethod
+    def _plan_due(self, progress: SlotProgress, jobs: Jobs, most: int, now: float) -> list[Submission]: ...
 
     @abstractmethod
     def _dependencies(self) -> Collection[str]:

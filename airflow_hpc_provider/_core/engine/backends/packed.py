@@ -99,6 +99,9 @@ class Packed(Backend):
         await self.scheduler.foresee(for_scheduler(ledger), foreseen[0][0].jobs if foreseen else [])
         return foreseen
 
+    def _plan_due(self, progress: SlotProgress, jobs: Jobs, most: int, now: float) -> list[Submission]:
+        return plan(self.ledger, progress, jobs, most, now, avoids_nodes=True)
+
     def _dependencies(self) -> Collection[str]:
         return () if self.ledger.preassigns or self.ledger.rules.continue_on else [ANY]
 
@@ -107,7 +110,8 @@ class Packed(Backend):
         ledger = self.ledger
         if self._found_full or not (lanes := autoscale.allocations_due(ledger)):
             return []
-        revision, tools = new_revision(), revision_of(ledger, autoscale.ready(ledger)[-1][0])
+        queues = [queue for queue, _ in autoscale.ready(ledger)]
+        revision, tools = new_revision(), revision_of(ledger, queues[-1])
         shares = assign(ledger, len(lanes)) if ledger.preassigns else [{} for _ in lanes]
         waits = autoscale.may_get_more(ledger, progress_of(ledger))
         ledger.next_slot += len(shares)
@@ -119,7 +123,7 @@ class Packed(Backend):
                 submitted_at=now,
                 revision=revision,
                 price=core_hours.price_of(ledger, self._pack),
-                avoid=bad_nodes.for_allocations(ledger) if self.scheduler.avoids_nodes else (),
+                avoid=bad_nodes.for_allocations(ledger, queues) if self.scheduler.avoids_nodes else (),
                 allocation=Allocation(tools=tools, lanes=most, waits=waits, held=held),
             )
             for slot, (held, most) in enumerate(zip(shares, lanes, strict=False), ledger.next_slot - len(shares))

@@ -1,7 +1,7 @@
 """Which nodes a submission should stay off. Pure."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Set
 
 from airflow_hpc_provider._core.model import hosts
 from airflow_hpc_provider._core.model.ledger import Ledger
@@ -18,17 +18,17 @@ _MOST_LISTS = 5
 _MOST_NOTED, _MOST_KEPT = 200, 20
 
 
-def note(ledger: Ledger, submission: Submission, slot: int, outcome: str, nodes: str | None) -> None:
-    """Where an attempt ran. Most complete at once, and the ledger does not grow for those."""
+def note(ledger: Ledger, submission: Submission, slots: Set[int], outcome: str, nodes: str | None) -> None:
+    """Where some attempts ran. Most complete at once, and the ledger does not grow for those."""
     if not nodes:
         return
     is_wanted = outcome != COMPLETED or submission.attempt > submission.slice
     if is_wanted and (nodes in submission.nodes or len(submission.nodes) < _MOST_NOTED):
-        submission.nodes.setdefault(nodes, Slots()).add(slot)
+        submission.nodes.setdefault(nodes, Slots()).update(slots)
     passed = ledger.current.passed_on
     for node in hosts.expanded(nodes):
         if outcome == COMPLETED and node in passed:
-            passed[node] += 1
+            passed[node] += len(slots)
         elif status_of(outcome) == "failed" and len(passed) < _MOST_NOTED:
             passed.setdefault(node, 0)
 
@@ -58,15 +58,16 @@ def is_evidence(ledger: Ledger, submission: Submission) -> bool:
 
 
 def for_jobs(ledger: Ledger, due: Collection[int]) -> dict[int, Nodes]:
-    """By slot, for those that have any. Never a list that the scheduler has refused."""
+    """By slot, for those that have any. Never a list that the scheduler has refused, unless they go to runners."""
+    refused = set() if ledger.rules.pack else set(ledger.current.unavoidable)
     common = of_stage(ledger)
     own: dict[int, set[str]] = defaultdict(set)
     for node, slots in failures(ledger).items():
         for slot in slots & due:
             own[slot].add(node)
     lists = {slot: _sorted(nodes | common) for slot, nodes in own.items()}
-    frequent = {each for each, _ in Counter(lists.values()).most_common(_MOST_LISTS)} - set(ledger.current.unavoidable)
-    usual = _unless_refused(ledger, common)
+    frequent = {each for each, _ in Counter(lists.values()).most_common(_MOST_LISTS)} - refused
+    usual = () if _sorted(common) in refused else _sorted(common)
     return {
         slot: nodes
         for slot in (due if usual else lists)
@@ -74,15 +75,17 @@ def for_jobs(ledger: Ledger, due: Collection[int]) -> dict[int, Nodes]:
     }
 
 
-def for_allocations(ledger: Ledger) -> Nodes:
-    """Those of allocations that broke down, or that failed without finishing a job."""
+def for_allocations(ledger: Ledger, queues: Iterable[Submission]) -> Nodes:
+    """Those that its ``queues`` avoid, and those of allocations that broke down or failed without finishing a job."""
     broken = (
         nodes
         for submission, own in ledger.allocations()
         if submission.ended_by(["node_failure", *([] if own.finished_a_job else ["exit_code"])])
         for nodes in submission.nodes
     )
-    return _unless_refused(ledger, {node for nodes in broken for node in hosts.expanded(nodes)})
+    avoided = (*map(hosts.expanded, broken), *(each.avoid for each in queues))
+    nodes = _sorted(of_stage(ledger).union(*avoided))
+    return () if nodes in ledger.current.unavoidable else nodes
 
 
 def blameless(ledger: Ledger) -> list[str | int]:
@@ -100,10 +103,6 @@ def failures(ledger: Ledger) -> dict[str, Slots]:
             for node in hosts.expanded(nodes) if not slots.isdisjoint(failed) else ():
                 found[node] |= slots & failed
     return found
-
-
-def _unless_refused(ledger: Ledger, nodes: set[str]) -> Nodes:
-    return () if _sorted(nodes) in ledger.current.unavoidable else _sorted(nodes)
 
 
 def _sorted(nodes: set[str]) -> Nodes:

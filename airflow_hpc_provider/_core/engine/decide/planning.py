@@ -146,6 +146,7 @@ def queue_plan(ledger: Ledger, submission: Submission, jobs: Mapping[int, Frozen
         warn_after=submission.warn_after or 0,
         stall_after=submission.stall_after or 0,
         scratch=submission.scratch,
+        avoid=submission.avoid,
         parents={
             slot: [(awaited[each], each) for each in ledger.graph.parents[slot] if each in awaited]
             for slot in (submission.slots if awaited else ())

@@ -223,7 +223,7 @@ def note_look(ledger: Ledger, observations: Mapping[int, Observation], now: floa
             submission.end(slots, RECALLED if recalled and slots <= submission.cancelling else outcome, note)
             for slot in slots:
                 core_hours.charge(submission, slot, observations[slot])
-                bad_nodes.note(ledger, submission, slot, outcome, observations[slot].nodes)
+                bad_nodes.note(ledger, submission, {slot}, outcome, observations[slot].nodes)
             for slot in slots if codes and status_of(outcome) == "failed" else ():
                 if (code := observations[slot].code) is not None and code in codes:
                     submission.codes.setdefault(code, Slots()).add(slot)

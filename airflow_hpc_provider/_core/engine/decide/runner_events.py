@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from airflow_hpc_provider._core.engine.decide import autoscale
+from airflow_hpc_provider._core.engine.decide import autoscale, bad_nodes
 from airflow_hpc_provider._core.engine.decide.progress import accept, mark_cancelling, note_look
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import Observation
@@ -70,19 +70,21 @@ def take_events(ledger: Ledger, own: Allocation, run: RunNews) -> None:
         queues[token].running -= own.held[token]
     own.read, own.gone = own.read | run.read, sorted(run.gone.union(own.gone))
     own.note, own.interrupted = run.note or own.note, own.interrupted or run.restarted
+    own.hosts = own.hosts | run.hosts
     for token in run.claimed.keys() & queues:
         # The reply to its publishing may have been lost, and these events are not read again.
         accept(queues[token], PUBLISHED)
         own.held.setdefault(token, Slots()).update(run.claimed[token] & queues[token].slots)
     for token in run.started.keys() & queues:
         queues[token].running |= run.started[token] & queues[token].live
-    for (token, outcome, code), slots in run.ended.items():
+    for (runner, token, outcome, code), slots in run.ended.items():
         if (queue := queues.get(token)) is None or outcome == CUT:
             continue
         # A cancel is confirmed before the allocation's archive is read, and that may show that it came too late.
         late = queue.ended_by(["cancelled"]) if ledger.preassigns and outcome == COMPLETED else Slots()
         if ended := slots & (queue.live | late):
             queue.end(ended, outcome, _NOTES.get(outcome))
+            bad_nodes.note(ledger, queue, ended, outcome, own.hosts.get(runner))
             if code in ledger.rules.codes and outcome in ("exit_code", "timeout"):
                 queue.codes.setdefault(code, Slots()).update(ended)
             own.finished_a_job, ledger.current.empty_allocations = True, 0

@@ -252,7 +252,9 @@ def _earlier(ledger: Ledger, attempt: Attempt, latest: JobFiles, native_id: str 
 
 
 def _nodes(attempt: Attempt, left: JobFiles) -> list[str]:
-    return list(hosts.expanded(attempt.submission.nodes_of(attempt.job.slot) or left.nodes))
+    noted = attempt.submission.nodes_of(attempt.job.slot)
+    # Of a packed job, the ledger knows only the first node.
+    return list(hosts.expanded((left.nodes or noted) if attempt.submission.is_queue else (noted or left.nodes)))
 
 
 def _metrics(ledger: Ledger, attempt: Attempt, left: JobFiles) -> dict[str, Any]:

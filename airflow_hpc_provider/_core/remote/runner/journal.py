@@ -2,6 +2,7 @@
 
 ``<node>.log`` has the jobs' output, ``<node>.results`` their exit records and objectives, and ``<node>.events``::
 
+    on HOST
     claim TOKEN SLOT...
     start TOKEN SLOT TIME
     end TOKEN SLOT OUTCOME CODE START END PEAK_BYTES, and the offset and size of: record, objectives, stdout, stderr
@@ -20,6 +21,8 @@ import time
 from typing import Dict, Iterable, Iterator, Optional, Tuple
 
 SYNC_EVERY = 1
+# A runner that is killed says no goodbye, so a live one keeps the time of its events fresh.
+TOUCH_EVERY, DEAD_AFTER = 15, 60
 
 
 class Journal:
@@ -28,7 +31,7 @@ class Journal:
         self.returned = tarfile.open(returned, "w:gz", dereference=True) if returned else None  # noqa: SIM115
         self.path = prefix + ".events"
         self._files = {kind: open(prefix + "." + kind, "ab") for kind in ("log", "results", "events")}  # noqa: SIM115
-        self._synced_at, self._dirty = 0.0, False
+        self._synced_at, self._touched_at, self._dirty = 0.0, 0.0, False
 
     def keep(self, kind: str, data: bytes) -> str:
         """Returns its offset and size."""
@@ -63,6 +66,9 @@ class Journal:
             for file in self._files.values():
                 os.fdatasync(file.fileno())
             self._synced_at, self._dirty = time.time(), False
+        if time.time() > self._touched_at + TOUCH_EVERY:
+            self._touched_at = time.time()
+            os.utime(self._files["events"].fileno())
 
 
 class Others:
@@ -71,6 +77,16 @@ class Others:
     def __init__(self, runs: str, own: str) -> None:
         self._pattern, self._own = glob.escape(runs) + "/*/*.events", own
         self._offsets: Dict[str, int] = {}
+
+    def hosts(self) -> Iterator[str]:
+        """Of those that are at work. Both times are the file server's."""
+        since = os.path.getmtime(self._own) - DEAD_AFTER
+        for path in glob.glob(self._pattern):
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                kind, _, host = file.readline(512).decode(errors="replace").partition(" ")
+                file.seek(-len(b"\nbye\n"), os.SEEK_END)
+                if kind == "on" and file.read() != b"\nbye\n" and os.fstat(file.fileno()).st_mtime > since:
+                    yield host.strip()
 
     def completed(self) -> Iterator[Tuple[str, int]]:
         """The token and slot of each job that they have completed since the last time."""

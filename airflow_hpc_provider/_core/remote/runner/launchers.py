@@ -29,7 +29,9 @@ HOST_FILES = ("OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile"
 class Launchers:
     def __init__(self, settings: Dict[str, Any], scratch: str, prefix: str) -> None:
         """It changes this process's variables, which jobs inherit. ``prefix`` is for files that all nodes see."""
-        self._scratch, self._names = scratch, [os.environ.get("SLURMD_NODENAME", "")]
+        self._scratch = scratch
+        #: The allocation's nodes, by their numbers.
+        self.names = [os.environ.get("SLURMD_NODENAME", "")]
         self._srun = shutil.which("srun") if "SLURM_CPUS_PER_TASK" in os.environ else None
         for key, value in UNBOUND.items():
             os.environ.setdefault(key, value)
@@ -44,7 +46,7 @@ class Launchers:
         if os.access(_program(prefix + ".prolog", "task_prolog.sh"), os.X_OK):
             os.environ.setdefault("SLURM_TASK_PROLOG", prefix + ".prolog")
         if settings["nodes"] > 1:
-            self._names = self._ask("scontrol", "show", "hostnames").split()
+            self.names = self._ask("scontrol", "show", "hostnames").split()
             os.environ.pop("SLURM_MPI_TYPE", None)
             if os.environ.get("HPC_MPI_TYPE"):
                 os.environ["SLURM_MPI_TYPE"] = os.environ["HPC_MPI_TYPE"]
@@ -69,7 +71,7 @@ class Launchers:
         return found
 
     def _for_slurm(self, plan: Dict[str, Any], gpus: Dict[int, Dict[str, str]]) -> Dict[str, object]:
-        names: List[str] = [self._names[number] for number in sorted(gpus)]
+        names: List[str] = [self.names[number] for number in sorted(gpus)]
         tasks, cpus, each = plan["tasks"], plan["cpus"], "%%d(x%d)" % len(names) if names[1:] else "%d"
         found: Dict[str, object] = {
             **dict.fromkeys(["SLURM_NTASKS", "SLURM_NPROCS"], tasks * len(names)),
@@ -89,17 +91,17 @@ class Launchers:
         if plan["memory"] or self._is_old:
             found["SLURM_MEM_PER_NODE"] = plan["memory"] // 1024**2
         options: List[str] = []
-        if self._names[1:]:
+        if self.names[1:]:
             found.update(dict.fromkeys(["SLURM_NODELIST", "SLURM_JOB_NODELIST"], ",".join(names)))
-            others = [name for name in self._names if name not in names]
+            others = [name for name in self.names if name not in names]
             options += ["--exclude=" + ",".join(others)] if others else []
         # Of several nodes, the runners' own step holds all the GPUs.
-        takes_gpus = self._is_old and plan["gpus"] and not self._names[1:]
+        takes_gpus = self._is_old and plan["gpus"] and not self.names[1:]
         if self._is_old and gpus[min(gpus)]:
             options.append("--gres=gpu:%d" % plan["gpus"] if takes_gpus else "--gres=none")
         found["HPC_SRUN_OPTIONS"] = " ".join(options)
         if gpus[min(gpus)] and not takes_gpus:
-            pairs = ((self._names[number], *pair) for number, own in gpus.items() for pair in own.items())
+            pairs = ((self.names[number], *pair) for number, own in gpus.items() for pair in own.items())
             found["HPC_STEP_GPUS"] = " ".join("%s:%s=%s" % each for each in pairs)
         return found
 

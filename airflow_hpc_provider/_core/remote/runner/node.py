@@ -4,17 +4,18 @@ import collections
 import contextlib
 import functools
 import glob
+import itertools
 import os
 import resource
 import selectors
 import signal
 import tempfile
 import time
-from typing import Any, Dict, List, Optional, Set, Tuple
+from typing import Any, Dict, FrozenSet, List, Optional, Set, Tuple
 
 from . import limits, processes
 from .chores import Chores
-from .jobs import Job, exported
+from .jobs import HERE, Job, exported
 from .journal import Journal, Others
 from .launchers import Launchers
 from .loans import LOAN_EVERY, Loan, Loans
@@ -42,10 +43,13 @@ class Node:
         self._sessions = processes.guard(len(self._lanes), self._scratch)
         self._chores = Chores()
         self._journal = Journal("%s/%s" % (run, name), settings["returned"] and "%s/%s" % (root, settings["returned"]))
+        self._journal.tell(["on", HERE])
         self._others = Others(os.path.dirname(run), self._journal.path)
         self._busy_mark, self._is_busy = "%s/%s.busy" % (run, name), False
         self._known: Set[str] = set()
         self._queues: List[Queue] = []
+        #: Those whose jobs are to stay off this node, by all the nodes that they avoid.
+        self._left_to_others: Dict[FrozenSet[str], List[Queue]] = collections.defaultdict(list)
         self._running: Set[Job] = set()
         self._children_by_pid: Dict[int, Job] = {}
         self._exited: List[Job] = []
@@ -131,7 +135,14 @@ class Node:
         for token in set(os.listdir(folder)) - self._known:
             self._known.add(token)
             if "." not in token and not os.path.exists("%s/%s/void" % (folder, token)):
-                self._join(Queue(self._root, "%s/%s" % (folder, token)))
+                queue = Queue(self._root, "%s/%s" % (folder, token))
+                if HERE in queue.plan["avoid"] and queue.plan["nodes"] == 1:
+                    self._left_to_others[frozenset(queue.plan["avoid"])].append(queue)
+                else:
+                    self._join(queue)
+        for avoided in [each for each in self._left_to_others if not self._has_runner_outside(each)]:
+            for queue in self._left_to_others.pop(avoided):
+                self._join(queue)
         for attempt in self._others.completed() if self._children else ():
             self._note_completed(attempt)
         active = {job.queue for job in self._running}
@@ -143,6 +154,15 @@ class Node:
         for job in self._running:
             if job.slot in job.queue.cancelled:
                 job.stop("cancelled")
+
+    def _has_runner_outside(self, nodes: FrozenSet[str]) -> bool:
+        """One that is at work, or one of this allocation's that has yet to start."""
+        coming = (
+            name
+            for number, name in enumerate(self._launchers.names)
+            if not os.path.exists("%s/%d.events" % (self._run, number))
+        )
+        return any(name not in nodes for name in itertools.chain(coming, self._others.hosts()))
 
     def _join(self, queue: Queue) -> None:
         if queue.plan["nodes"] > 1 and not self._loans.leads(queue.plan["nodes"]):

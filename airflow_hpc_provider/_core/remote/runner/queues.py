@@ -18,7 +18,7 @@ AHEAD = 0.5
 class Queue:
     def __init__(self, root: str, folder: str) -> None:
         with open(folder + "/plan") as file:
-            self.plan: Dict[str, Any] = dict({"scratch": None, "tasks": 1, "nodes": 1}, **json.load(file))
+            self.plan: Dict[str, Any] = dict({"scratch": None, "tasks": 1, "nodes": 1, "avoid": []}, **json.load(file))
         #: What each of its jobs takes of each of its nodes.
         self.need = Need(self.plan["cpus"] * self.plan["tasks"], self.plan["memory"], self.plan["gpus"])
         #: The seconds before a time limit that its jobs need, to bring their files back from scratch.

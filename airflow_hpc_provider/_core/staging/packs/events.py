@@ -1,6 +1,7 @@
 """Reads runners' events, whose format is in ``remote/runner/journal.py``. Any job could have written to them."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from airflow_hpc_provider._core.model.packing import CUT, RunNews
 
 _OUTCOMES = {each.encode(): each for each in (COMPLETED, CUT, *REASONS)}
 _MOST_TIMES = 50_000
+_HOST = re.compile(rb"\w[\w.-]{0,254}")
 
 
 class Ending(NamedTuple):
@@ -40,6 +42,8 @@ def take(news: RunNews, runner: str, lines: bytes) -> None:
                     ended[token, "cancelled", 0].append(_slot(slot))
                 case [b"claim", token, *_]:
                     news.claimed[token.decode()].update(map(_slot, line.split()[2:]))
+                case [b"on", host] if _HOST.fullmatch(host):
+                    news.hosts[runner] = host.decode()
                 case [b"note", *_]:
                     news.note = line[5:300].decode(errors="replace")
                 case [b"again"]:
@@ -49,7 +53,7 @@ def take(news: RunNews, runner: str, lines: bytes) -> None:
     for token, slots in started.items():
         news.started[token.decode(errors="replace")].update(slots)
     for (token, word, number), slots in ended.items():
-        news.ended[token.decode(errors="replace"), word, number].update(slots)
+        news.ended[runner, token.decode(errors="replace"), word, number].update(slots)
 
 
 def endings(lines: bytes) -> Iterator[Ending]:
