@@ -97,6 +97,42 @@ def test_a_child_that_has_failed_gets_a_new_attempt_when_a_user_reruns_its_paren
     assert outcomes(in_skipping_time(run())) == [("completed", 2), ("completed", 2), ("completed", 1)]
 
 
+GATHERER = job(name="joint", inputs={"jobs": "part_*", "source": "value", "min_success_ratio": 0.5})
+
+
+def test_a_job_that_has_gathered_runs_again_when_a_user_reruns_its_parent_in_a_retry(in_skipping_time):
+    cluster = MemoryScheduler()
+    jobs = [job(name="part_good"), job("exit_code", "exit_code", name="part_bad", seconds=500), GATHERER]
+
+    async def run():
+        await cluster.run_try(jobs)
+        retry = asyncio.create_task(cluster.run_try(jobs))
+        await asyncio.sleep(100)
+        stage_id = load_ledger(cluster).stage_id
+        orders.give(cluster, orders.Order(id="1", action="rerun", names=["part_good"], stage_id=stage_id, try_number=2))
+        return await retry
+
+    assert outcomes(in_skipping_time(run())) == [("completed", 2), ("exit_code", 2), ("completed", 2)]
+
+
+def test_a_search_does_not_reuse_a_job_that_gathered_without_a_parent(in_skipping_time):
+    cluster = MemoryScheduler()
+
+    def search(*endings):
+        parts = [job(name="part_good"), job(*endings, name="part_bad")]
+        rounds = {0: parts, 2: [GATHERER], 3: [job(name="last")]}
+        return lambda progress: [] if progress.live else rounds.get(len(progress.params), [])
+
+    async def run():
+        await cluster.run_try([], propose=search("exit_code"))
+        before = len(cluster.runs)
+        result = await cluster.run_try([], propose=search("exit_code"), clear=True, reuse=True, retry_max=1)
+        return result.success, len(cluster.runs) - before
+
+    # The part fails once more and completes, and then the job that gathers runs with it.
+    assert in_skipping_time(run()) == (True, 3)
+
+
 def test_a_changed_parent_runs_its_descendants_again_and_no_others(in_skipping_time):
     cluster, jobs = MemoryScheduler(), chains(2)
 

@@ -66,7 +66,7 @@ def test_jobs_from_a_queue_whose_reply_was_lost_run_once(play):
         return await task.run_try(lambda: Declaration(JOBS, policy={"pack": PACK}))
 
     result, runs = play(story, shares_files=True, between_turns=lose_the_reply)
-    assert (sorted(each.objectives for each in result.job_statuses), runs) == ([1, 2, 3, 4], 4)
+    assert (sorted(each.objectives["run"] for each in result.job_statuses), runs) == ([1, 2, 3, 4], 4)
 
 
 @pytest.mark.parametrize("seen_to_end", [False, True])

@@ -24,6 +24,7 @@ from airflow_hpc_provider._core.engine.steps.opening import open_try
 from airflow_hpc_provider._core.engine.steps.sending import Sender
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
 from airflow_hpc_provider._core.engine.views import export, report, stage_result
+from airflow_hpc_provider._core.engine.watch.backoff import AFTER_DENIAL
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker
 from airflow_hpc_provider._core.model import whereabouts
 from airflow_hpc_provider._core.model.faults import AccessDenied, UnknownHost
@@ -41,7 +42,6 @@ from airflow_hpc_provider.models.declarations import Prune
 from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 
 _LONGEST_BACKOFF = 300
-_AFTER_DENIAL = 600
 _LAST_COLLECT = 60
 _ORDERS_EVERY = 10
 
@@ -107,7 +107,7 @@ class Stage:
         return [known.get(slot) or rest[slot] for slot in logs.jobs if slot in slots]
 
     def archive(self, result: StageExecutionResult) -> None:
-        """It is stored only if the result log cannot give it again without the cluster."""
+        """Mark the stage as ended. Its result is stored only if the logs cannot give it again without the cluster."""
         if not self.ledger.is_listed or self.logs.is_in_folder or not self.ledger.slots:
             self._store.write(RESULT, result.model_dump_json())
         self.ledger.archived = True
@@ -182,7 +182,7 @@ class Stage:
         if not self.ledger.current.opening:
             if self.ledger.is_listed and not self.logs.is_in_folder:
                 await self.logs.load()
-            # The observer has been shown the last turn's endings by now.
+            # Not at the end of a turn, when the observer still needs the ended submissions for its log.
             adding.compact(self.logs, shares_files=self._scheduler.staging.shares_files)
         while await self._advance(declare):
             if archived := self.archived_result():
@@ -194,7 +194,7 @@ class Stage:
                 await self.logs.load_jobs()
                 await self.settle()
                 if progress_of(self.ledger).over:
-                    # A copy of a few small results is not worth the login that the trigger has spared.
+                    # If the trigger has read the results, the worker does not log in just to export them.
                     folder = None if self.read_ahead else self._scheduler.shared_folder
                     return await stage_result.result_of(self.logs, folder)
             if self.ledger.current.stalled_since is not None:
@@ -308,7 +308,7 @@ class Stage:
             current = self.ledger.current
             self.tracker.record_outage(error)
             current.stalled_since = current.stalled_since or time.time()
-            first = _AFTER_DENIAL if isinstance(error, AccessDenied) else self._scheduler.site.min_poll_interval
+            first = AFTER_DENIAL if isinstance(error, AccessDenied) else self._scheduler.site.min_poll_interval
             postpone(self.ledger, first, max(first, _LONGEST_BACKOFF), time.time())
         else:
             current = self.ledger.current

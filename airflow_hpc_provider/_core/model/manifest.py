@@ -31,6 +31,10 @@ class Request:
     image: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def cores(self) -> int:
+        return (self.nodes or 1) * (self.tasks_per_node or 1) * (self.cpus or 1)
+
     def refuse(self, scheduler: str, *fields: str) -> None:
         """Raise if one of ``fields`` asks for anything: a request is never dropped."""
         for name in fields:

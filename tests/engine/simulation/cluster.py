@@ -3,11 +3,21 @@
 import asyncio
 import itertools
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider._core.staging.records import Record
 from airflow_hpc_provider._core.staging.verdict import Evidence, verdict
 from tests.engine.simulation.clock import now
+
+
+class Terms(NamedTuple):
+    """What a submission asks for each of its jobs."""
+
+    stage: str
+    cores: int
+    walltime: int
+    nodes: list
 
 
 @dataclass(eq=False)
@@ -18,9 +28,11 @@ class Element:
     token: str
     slot: int
     payload: object
+    terms: "Terms"
     #: The token and the number of each element that it waits for.
     parents: list = field(default_factory=list)
     state: str = "queued"
+    node: str | None = None
     unmet: bool = False
     restarts: int = 0
     not_before: float = 0
@@ -42,8 +54,8 @@ class Plain:
     def __init__(self, truth, work):
         self._truth, self._work, self.run = truth, work, None
 
-    def start(self):
-        self.run = self._truth.start(self._work)
+    def start(self, node, is_bad):
+        self.run = self._truth.start(self._work, node, on_bad_node=is_bad)
 
     def step(self):
         """Its outcome and exit code, once it has ended."""
@@ -69,18 +81,23 @@ class Cluster:
         self.forbids_updates = dice.random() < 0.2
         #: For how long it knows a job that has ended.
         self.memory = dice.choice([30, 1e9])
+        self.nodes = ["n0"]
+        #: Most of what runs there fails.
+        self.bad_node = None
         self.down_until = 0
         self.live, self.arrays, self.throttles, self.late = [], {}, {}, []
         #: In the stage folders: who has each token, and the jobs whose cancel is written down.
         self.owners, self.cancelled = {}, set()
         self._ids = map(str, itertools.count(1))
 
-    def accept(self, token, payloads, parents, throttle):
+    def accept(self, token, payloads, parents, throttle, terms):
         id_ = next(self._ids)
         self.throttles[id_] = throttle
         self.arrays[id_] = [
-            Element(id_, token, slot, payload, parents(number)) for number, (slot, payload) in enumerate(payloads, 1)
+            Element(id_, token, slot, payload, terms, parents(number))
+            for number, (slot, payload) in enumerate(payloads, 1)
         ]
+        self.truth.asked[terms.stage] += len(payloads) * terms.cores * terms.walltime
         self.live += self.arrays[id_]
         self.dice.info("job %s is queued: %s %s", id_, token, [slot for slot, _ in payloads])
         return id_
@@ -91,7 +108,9 @@ class Cluster:
     def sight(self, each):
         if each.is_live:
             return Observation(each.state)
-        said = Observation(each.state, unmet=each.unmet) if now() < each.ended_at + self.memory else None
+        said = (
+            Observation(each.state, unmet=each.unmet, nodes=each.node) if now() < each.ended_at + self.memory else None
+        )
         record = each.record if now() >= each.record_shows_at else None
         return verdict(Evidence(said, record, each.restarts if said else 0))
 
@@ -133,7 +152,8 @@ class Cluster:
             self._leave(each, "exit_code", 1, early=True)
         else:
             each.state, each.record, each.not_before = "running", None, now()
-            each.payload.start()
+            each.node = each.terms.nodes[(int(each.id) + each.slot) % len(each.terms.nodes)]
+            each.payload.start(each.node, each.node == self.bad_node)
 
     def _run(self, each):
         dice, payload = self.dice, each.payload
@@ -165,12 +185,17 @@ class Cluster:
             each.not_before = now() + self.dice.choice([0, 30])
         else:
             recorded = outcome not in (None, "out_of_memory")
-            self._leave(each, why or outcome, code if recorded else None, term=outcome == "cancelled")
+            # What a job takes to die after its walltime is the scheduler's grace, and no part of a budget.
+            self.truth.spend(each.terms.stage, each.terms.cores * min(now() - each.not_before, each.terms.walltime))
+            self._leave(each, why or outcome.replace("stalled", "exit_code"), code if recorded else None, own=outcome)
 
-    def _leave(self, each, state, code=None, *, term=False, early=False):
+    def _leave(self, each, state, code=None, *, own=None, early=False):
+        """`own` is the outcome as the job itself saw it."""
         self.live.remove(each)
         each.state, each.ended_at = state, now()
         self.dice.info("job %s, slot %d, leaves the queue: %s", each.id, each.slot, state)
         if code is not None:
-            each.record = Record(code, term, False, False, each.restarts, 1, (), now(), now(), 0, early)
+            began, term = each.not_before if own else now(), own in ("cancelled", "stalled")
+            facts = {"early": early, "stalled": own == "stalled", "nodes": each.node}
+            each.record = Record(code, term, False, False, each.restarts, 1, (), began, now(), 0, **facts)
             each.record_shows_at = now() + (self.dice.uniform(0, 40) if self.dice.strikes("slow file", 0.03) else 0)

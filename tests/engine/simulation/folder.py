@@ -4,10 +4,12 @@ import json
 import re
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 from airflow_hpc_provider._core.model.observations import JobFiles
 from airflow_hpc_provider._core.model.packing import News, QueueNews, QueuePlan, RunNews
 from airflow_hpc_provider._core.model.slots import Slots
+from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.packs import events
 from tests.engine.simulation.runners import Packs, Queue
 from tests.engine.simulation.truth import Work
@@ -25,7 +27,7 @@ class Disk:
 
     def queue(self, stage, token, plan, definitions, try_number):
         work = {
-            slot: Work(stage, token, slot, *definitions[slot], plan.attempt, plan.slice, try_number)
+            slot: Work(stage, token, slot, *definitions[slot], plan.attempt, plan.slice, try_number, plan.stall_after)
             for slot in Slots.of_ranges(plan.slots)
         }
         return Queue(token, plan, work)
@@ -52,7 +54,7 @@ def files_of(truth, attempts):
         runs = [run for run in truth.runs[each.job.name] if run.work.token == each.submission.token]
         if runs:
             run, completed = runs[-1], runs[-1].state == "completed"
-            found[each.job.slot] = JobFiles(run.code, objectives=run.id if completed else None)
+            found[each.job.slot] = JobFiles(run.code, objectives=run.value if completed else None, nodes=run.node)
             found[each.job.slot].fault = "bad_output" if run.unusable else None
     return found
 
@@ -75,29 +77,42 @@ def _definitions(files):
     return found
 
 
-class _NoReports:
+class _Reports:
     def __init__(self, process):
-        self._process = process
+        self._process, self._truth = process, process.cluster.truth
+
+    def _lines(self, stage, slot, path):
+        for run in self._truth.runs[self._truth.names.get((stage.stage_id, slot))]:
+            work = run.work
+            if (work.stage, layout.reports(work.slot, work.attempt - work.slice + 1)) == (stage.stage_id, path):
+                return self._truth.reports_of(run)
+        return []
 
     async def read(self, stage, paths, mask):
         async with self._process.reaching():
-            return {}
+            return {slot: lines for slot, path in paths.items() if (lines := self._lines(stage, slot, path))}
 
     async def mark(self, stage, paths):
         async with self._process.reaching():
-            return 0
+            return sum(len(self._lines(stage, _slot_in(path), path)) for path in paths)
+
+
+def _slot_in(path):
+    return int(re.search(r"\d+", path)[0])
 
 
 class Folder:
-    """Stands in for `SharedFolder`, and for its `packs`."""
+    """Stands in for `SharedFolder`, and for its `packs` and `transport`."""
 
     def __init__(self, process):
         self._process, self._disk, self._truth = process, process.disk, process.cluster.truth
-        self.packs, self.reports = self, _NoReports(process)
+        self.packs, self.transport, self.reports = self, self, _Reports(process)
 
     async def fill(self, workspace, revision, entries):
         async with self._process.reaching():
             self._disk.definitions[revision] |= _definitions((each.path, each.content) for each in entries)
+            for slot, (name, _) in self._disk.definitions[revision].items():
+                self._truth.names[workspace.stage.stage_id, slot] = name
 
     async def collect(self, workspace, attempts, index=None):
         async with self._process.reaching():
@@ -109,7 +124,13 @@ class Folder:
 
     async def write_in(self, stage, script):
         async with self._process.reaching():
-            pass
+            for folder, slots in re.findall(r"(?m)^hpc_tell (\S+) '(.*)'$", script):
+                self._truth.left_out[stage.stage_id, _slot_in(folder)] = list(map(int, slots.split()))
+
+    async def run(self, script):
+        """Only whether kept jobs' files are intact is asked in this way, and they always are."""
+        async with self._process.reaching():
+            return SimpleNamespace(text="1" * script.count("\nhpc_check "))
 
     async def read_records(self, stage, attempts, index=None):
         return {}

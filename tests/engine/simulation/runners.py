@@ -53,12 +53,12 @@ class Allocation:
         self._busy_at = None
         self.walltime, self._runners = settings["walltime"], []
 
-    def start(self):
+    def start(self, node, is_bad):
         if self.slot in self.packs.runs:
             self.packs.runs[self.slot]["again"] = Events(b"again\nbye\n", 10)
             for runner in self._runners:
                 runner.is_gone = True
-        elif self.cluster.dice.strikes("runner cannot start", 0.03):
+        elif self.cluster.dice.strikes("runner cannot start", 0.3 if is_bad else 0.03):
             self.packs.runs[self.slot] = {}
         else:
             self._runners = [_Runner(self) for _ in range(self.settings["nodes"])]

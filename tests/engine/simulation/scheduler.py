@@ -7,13 +7,13 @@ import re
 from unittest import mock
 
 from airflow_hpc_provider._core.engine.backends import collecting, preassigned
-from airflow_hpc_provider._core.model.answers import Accepted, Full, NotSent, Unknown
+from airflow_hpc_provider._core.model.answers import Accepted, Full, NotSent, Rejected, Unknown
 from airflow_hpc_provider._core.model.references import revision_of
 from airflow_hpc_provider._core.model.site import Endpoint
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging.base import Staging
 from tests.engine.simulation.clock import now
-from tests.engine.simulation.cluster import Plain
+from tests.engine.simulation.cluster import Plain, Terms
 from tests.engine.simulation.folder import Folder, version_in
 from tests.engine.simulation.runners import Allocation
 from tests.engine.simulation.truth import Work
@@ -45,6 +45,7 @@ class SimulatedScheduler(Scheduler, Staging):
         self.staging, self.folder = self, Folder(process)
         self.throttles, self.dependencies, self.shares_files = throttles, dependencies, shares_files
         self.on_each_node = "srun" if shares_files else None
+        self.avoids_nodes = shares_files
 
     @property
     def shared_folder(self):
@@ -61,6 +62,7 @@ class SimulatedScheduler(Scheduler, Staging):
                     self._disk.definitions[revision][job.slot] = json.loads(f"{{{settings[1]}}}")
                 else:
                     self._disk.definitions[revision][job.slot] = job.name, version_in(text)
+                    self._cluster.truth.names[workspace.stage.stage_id, job.slot] = job.name
             return self._cluster.batch_limit
 
     async def submit(self, workspace, batches):
@@ -79,6 +81,12 @@ class SimulatedScheduler(Scheduler, Staging):
         if cluster.cap and len(cluster.live) + len(batch.jobs) > cluster.cap:
             cluster.owners[token] = _VOID
             return Full("The queue is full")
+        if not (nodes := [each for each in cluster.nodes if each not in submission.avoid]):
+            cluster.owners[token] = _VOID
+            dice.faults["every node avoided"] += 1
+            return Rejected("No node is left")
+        asked = batch.request
+        terms = Terms(stage.stage_id, (asked.nodes or 1) * (asked.cpus or 1), asked.walltime or 0, nodes)
         after = {parent: sorted(elements) for parent, elements in submission.after.items()}
 
         def parents(number):
@@ -86,9 +94,9 @@ class SimulatedScheduler(Scheduler, Staging):
 
         payloads = [(job.slot, self._payload(stage, submission, job)) for job in batch.jobs]
         if dice.strikes("late twin", 0.06):
-            cluster.late.append((now() + dice.uniform(0, 60), token, payloads, parents, submission.throttle))
+            cluster.late.append((now() + dice.uniform(0, 60), token, payloads, parents, submission.throttle, terms))
             return Unknown("timed out")
-        id_ = cluster.accept(token, payloads, parents, submission.throttle)
+        id_ = cluster.accept(token, payloads, parents, submission.throttle, terms)
         if dice.strikes("reply lost", 0.06):
             return Unknown("timed out")
         return Accepted(cluster.owners.setdefault(token, id_))
@@ -96,7 +104,7 @@ class SimulatedScheduler(Scheduler, Staging):
     def _payload(self, stage, submission, job):
         definition = self._disk.definitions[revision_of(stage, submission)][job.slot]
         if not submission.allocation:
-            numbers = submission.attempt, submission.slice, submission.try_number
+            numbers = submission.attempt, submission.slice, submission.try_number, submission.stall_after
             return Plain(self._cluster.truth, Work(stage.stage_id, submission.token, job.slot, *definition, *numbers))
         if self.shares_files:
             return Allocation(self._cluster, self._disk.packs[stage.stage_id], job.slot, definition)

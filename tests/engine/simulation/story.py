@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import math
 import traceback
 from collections import Counter
 
+from airflow_hpc_provider import Prune
 from airflow_hpc_provider._core.engine.state.store import LEDGER
 from airflow_hpc_provider._core.engine.steps.try_setup import Declaration
 from airflow_hpc_provider.exceptions import StopStage
@@ -17,7 +19,10 @@ from tests.engine.simulation.scheduler import archives_in_memory
 from tests.engine.simulation.task import Task
 from tests.engine.simulation.truth import AGAIN, Truth
 
-FEATURES = ("arrays", "packed", "dealt out", "dependencies", "propose", "slices", "upgrade")
+FEATURES = (
+    *("arrays", "packed", "dealt out", "dependencies", "propose", "slices", "upgrade"),
+    *("gathering", "pruning", "budget", "bad node", "stalls", "reuse"),
+)
 # After so many tries, or seconds, the faults stop and the stage must succeed.
 _STORMY_TRIES, _STORMY_SECONDS = 5, 3000
 
@@ -48,7 +53,10 @@ class Story:
             "min_success_ratio": dice.choice([1, 1, 0.7]),
         }
         self._reuses, self._proposes, self._parents = dice.random() < 0.5, False, {}
-        self._features, self._proposed = set(), set()
+        self._features, self._proposed, self._prunes = set(), set(), False
+        #: The share of all the first jobs that the job "g0" needs, if there is one.
+        self._quorum = None
+        self._truth.has_reports = shares_files
         #: The task begins under release 1.0, which has none of the features.
         self._is_old = dice.random() < 0.15
         if self._is_old:
@@ -84,7 +92,7 @@ class Story:
                 dice.info("RESULT: %s", ending.error_message)
                 names = self._proposed | self._listed() if self._proposes else self._versions
                 truth.judge(ending, names, not_before)
-                if ending.success or self._proposes:
+                if ending.success or self._proposes or any(e.reason == "over_budget" for e in ending.job_statuses):
                     break
             if calm_tries > 2:
                 truth.wrong_verdicts.append("the stage does not succeed, though nothing goes wrong any more")
@@ -116,8 +124,27 @@ class Story:
             self._policy["continue_on"] = [AGAIN]
         self._proposes = len(names) < 100 and not self._task.number and dice.random() < 0.25
         self._stops = self._proposes and dice.random() < 0.3
-        self._task.steerable = names if dice.random() < 0.4 else []
+        self._prunes = self._proposes and self._task.site["shares_files"] and dice.random() < 0.6
         self._policy["fail_fast"] = not self._proposes and dice.random() < 0.15
+        self._cluster.nodes = [f"n{number}" for number in range(dice.randint(1, 3))]
+        self._cluster.bad_node = "n0" if dice.random() < 0.25 else None
+        if len(names) < 100 and self._task.site["shares_files"] and dice.random() < 0.35:
+            self._quorum = dice.choice([0.3, 0.6, 0.8])
+            self._versions |= {"g0": "version-0", "g1": "version-0"}
+            self._parents["g1"] = ["g0"]
+        self._task.steerable = list(self._versions) if dice.random() < 0.4 else []
+        if not self._task.number and dice.random() < 0.25:
+            self._policy["stall_timeout"] = dice.choice([10, 40])
+        if not self._task.number and len(names) < 100 and dice.random() < 0.2:
+            self._draw_budget()
+
+    def _draw_budget(self):
+        """From little more than one job or allocation may cost, to plenty."""
+        pack = self._policy["pack"]
+        if pack:
+            pack["walltime"] = "1m"
+        dearest = 60 * pack["cpus"] * pack["nodes"] if pack else 2 * 100
+        self._policy["max_core_hours"] = dearest * self.dice.choice([1.1, 1.6, 3, 20]) / 3600
 
     def _draw_packing(self):
         dice = self.dice
@@ -128,7 +155,8 @@ class Story:
             "nodes": nodes,
             "walltime": dice.choice([None, "1m"]),
         }
-        packed = {"pack": pack, "max_allocations": dice.randint(1, 3)}
+        # With the longest, a task ends only if it dismisses its allocations.
+        packed = {"pack": pack, "max_allocations": dice.randint(1, 3), "idle_timeout": dice.choice([0, 5, 60, 10**6])}
         self._policy |= packed if dice.random() < 0.55 else {"pack": None, "max_allocations": 1}
 
     def _perhaps_edit(self):
@@ -141,7 +169,7 @@ class Story:
             names = dice.sample(list(self._versions), len(self._versions))
             self._versions = {name: self._versions[name] for name in names}
             self._versions[names[0]], self._truth.may_cancel = f"version-{self._task.number}", True
-        if not self._is_old and dice.strikes("packing edited", 0.1):
+        if not self._is_old and "max_core_hours" not in self._policy and dice.strikes("packing edited", 0.1):
             self._truth.may_cancel = True
             self._draw_packing()
 
@@ -160,15 +188,18 @@ class Story:
 
     def _declare(self):
         policy, truth, listed = dict(self._policy), self._truth, self._listed()
+        walltime = "100s" if "max_core_hours" in policy and not policy["pack"] else None
+        gathering = [{"jobs": "j*", "source": "value", "min_success_ratio": self._quorum}]
         jobs = [
             {
                 "name": name,
                 "command": version,
                 "resources": {
                     "cpus": 1 + int(name[1:]) % 5 // 4,
-                    "walltime": "30s" if int(name[1:]) % 4 == 3 else None,
+                    "walltime": "30s" if int(name[1:]) % 4 == 3 and not walltime else walltime,
                 },
                 "after": self._parents.get(name, []),
+                "inputs": gathering if name == "g0" else [],
                 "outputs": [] if self._task.site["shares_files"] else ["checkpoint"],
             }
             for name, version in self._versions.items()
@@ -181,7 +212,10 @@ class Story:
                 raise StopStage
             fresh = [job for job in jobs[: 4 + 2 * len(progress.ended)] if job["name"] not in progress.params]
             self._proposed |= {job["name"] for job in fresh}
-            return fresh
+            truth.judge_reports(progress.reports)
+            poor = [name for name in progress.live if self._prunes and len(progress.reports.get(name, ())) % 2]
+            truth.pruned.update(poor)
+            return [*fresh, *map(Prune, poor)]
 
         def declare():
             return Declaration(
@@ -192,9 +226,14 @@ class Story:
             )
 
         truth.versions, truth.parents, truth.policy = dict(self._versions), dict(self._parents), policy
+        if self._quorum:
+            first = [name for name in self._versions if name.startswith("j")]
+            truth.gathers = {"g0": (first, math.ceil(round(self._quorum * len(first), 9)))}
         truth.may_cancel |= bool(policy.get("fail_fast"))
         packing = "packed" if self._task.site["shares_files"] else "dealt out"
         used = {"dependencies": self._parents, "propose": self._proposes, "slices": policy.get("continue_on")}
+        used |= {"gathering": self._quorum, "pruning": self._prunes, "budget": policy.get("max_core_hours")}
+        used |= {"bad node": self._cluster.bad_node, "stalls": policy.get("stall_timeout"), "reuse": self._reuses}
         self._features |= {packing if policy.get("pack") else "arrays", *filter(used.get, used)}
         self.dice.info("DAG: %s %s %s %s", sorted(self._features), self._task.site, policy, self._parents)
         return declare

@@ -22,6 +22,8 @@ RETURNED = "returned.tar.gz"
 
 
 class _WithoutQueues:
+    """A ledger with its queues hidden, since the scheduler knows nothing of them."""
+
     #: ``policy.timeout_sec`` is for each job, which its runner sees to.
     timeout = None
     is_eager = False

@@ -45,7 +45,7 @@ class Backend(ABC):
         """Raise ``InvalidStage`` for what is wrong with no one job."""
 
     def needs_payloads(self, jobs: Sequence[FrozenJob]) -> bool:
-        """After ``define``: for each submission, or to send a job again with the files that are relayed to it."""
+        """Whether the job log must keep the commands: the scheduler does not, or relayed files define a job anew."""
         staging = self.scheduler.staging
         relays = not staging.shares_files and (self.ledger.rules.continue_on or any(j.definition.links for j in jobs))
         return bool(relays) or not staging.keeps_payloads
@@ -64,7 +64,7 @@ class Backend(ABC):
 
     @abstractmethod
     async def submit(self, workspace: Workspace, jobs: Jobs, submissions: Sequence[Submission]) -> Mapping[str, Answer]:
-        """One round's, as ``Scheduler.submit``."""
+        """Send the submissions of one round, as ``Scheduler.submit`` does."""
 
     @abstractmethod
     async def foresee(self, jobs: Jobs) -> Foreseen:
@@ -88,10 +88,10 @@ class Backend(ABC):
 
     @abstractmethod
     def _dependencies(self) -> Collection[str]:
-        """The kinds by which jobs may be sent ahead. None where each slice would withdraw them."""
+        """The kinds of dependency by which jobs may wait in the queue. None with slices: each would cancel them."""
 
     def _plan_more(self, now: float) -> list[Submission]:
-        """Once all jobs have been sent that can be."""
+        """Submissions that hold no jobs of the user's, to be made once all those have been sent that can be."""
         return []
 
 

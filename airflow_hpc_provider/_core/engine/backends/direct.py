@@ -27,7 +27,7 @@ class Direct(Backend):
         super().__init__(scheduler, ledger)
         #: How many more jobs than the known room to offer next.
         self._growth = int(may_probe(ledger, scheduler.site, time.time()))
-        #: The room is only known to be no more than the ledger says.
+        #: The ledger's ``submit_limit`` is only an upper bound, so the room is being found by halving.
         self._searching = False
 
     @property
@@ -111,12 +111,12 @@ class Direct(Backend):
             current.over_budget |= too_dear
             withdraw(ledger, too_dear, now)
             progress = progress_of(ledger)
-            # Or propose would be asked for ever.
+            # With nothing left that fits, propose must not be asked again, or it would be for ever.
             current.closed |= not progress.unfinished
         return fitting
 
     def _dependencies(self) -> Collection[str]:
-        """Nor where a waiting job would take a place from one that can run."""
+        """None, too, where a waiting job would take a place, or a share of the budget, from one that can run."""
         ledger, scheduler = self.ledger, self.scheduler
         counted = ledger.rules.max_concurrent is not None and (not scheduler.throttles or ledger.throttle_refusal)
         counted = counted or ledger.rules.max_core_hours is not None

@@ -10,7 +10,7 @@ from airflow_hpc_provider._core.engine.backends.base import Backend, Foreseen, J
 from airflow_hpc_provider._core.engine.backends.preassigned import assign, with_its_jobs
 from airflow_hpc_provider._core.engine.decide import autoscale, bad_nodes, core_hours, resources
 from airflow_hpc_provider._core.engine.decide.dependencies import ANY
-from airflow_hpc_provider._core.engine.decide.planning import plan, postpone, queue_plan
+from airflow_hpc_provider._core.engine.decide.planning import plan, queue_plan, wait_for_room
 from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, accept, progress_of
 from airflow_hpc_provider._core.model import sizes
 from airflow_hpc_provider._core.model.answers import Answer, Full
@@ -58,8 +58,8 @@ class Packed(Backend):
         return len(progress.due)
 
     def learn_room(self, refused: int, full: Full) -> str | None:
-        self._found_full, interval = True, self.ledger.rules.poll_interval
-        postpone(self.ledger, interval, 8 * interval, time.time())
+        self._found_full = True
+        wait_for_room(self.ledger, time.time())
         return "The allocation will be sent when there is room."
 
     async def submit(self, workspace: Workspace, jobs: Jobs, submissions: Sequence[Submission]) -> Mapping[str, Answer]:

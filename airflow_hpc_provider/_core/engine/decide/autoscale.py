@@ -107,7 +107,7 @@ def conclude(ledger: Ledger, now: float) -> None:
         return
     progress = progress_of(ledger)
     if not progress.unfinished and not awaits_proposal(ledger, progress):
-        # One that runs ends by itself, in a moment.
+        # Only allocations that are still queued need a cancel. One that runs finds no job, and ends by itself.
         mark_cancelling(ledger, Slots.joined(sub.slots - sub.running for sub, own in allocations if not own.read), now)
     elif (
         current.empty_allocations >= MOST_EMPTY_ALLOCATIONS

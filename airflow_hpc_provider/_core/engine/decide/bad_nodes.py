@@ -49,7 +49,7 @@ def of_stage(ledger: Ledger) -> set[str]:
 
 
 def is_evidence(ledger: Ledger, submission: Submission) -> bool:
-    """Among the latest submissions that tell of a failure, or of a retry's end."""
+    """Whether it must stay in the ledger, as one of the latest that show where a job failed or a retry ended."""
     if not submission.nodes or not (
         submission.attempt > 1 or any(status_of(each) == "failed" for each in submission.ended)
     ):

@@ -15,18 +15,17 @@ def price_of(ledger: Ledger, request: Request | None) -> Price | None:
     """None without a budget."""
     if request is None or ledger.rules.max_core_hours is None:
         return None
-    return Price(
-        cores=(request.nodes or 1) * (request.tasks_per_node or 1) * (request.cpus or 1), walltime=request.walltime or 0
-    )
+    return Price(cores=request.cores, walltime=request.walltime or 0)
 
 
 def charge(submission: Submission, slot: int, seen: Observation) -> None:
-    """For a job that has just ended. One that may have run for a time that nobody knows costs its whole walltime."""
+    """Before the job's end is written down. One that may have run for an unknown time costs its whole walltime."""
     if submission.price is None:
         return
+    has_run = slot in submission.running or (submission.allocation and submission.allocation.read)
     if seen.started_at and seen.ended_at:
         submission.seconds += max(seen.ended_at - seen.started_at, 0)
-    elif slot in submission.running or seen.state not in ("cancelled", RECALLED):
+    elif has_run or seen.state not in ("cancelled", RECALLED):
         submission.seconds += submission.price.walltime
 
 
@@ -37,6 +36,7 @@ def spent_by(submission: Submission) -> float:
 
 
 def room(ledger: Ledger) -> float:
+    """The core hours that are left."""
     if ledger.rules.max_core_hours is None:
         return math.inf
     return ledger.rules.max_core_hours - ledger.forgotten_core_hours - sum(map(spent_by, ledger.submissions))

@@ -26,17 +26,13 @@ After = dict[str, Slots]
 
 
 def withdraw_descendants(ledger: Ledger, now: float) -> None:
-    """Can be repeated, and must come between any change to the ledger and the next submission."""
+    """Cancel or void the attempts that rest on a failed one. Call it after any change, before the next submission."""
     if not ledger.after and not ledger.quorums:
         return
     latest = list(_latest(ledger))
     sound = Slots(ledger.logs.verdicts.get(COMPLETED, ()))
     sound.update(*(own & (sub.live | sub.ended_by([COMPLETED])) - sub.redone for sub, own in latest))
-    gaps = quorums.gatherers(ledger).left_out
-    # A parent that it ran without has completed since, or the other way round.
-    outdated = Slots(
-        slot for sub, own in latest for slot in own & sub.left_out & gaps if sub.left_out[slot] != gaps[slot]
-    )
+    outdated = _outdated_gatherers(ledger, latest) if ledger.quorums else Slots()
     below = (outdated | ledger.graph.descendants(outdated | (ledger.slots - sound))) - ledger.settled
     had_passed = Slots.joined(own & (sub.ended_by(["bad_output"]) | sub.redone) for sub, own in latest)
     may_have_run = ledger.graph.descendants(had_passed)
@@ -49,6 +45,19 @@ def withdraw_descendants(ledger: Ledger, now: float) -> None:
             for outcome, slots in ((UPSTREAM_FAILED, ran), (RECALLED, void - ran)):
                 if slots:
                     submission.end(slots, outcome)
+
+
+def _outdated_gatherers(ledger: Ledger, latest: Sequence[tuple[Submission, Slots]]) -> Slots:
+    """Those that would now leave out other parents than they did, or took the files of one that has since run again."""
+    gaps, outdated = quorums.gatherers(ledger).left_out, Slots()
+    newer = Slots.joined(own & submission.redone for submission, own in latest)
+    for submission, own in latest:
+        for slot in own & submission.left_out:
+            gap = submission.left_out[slot]
+            if gaps.get(slot, gap) != gap or not newer.isdisjoint(quorums.parents_of(ledger, slot) - gap):
+                outdated.add(slot)
+        newer |= own
+    return outdated
 
 
 class Lookahead:
@@ -71,7 +80,7 @@ class Lookahead:
         completed = progress.ended.get(COMPLETED, Slots())
         for slot in free:
             parents = frozenset(ledger.graph.parents.get(slot, set()) - completed)
-            # One that came back from waiting for these very attempts would come back again.
+            # The scheduler has already given up on a job that waited for these same attempts, and would again.
             untried = slot not in turns or any(turns.get(each, math.inf) < turns[slot] for each in parents)
             if parents and untried and self._places.keys() >= parents:
                 self._parents[slot] = parents

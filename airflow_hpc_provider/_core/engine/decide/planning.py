@@ -7,9 +7,7 @@ from itertools import chain, islice
 
 from airflow_hpc_provider._core.engine.decide import bad_nodes, core_hours, quorums, resources
 from airflow_hpc_provider._core.engine.decide.dependencies import After, Lookahead
-from airflow_hpc_provider._core.engine.decide.progress import (
-    SlotProgress,
-)
+from airflow_hpc_provider._core.engine.decide.progress import SlotProgress
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.packing import QueuePlan
@@ -101,7 +99,7 @@ def _submissions(
 
     size = MOST_PACKED if rules.pack else ledger.batch_limit
     groups = (group for alike in kinds.values() for group in split(alike))
-    # Elements that wait for their namesakes cannot be renumbered.
+    # An array whose elements each wait for the element of the same number cannot be split.
     whole = ((slots, after) for slots, after in groups if len(slots) <= size or all(after.values()))
     made = (submission(slots[at : at + size], after) for slots, after in whole for at in range(0, len(slots), size))
     return list(islice(made, _ROUND))
@@ -193,6 +191,11 @@ def postpone(ledger: Ledger, first: float, longest: float, now: float) -> None:
     current = ledger.current
     current.not_before = now + min(first * 2 ** min(current.backoff_count, 20), longest)
     current.backoff_count += 1
+
+
+def wait_for_room(ledger: Ledger, now: float) -> None:
+    """After the site has had no room for an allocation or a build."""
+    postpone(ledger, ledger.rules.poll_interval, 8 * ledger.rules.poll_interval, now)
 
 
 def may_probe(ledger: Ledger, site: Site, now: float) -> bool:

@@ -220,10 +220,10 @@ def note_look(ledger: Ledger, observations: Mapping[int, Observation], now: floa
         submission.awaiting_evidence = dict(awaiting_evidence)
         for (outcome, note), slots in endings.items():
             recalled = outcome == "cancelled" and submission.throttle == 0 and ledger.throttle_refusal
-            submission.end(slots, RECALLED if recalled and slots <= submission.cancelling else outcome, note)
             for slot in slots:
                 core_hours.charge(submission, slot, observations[slot])
                 bad_nodes.note(ledger, submission, {slot}, outcome, observations[slot].nodes)
+            submission.end(slots, RECALLED if recalled and slots <= submission.cancelling else outcome, note)
             for slot in slots if codes and status_of(outcome) == "failed" else ():
                 if (code := observations[slot].code) is not None and code in codes:
                     submission.codes.setdefault(code, Slots()).add(slot)

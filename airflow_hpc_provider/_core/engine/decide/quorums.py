@@ -46,13 +46,15 @@ def parents_of(ledger: Ledger, slot: int) -> Slots:
 
 
 def wait_only_for_reading(ledger: Ledger, unfinished: Slots) -> bool:
+    """Some job's parents have all ended, and it is held only because their results have not been read."""
     return not all(_waits_for(ledger, slot, unfinished) for slot in gatherers(ledger).held & unfinished)
 
 
 def with_gaps(ledger: Ledger) -> Slots:
     """The jobs that ran without some parent, and all that follow them: they must run again if that parent completes."""
     latest = {slot: gap for submission in ledger.submissions for slot, gap in submission.left_out.items()}
-    latest |= {slot: left_out(ledger, slot) for slot in ledger.logs.reused & ledger.quorums}
+    # A job with a result may have no submission: it was reused, or a growing stage has forgotten that.
+    latest |= {slot: left_out(ledger, slot) for slot in (ledger.logs.reused | ledger.settled) & ledger.quorums}
     gaps = Slots(slot for slot, gap in latest.items() if gap)
     return gaps | whole_graph(ledger).descendants(gaps) if gaps else gaps
 

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from airflow_hpc_provider._core.engine.state.entries import Result, Reusable
 from airflow_hpc_provider._core.engine.state.pages import Pages
-from airflow_hpc_provider._core.engine.state.store import RESULT, Store
+from airflow_hpc_provider._core.engine.state.store import RESULT, Store, read_required
 from airflow_hpc_provider._core.model.log_heads import OlderLogs
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request, load_jobs
 from airflow_hpc_provider._core.model.specs import OutputSpec
@@ -24,7 +24,7 @@ async def read(pages: Pages, older: OlderLogs) -> tuple[list[FrozenJob], list[Re
     store, ledger, journals = pages.store, pages.ledger, older.journals or {}
     if older.in_folder:
         return await _jobs_in_folder(pages, older), [], []
-    jobs = load_jobs(_required(store, f"manifest-{older.revision}"))
+    jobs = load_jobs(read_required(store, f"manifest-{older.revision}"))
     jobs += load_jobs(json.dumps(_journal(store, f"jobs-{journals.get('id')}", journals.get("added", 0))))
     found = _journal(store, f"reports-{journals.get('id')}", journals.get("reported", 0))
     if ledger.logs.reused:
@@ -60,14 +60,8 @@ def archived(store: Store) -> StageExecutionResult | None:
 
 
 def _journal(store: Store, name: str, length: int) -> list[Any]:
-    pages = (json.loads(_required(store, f"{name}-{number}")) for number in range(-(-length // _PAGE)))
+    pages = (json.loads(read_required(store, f"{name}-{number}")) for number in range(-(-length // _PAGE)))
     return [entry for page in pages for entry in page][:length]
-
-
-def _required(store: Store, key: str) -> str:
-    if (text := store.read(key)) is None:
-        raise HpcError(f"{key} has been deleted from the stage's store. Clear the task to start afresh.")
-    return text
 
 
 async def _jobs_in_folder(pages: Pages, older: OlderLogs) -> list[FrozenJob]:

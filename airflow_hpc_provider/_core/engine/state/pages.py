@@ -5,12 +5,11 @@ import gzip
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Generic, TypeVar
 
-from airflow_hpc_provider._core.engine.state.store import Store
+from airflow_hpc_provider._core.engine.state.store import Store, read_required
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.log_heads import LogHead
 from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider._core.staging.shared_folder import SharedFolder
-from airflow_hpc_provider.exceptions import HpcError
 
 # The last page is written again with each addition, until it has the smaller number of entries.
 _OPEN_BELOW, _FULL = 64, 2000
@@ -30,9 +29,7 @@ class Pages:
         if self._unstored and key in self._unstored:
             return self._unstored[key]
         if not in_folder:
-            if (text := self.store.read(key)) is None:
-                raise HpcError(f"{key} has been deleted from the stage's store. Clear the task to start afresh.")
-            data = text.encode()
+            data = read_required(self.store, key).encode()
         else:
             assert self.folder
             path = f"{layout.root_of(self.ledger)}/{layout.page(key)}"

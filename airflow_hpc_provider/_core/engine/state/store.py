@@ -11,6 +11,7 @@ import filelock
 
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Ledger
+from airflow_hpc_provider.exceptions import HpcError
 
 LEDGER = "ledger"
 JOBS = "jobs"
@@ -23,6 +24,12 @@ class Store(Protocol):
     def read(self, key: str) -> str | None: ...
     def write(self, key: str, text: str) -> None: ...
     def delete(self, key: str) -> None: ...
+
+
+def read_required(store: Store, key: str) -> str:
+    if (text := store.read(key)) is None:
+        raise HpcError(f"{key} has been deleted from the stage's store. Clear the task to start afresh.")
+    return text
 
 
 def load_ledger(store: Store) -> Ledger | None:

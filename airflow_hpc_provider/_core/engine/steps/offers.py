@@ -114,7 +114,7 @@ async def search(
                 found = Ledger.load(json.loads(rest))
                 # Not a folder that has been copied or moved.
                 source = found if (root := root_of(found)) == f"{parent}/{posixpath.dirname(head)}" else None
-                # Its own jobs are judged again, and what they gathered is in their keys.
+                # Without verdicts its jobs are read and judged again. Their keys cover what they gathered.
                 found.logs.verdicts, found.quorums = {COMPLETED: found.logs.reused}, {}
             elif head == "?":
                 name, sums = rest.split("\t")

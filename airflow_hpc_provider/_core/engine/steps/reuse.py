@@ -157,7 +157,7 @@ def forget_reasons(ledger: Ledger, slots: Slots) -> None:
 
 
 def _graph_of(ledger: Ledger, unfinished: Sequence[FrozenJob], known: Mapping[str, FrozenJob]) -> Graph:
-    """Without the parents that have been reused, or left out."""
+    """The dependencies of the ``unfinished`` jobs, without the parents that have been reused or left out."""
     graph, slots = Graph({}), {job.name: job.slot for job in unfinished}
     left_out = quorums.gatherers(ledger).left_out if known else {}
     for job in unfinished:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from airflow_hpc_provider._core.engine.backends import secret_files
 from airflow_hpc_provider._core.engine.backends.choice import backend_for
 from airflow_hpc_provider._core.engine.decide import autoscale
-from airflow_hpc_provider._core.engine.decide.planning import postpone
+from airflow_hpc_provider._core.engine.decide.planning import postpone, wait_for_room
 from airflow_hpc_provider._core.engine.decide.progress import accept, progress_of
 from airflow_hpc_provider._core.engine.steps import building, leaving_out
 from airflow_hpc_provider._core.engine.views.report import defused
@@ -105,12 +105,7 @@ class Sender:
         for submission, answer in answered:
             if isinstance(answer, Full):
                 if submission.builds:
-                    postpone(
-                        self._ledger,
-                        self._ledger.rules.poll_interval,
-                        8 * self._ledger.rules.poll_interval,
-                        time.time(),
-                    )
+                    wait_for_room(self._ledger, time.time())
                 elif news := self._backend.learn_room(len(submission.slots), answer):
                     self._tracker.log.info("%s %s", sentence(answer.reason), news)
                 break
@@ -122,11 +117,11 @@ class Sender:
                 accept(submission, answer)
                 ledger.current.backoff_count = 0
             case Rejected() if submission.avoid:
-                # Perhaps no other node will do. A refusal without them is its own.
+                # Perhaps only the avoided nodes will do, so it is sent again without that list.
                 ledger.current.unavoidable.append(submission.avoid)
                 ledger.submissions.remove(submission)
             case Rejected() if submission.after:
-                # It is sent again when its parents have completed, and a refusal then is its own.
+                # Perhaps only the dependency was refused, so it is sent again when its parents have completed.
                 submission.end(submission.live, RECALLED)
             case Rejected(reason):
                 submission.end(submission.live, "rejected", self._masked(reason))

@@ -61,7 +61,7 @@ async def remove(tracker: Tracker, logs: StageLogs, makers: Slots) -> None:
 
 
 def _temporary(job: FrozenJob, record: Record) -> list[OutputFile]:
-    """Not what is also another of its outputs."""
+    """A job's temporary files, but for those that a lasting output also matches."""
     files = [each for each in record.outputs or () if each.spec < len(job.outputs)]
     lasting = {each.path for each in files if not job.outputs[each.spec].temporary}
     return [each for each in files if each.path not in lasting and each.path != "."]
@@ -75,7 +75,7 @@ def _originals(job: FrozenJob, record: Record, files: list[OutputFile]) -> Itera
 
 
 def _copies(job: FrozenJob, record: Record, made: Mapping[int, list[OutputFile]]) -> Iterator[tuple[str, OutputFile]]:
-    """Not those that it lists or passes on itself."""
+    """A child's copies of temporary files, but for those that are its own outputs or that it passes on."""
     if record.outputs is None or record.work_dir == records.REMOVED:
         return
     listed = {each.path for each in record.outputs}

@@ -111,7 +111,7 @@ class UpstreamInputs:
         return tuple(found)
 
     def _file(self, output: Output, size: int) -> tuple[InputFile, bool]:
-        """And whether the jobs can reach it."""
+        """The output as an input, and whether the jobs can read it where it lies."""
         file = InputFile(output.path, "", size, content=output.content, mode=output.mode, mtime_ns=output.mtime_ns)
         is_here = False
         if place := self._intact_place(output):

@@ -262,7 +262,7 @@ def _metrics(ledger: Ledger, attempt: Attempt, left: JobFiles) -> dict[str, Any]
     request = request_in(ledger, attempt.submission, attempt.job)
     run = max(end - start, 0) if start and end else None
     # A script's directives may ask for any number.
-    asked = None if attempt.job.header else (request.nodes or 1) * (request.tasks_per_node or 1) * (request.cpus or 1)
+    asked = None if attempt.job.header else request.cores
     cores, cpu, peak = left.cores or asked, left.cpu_seconds, left.peak_memory_bytes
     figures = {
         "submit_time": _moment(submitted),

@@ -68,7 +68,7 @@ async def record(logs: StageLogs, scheduler: Scheduler, result: StageExecutionRe
             (account, ended_at // _HOUR),
             Entry(connection=ledger.conn_id or ledger.scheduler, account=account, ended_at=0),
         )
-        cores, gpus = cores or nodes * (request.tasks_per_node or 1) * (request.cpus or 1), nodes * (request.gpus or 0)
+        cores, gpus = cores or request.cores, nodes * (request.gpus or 0)
         asked, used = (request.walltime or seconds) / _HOUR, seconds / _HOUR
         entry.attempts += 1
         entry.core_hours_asked += cores * asked
@@ -83,7 +83,7 @@ async def record(logs: StageLogs, scheduler: Scheduler, result: StageExecutionRe
 
 def _attempts(logs: StageLogs, result: StageExecutionResult) -> Iterator[_Run]:
     ledger, attempts = logs.ledger, attempts_of(logs.ledger, logs.jobs)
-    # One that another run has lent was paid for there.
+    # A reused job was paid for by the run that made it.
     for status in (each for each in result.job_statuses or () if each.stage_id == ledger.stage_id):
         job, runs = logs.named[str(status.name)], [*(each["metrics"] for each in status.history), status.metrics]
         requests = [job.request] * len(runs)

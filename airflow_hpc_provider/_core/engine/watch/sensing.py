@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -11,16 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
+from airflow_hpc_provider._core.engine.watch.backoff import Backoff
 from airflow_hpc_provider._core.engine.watch.tracker import Log
-from airflow_hpc_provider._core.model.faults import AccessDenied, CredentialExpired
+from airflow_hpc_provider._core.model.faults import AccessDenied
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider._core.model.outcomes import COMPLETED, REASONS
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider._core.staging.matching import MOST_MATCHES, match_paths
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError, InvalidStage
 
-_LONGEST_BACKOFF = 60
-_AFTER_DENIAL = 600
 _LONGEST_PATH = 4096
 _LONGEST_ID = 100
 
@@ -36,14 +34,11 @@ class _Rounds(Generic[_Answer]):
         self._waiting: dict[asyncio.Future[_Answer | None], tuple[str, float]] = {}
         self._stirred = asyncio.Event()
         self._serving: asyncio.Task[None] | None = None
-        self._quiet_until, self._failures = 0.0, 0
-        self._denial: AccessDenied | None = None
+        self._asked_at, self._backoff = 0.0, Backoff(floor)
 
     async def ask(self, query: _Query[_Answer], key: str, by: float) -> _Answer | None:
-        if self._denial and not self._denial.stands():
-            self._denial, self._quiet_until = None, 0
-        if self._denial and time.time() < self._quiet_until:
-            raise AccessDenied(str(self._denial))
+        if denial := self._backoff.denial():
+            raise denial
         answer: asyncio.Future[_Answer | None] = asyncio.get_running_loop().create_future()
         self._waiting[answer] = key, by
         self._stirred.set()
@@ -59,25 +54,24 @@ class _Rounds(Generic[_Answer]):
     async def _serve(self, query: _Query[_Answer]) -> None:
         while waiting := {answer: each for answer, each in self._waiting.items() if not answer.done()}:
             self._stirred.clear()
-            if (pause := max(min(by for _, by in waiting.values()), self._quiet_until) - time.time()) > 0:
+            due = max(min(by for _, by in waiting.values()), self._asked_at + self._floor, self._backoff.until)
+            if (pause := due - time.time()) > 0:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._stirred.wait(), pause)
                 continue
             try:
                 found = await query(sorted({key for key, _ in waiting.values()}))
             except Exception as error:
-                self._failures = 0 if isinstance(error, CredentialExpired) else self._failures + 1
-                self._denial = error if isinstance(error, AccessDenied) else None
-                pause = min(self._floor * 1.5 ** min(self._failures, 30), _LONGEST_BACKOFF) * random.uniform(0.8, 1)
-                self._quiet_until = time.time() + (_AFTER_DENIAL if self._denial else max(pause, self._floor))
+                self._backoff.failed(error)
                 for answer in waiting:
                     if not answer.done():
                         answer.set_exception(error.with_traceback(None))
             else:
-                self._quiet_until, self._failures, self._denial = time.time() + self._floor, 0, None
+                self._backoff.succeeded()
                 for answer, (key, _) in waiting.items():
                     if not answer.done():
                         answer.set_result(found.get(key))
+            self._asked_at = time.time()
 
 
 _rounds: WeakKeyDictionary[Scheduler, dict[type, _Rounds[Any]]] = WeakKeyDictionary()

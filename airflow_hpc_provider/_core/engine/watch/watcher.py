@@ -18,15 +18,14 @@ from airflow_hpc_provider._core.engine.decide import poll_schedule
 from airflow_hpc_provider._core.engine.decide.planning import shares
 from airflow_hpc_provider._core.engine.decide.poll_schedule import Appointment
 from airflow_hpc_provider._core.engine.decide.progress import cancelling
-from airflow_hpc_provider._core.model.faults import AccessDenied, CredentialExpired
+from airflow_hpc_provider._core.engine.watch.backoff import Backoff
+from airflow_hpc_provider._core.model.faults import AccessDenied
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.observations import LogPiece, LogRequest, Look, Observation
 from airflow_hpc_provider._core.model.submission import Submission
 from airflow_hpc_provider._core.schedulers.base import Scheduler
 from airflow_hpc_provider.exceptions import ClusterUnreachable, HpcError
 
-_LONGEST_BACKOFF = 60
-_AFTER_DENIAL = 600
 # A job writes its record a moment before the scheduler knows of its end, and a poll that comes too soon is lost.
 _SETTLE = 0.2
 _HINT_EVERY = 1
@@ -73,9 +72,8 @@ class Watcher:
         self._hinting: asyncio.Task[None] | None = None
         self._may_hint = True
         self._hinted_at = math.inf
-        self._polled_at = self._quiet_until = 0.0
-        self._failures = 0
-        self._denial: AccessDenied | None = None
+        self._polled_at = 0.0
+        self._backoff = Backoff(scheduler.site.min_poll_interval)
         #: When each stage whose last look failed had it, as its ledger does not say.
         self._failed_at: dict[str, float] = {}
         #: The most stages in one poll, while one is sought that makes the poll crash.
@@ -119,7 +117,7 @@ class Watcher:
     def is_rested(self, ledger: Ledger) -> bool:
         """Whether the site's floor has passed since this stage's last look, and no backoff is on."""
         floor = self.scheduler.site.min_poll_interval
-        return time.time() >= max(ledger.looked_at + floor, self._quiet_until)
+        return time.time() >= max(ledger.looked_at + floor, self._backoff.until)
 
     async def look(self, ledger: Ledger, *, by: float | None = None) -> dict[int, Observation]:
         """Wait for the next look, which comes when the stage's age calls for one, or ``by`` then."""
@@ -176,17 +174,14 @@ class Watcher:
             if not self._requests:
                 return
             now = time.time()
-            if self._denial and not self._denial.stands():
-                self._denial, self._quiet_until = None, 0
-            if (denial := self._denial) and now < self._quiet_until:
+            if denial := self._backoff.denial():
                 # Those who ask are told, at the usual pace, without another login being tried.
                 await asyncio.sleep(min(floor, poll_schedule.URGENT_FLOOR))
                 requests, self._requests = self._requests, []
-                await _grant_all(requests, AccessDenied(str(denial)))
+                await _grant_all(requests, denial)
                 continue
-            poll_at = poll_schedule.next_poll(
-                [request.when for request in self._requests], floor, self._polled_at, self._quiet_until, self._hinted_at
-            )
+            wishes = [request.when for request in self._requests]
+            poll_at = poll_schedule.next_poll(wishes, floor, self._polled_at, self._backoff.until, self._hinted_at)
             if now >= poll_at:
                 await self._cycle()
                 continue
@@ -246,7 +241,7 @@ class Watcher:
             return
         self._polled_at = time.time()
         self.poll_seconds = self._polled_at - began
-        self._failures, self._quiet_until, self._denial = 0, 0, None
+        self._backoff.succeeded()
         self._width = 2 * self._width if self._width and self._requests else None
         self._last_served, self._failed_at = requests, {}
         await self._deliver(looks)
@@ -308,12 +303,8 @@ class Watcher:
                 await asyncio.sleep(0)
 
     def _back_off(self, error: HpcError) -> None:
-        self._failures = 0 if isinstance(error, CredentialExpired) else self._failures + 1
         self._may_hint = False
-        site = self.scheduler.site
-        self._denial = error if isinstance(error, AccessDenied) else None
-        pause = min(site.min_poll_interval * 1.5 ** min(self._failures, 30), _LONGEST_BACKOFF) * random.uniform(0.8, 1)
-        self._quiet_until = time.time() + (_AFTER_DENIAL if self._denial else pause)
+        self._backoff.failed(error)
 
 
 async def _grant_all(requests: list[_Request], error: Exception) -> None:
