@@ -36,7 +36,7 @@ def main():
     began, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"Working in {folder}, which is kept if anything goes wrong.", flush=True)
     env = {"PYTHONPATH": unguarded_copy(folder / "unguarded")} if options.without_guard else {}
-    with SlurmRig() as slurm, BusyAirflow(folder, env=env) as airflow:
+    with SlurmRig() as slurm, BusyAirflow(folder, env=env, sweeps=True) as airflow:
         tally = run_campaign(
             airflow,
             slurm,

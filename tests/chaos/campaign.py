@@ -16,28 +16,14 @@ _BETWEEN_UPSETS = (25, 45)
 _UPSETS = ("triggerer restarted", "triggerer killed", "triggerer replaced while stalled", "controller down")
 
 
-class Calm:
-    """Airflow runs none of our code for a task that is marked while no triggerer has it, so we do not."""
-
-    def __init__(self):
-        self._lock = threading.Lock()
-        self.since = 0
-
-    def __enter__(self):
-        self._lock.acquire()
-
-    def __exit__(self, *exc_info):
-        self._lock.release()
-
-
 def run_campaign(airflow, slurm, folder, *, jobs, faults, seed, upsets=True, report=lambda tally: None):
     """Until at least `jobs` have run and `faults` have struck. The seed decides all but the timing."""
-    total, calm, over = Tally(), Calm(), threading.Event()
+    total, triggerers, over = Tally(), threading.Lock(), threading.Event()
 
     def play(index):
         scene = Scene(airflow, slurm, folder)
         try:
-            return Trial(scene, seed, index, calm).play()
+            return Trial(scene, seed, index, triggerers).play()
         finally:
             scene.close()
 
@@ -46,8 +32,8 @@ def run_campaign(airflow, slurm, folder, *, jobs, faults, seed, upsets=True, rep
         for kind in itertools.cycle(random.sample(_UPSETS, len(_UPSETS))):
             if not upsets or over.wait(random.uniform(*_BETWEEN_UPSETS)):
                 return tally
-            with calm:
-                _upset(kind, airflow, slurm, calm)
+            with triggerers:
+                _upset(kind, airflow, slurm)
             tally.faults[kind] += 1
         return tally
 
@@ -68,7 +54,7 @@ def run_campaign(airflow, slurm, folder, *, jobs, faults, seed, upsets=True, rep
     return total
 
 
-def _upset(kind, airflow, slurm, calm):
+def _upset(kind, airflow, slurm):
     if kind == "controller down":
         # Slurm loses a launch that is under way when its controller stops, and takes minutes to requeue that job.
         slurm.run("scontrol", "update", "PartitionName=batch", "State=DOWN")
@@ -80,7 +66,6 @@ def _upset(kind, airflow, slurm, calm):
         return
     old = airflow.triggerers[0]
     {"triggerer restarted": old.stop, "triggerer killed": old.kill}.get(kind, old.pause)()
-    calm.since = time.time()
     airflow.start_triggerer()
     if "stalled" in kind:
         time.sleep(HANDOVER_SECONDS)

@@ -116,13 +116,13 @@ class Scene:
         """A job that notes each run, waits to be released, and runs `then`."""
         return {"name": name, "command": _PAYLOAD.format(folder=self.folder, then=then), **fields}
 
-    def define(self, code="", *, operator="SlurmOperator", dag="", policy=None, **arguments):
-        """Write a DAG of one task. `code` holds those of its arguments that are not literals."""
+    def define(self, code="", *, operator="SlurmOperator", dag="", policy=None, before="", **arguments):
+        """Write a DAG of one task. `code` holds its arguments that are not literals, and `before` what they need."""
         if not {"command", "job", "jobs"} & arguments.keys():
             arguments["jobs"] = [self.job("a"), self.job("b")]
         defaults = {"task_id": TASK, "conn_id": self.name, "stage_name": self.name}
         arguments = {**defaults, "policy": {"poll_interval": 2, **(policy or {})}, **arguments}
-        self.write(f"{operator}(**{arguments!r}, {code})", dag)
+        self.write(f"\n{before}\n{operator}(**{arguments!r}, {code})", dag)
 
     def write(self, body, dag=""):
         lines = "\n".join(f"    {line}" for line in inspect.cleandoc(body).splitlines())

@@ -6,6 +6,7 @@ deadlocks with any other write in that server. Hence one change at a time.
 
 import contextlib
 import threading
+import uuid
 import warnings
 from pathlib import Path
 
@@ -15,8 +16,10 @@ from tests.rigs.airflow import AirflowRig
 class BusyAirflow(AirflowRig):
     """`folder` becomes the user's home, and holds Airflow's."""
 
-    def __init__(self, folder, *, env=None):
+    def __init__(self, folder, *, env=None, sweeps=False):
+        self.sweeps = sweeps
         config = {
+            "hpc.sweep_interval": 15 if sweeps else 0,
             "core.parallelism": 12,
             "core.max_active_runs_per_dag": 100,
             "core.plugins_folder": Path(__file__).with_name("plugins"),
@@ -30,6 +33,15 @@ class BusyAirflow(AirflowRig):
     def clear(self, *arguments, **options):
         self.clears += 1
         super().clear(*arguments, **options)
+
+    def order(self, run, task_id, action, names):
+        """As the tab's buttons, which "stop" or "rerun" jobs."""
+        ledger = self.state_store(run, task_id)["hpc.ledger"]
+        wish = {"id": uuid.uuid4().hex, "try_number": ledger["current"].get("number", 1), "names": names}
+        task = {"run_id": run.run_id, "task_id": task_id, "stage_id": ledger["stage_id"]}
+        with self._changing:
+            reply = self.http.post(f"/hpc-tab/api/dags/{run.dag_id}/{action}", params=task, json=wish)
+        assert reply.is_success, reply.text
 
     def check(self):
         """A triggerer that a clear has crashed is started again, as a deployment would. Any other exit is an error."""
