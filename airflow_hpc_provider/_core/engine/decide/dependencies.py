@@ -34,10 +34,12 @@ def withdraw_descendants(ledger: Ledger, now: float) -> None:
     sound.update(*(own & (sub.live | sub.ended_by([COMPLETED])) - sub.redone for sub, own in latest))
     outdated = _outdated_gatherers(ledger, latest) if ledger.quorums else Slots()
     below = (outdated | ledger.graph.descendants(outdated | (ledger.slots - sound))) - ledger.settled
+    if not (affected := [(sub, own) for sub, own in latest if not own.isdisjoint(below)]):
+        return
     had_passed = Slots.joined(own & (sub.ended_by(["bad_output"]) | sub.redone) for sub, own in latest)
     may_have_run = ledger.graph.descendants(had_passed)
     mark_cancelling(ledger, below, now)
-    for submission, own in latest:
+    for submission, own in affected:
         left_alone = submission.ended_by([RECALLED, UPSTREAM_FAILED])
         left_alone |= submission.ended_by(["cancelled"]) & ledger.current.withdrawn
         if void := (own & below) - submission.live - left_alone:
