@@ -115,9 +115,9 @@ def save(site, target, **stored):
             archive.addfile(member, io.BytesIO(content))
 
 
-def put_back(site, name):
+def put_back(site, name, samples=SAMPLES):
     places = {"/SITE": str(site), '"localhost"': f'"{socket.gethostname()}"'}
-    unpack = ["tar", "--no-same-owner", "--warning=no-timestamp", "-xzf", SAMPLES / name / "files.tar.gz"]
+    unpack = ["tar", "--no-same-owner", "--warning=no-timestamp", "-xzf", samples / name / "files.tar.gz"]
     subprocess.run(unpack, cwd=site, check=True)
     for path in list(site.rglob("*")):
         if path.is_symlink():
@@ -126,7 +126,7 @@ def put_back(site, name):
             path.symlink_to(target)
         elif path.is_file() and (content := _replaced(path.read_bytes(), places)) != path.read_bytes():
             path.write_bytes(content)
-    return json.loads(_replaced((SAMPLES / name / "stored.json").read_bytes(), places))
+    return json.loads(_replaced((samples / name / "stored.json").read_bytes(), places))
 
 
 def _replaced(content, places):
