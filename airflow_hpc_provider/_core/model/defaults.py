@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from airflow_hpc_provider._core.model import text_limits
+from airflow_hpc_provider._core.model.field_types import as_list
 from airflow_hpc_provider._core.model.sizes import MOST_JOBS, MOST_PACKED
-from airflow_hpc_provider._core.model.specs import PAYLOAD_FIELDS, JobSpec, ResourcesSpec, as_list
+from airflow_hpc_provider._core.model.specs import PAYLOAD_FIELDS, JobSpec, ResourcesSpec
 from airflow_hpc_provider._core.model.validation import validated
 from airflow_hpc_provider.exceptions import InvalidStage
 

@@ -103,7 +103,7 @@ class Try(BaseModel):
     hours_awaited: float = 0
     #: For each node on which a job has failed, how many have completed there since.
     passed_on: dict[str, int] = Field(default_factory=dict)
-    #: The lists of nodes without which the scheduler has refused jobs.
+    #: Lists of nodes to avoid with which the scheduler has refused a submission. None is tried again.
     unavoidable: list[tuple[str, ...]] = Field(default_factory=list)
 
 
@@ -220,7 +220,7 @@ class Ledger(Noted):
 
     @property
     def packs(self) -> bool:
-        """Also if only an earlier try did."""
+        """It packs jobs, or an earlier try did."""
         return self.rules.pack is not None or any(sub.queue or sub.allocation for sub in self.submissions)
 
     @property

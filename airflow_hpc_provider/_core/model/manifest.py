@@ -214,7 +214,7 @@ class FrozenJob:
     job_id: str | None = None
     #: The names of its parents.
     after: tuple[str, ...] = ()
-    #: Those of them of which some may fail.
+    #: Groups of those parents, in each of which some may fail.
     quorums: tuple[Quorum, ...] = ()
     #: For a job that was added to its stage, the revision that it came with.
     revision: str | None = None

@@ -79,7 +79,7 @@ class JobFiles:
     message: str | None = None
     #: The reason for which a completed job has failed after all.
     fault: str | None = None
-    #: One of the jobs that it came after has.
+    #: A job that it came after has such a fault, so its own files are not delivered as good ones.
     is_void: bool = False
     #: Its fault may only be a shared file system's delay.
     may_be_late: bool = False
@@ -109,7 +109,7 @@ class JobFiles:
     advice: list[str] = field(default_factory=list)
     #: Its objectives are given by location: they hold a secret, or the stage has too many.
     withheld: bool = False
-    #: For the second of these reasons, so that a reader with room for them may fetch them.
+    #: They are withheld only because the stage has too many, so a reader with room for them may fetch them.
     gave_way: bool = False
 
     def strand_objectives(self) -> None:

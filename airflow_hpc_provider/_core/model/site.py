@@ -19,7 +19,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from airflow_hpc_provider._core.model.specs import Encoding, Line, Seconds
+from airflow_hpc_provider._core.model.field_types import Encoding, Line, Seconds
 from airflow_hpc_provider._core.model.validation import validated
 
 _Settings = TypeVar("_Settings", bound="Settings")

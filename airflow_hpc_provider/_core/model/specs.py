@@ -1,10 +1,7 @@
-"""The rules for what users declare, applied after rendering."""
+"""The rules for the jobs and policies that users declare, applied after rendering."""
 
-import codecs
-import os
 import re
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
@@ -19,10 +16,26 @@ from pydantic import (
     model_validator,
 )
 
+from airflow_hpc_provider._core.model.field_types import (
+    Encoding,
+    InnerPath,
+    Line,
+    Lines,
+    Location,
+    Memory,
+    Seconds,
+    Text,
+    Walltime,
+    as_list,
+    as_seconds,
+    inner_path,
+    one_line,
+    path_text,
+)
 from airflow_hpc_provider._core.model.outcomes import DECIDED, REASONS, RETRIED_BY_DEFAULT, UPSTREAM_FAILED
 from airflow_hpc_provider._core.model.scratch import AUTO
 from airflow_hpc_provider._core.model.secrets import reference
-from airflow_hpc_provider._core.model.units import MIB, parse_duration, parse_memory, show_size
+from airflow_hpc_provider._core.model.units import MIB, show_size
 from airflow_hpc_provider._core.model.validation import Strict
 
 PAYLOAD_FIELDS = ("command", "script", "remote_script", "function")
@@ -34,7 +47,6 @@ MAX_PARAMS, MAX_PARAMS_IN_ALL = 4 * MIB, 256 * MIB
 # Linux starts no program with a longer variable, and allows 2 MiB for all of them and the arguments.
 _MAX_VARIABLE, _MAX_ENV = 128 * 1024 - 1, MIB
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _OUR_VARIABLES = ("HPC_JOB_NAME", "HPC_JOB_INDEX", "HPC_ATTEMPT", "HPC_PARAMS", "HPC_OBJECTIVES", "HPC_REPORTS")
 _WRAPPER_VARIABLE = re.compile(
@@ -50,34 +62,10 @@ BASH_VARIABLES = frozenset(
 )
 
 
-def _text(value: str) -> str:
-    if "\0" in value:
-        raise ValueError("holds a NUL character, which no shell can carry; remove it")
-    return value
-
-
-def _line(value: str) -> str:
-    if _CONTROL.search(value):
-        raise ValueError(f"{value!r} holds a newline or another control character; remove it")
-    if not value.strip():
-        raise ValueError("is empty; give it a value or leave it unset")
-    return value
-
-
 def _name(value: str) -> str:
     if value in XCOM_RESERVED_KEYS:
         raise ValueError(f"{value!r} has a meaning of its own in XCom; choose another name")
     return value
-
-
-def _inside(value: str) -> str:
-    path = PurePosixPath(value)
-    if path.is_absolute() or ".." in path.parts or value.startswith("~/"):
-        raise ValueError(
-            f"{value!r} is outside the job's working folder; give a relative path, and set working_dir "
-            "to work elsewhere"
-        )
-    return str(path)
 
 
 def _pattern(value: str) -> str:
@@ -106,9 +94,9 @@ def _scratch(value: object) -> str | None:
     """A template gives a truth value as text."""
     if str(value) in ("True", "False", "None"):
         return AUTO if str(value) == "True" else None
-    if not isinstance(value := _path_text(value), str) or not value.startswith(("/", "$")):
+    if not isinstance(value := path_text(value), str) or not value.startswith(("/", "$")):
         raise ValueError('must be True, or a folder on the node such as "/local" or "$LOCAL_SCRATCH"')
-    return _line(value)
+    return one_line(value)
 
 
 def _variable(value: str) -> str:
@@ -150,18 +138,8 @@ def _params(params: dict[str, Any], info: ValidationInfo) -> object:
     return params if info.data.get("serializer") == "pickle" else shallow(params)
 
 
-def _encoding(name: str) -> str:
-    try:
-        b"a".decode(name, "replace")
-    except (LookupError, ValueError):
-        raise ValueError(
-            f'{name!r} is not an encoding; give its name in Python, such as "gbk" or "shift_jis"'
-        ) from None
-    return codecs.lookup(name).name
-
-
 def _options(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    return {_line(key): value for key, value in options.items() if value is not None}
+    return {one_line(key): value for key, value in options.items() if value is not None}
 
 
 def _cause(value: object) -> str | int:
@@ -183,24 +161,8 @@ def _no_context(value: object) -> None:
         raise ValueError("is only for a hook's jobs; a task pushes objectives and results_details to its own XCom")
 
 
-def _path_text(value: object) -> object:
-    # An ObjectStoragePath is not always os.PathLike, but its text is its URL.
-    return str(value) if isinstance(value, os.PathLike) or hasattr(value, "protocol") else value
-
-
 def _scalar_text(value: object) -> object:
-    return str(value) if isinstance(value, bool) else _path_text(value)
-
-
-def as_seconds(value: object) -> object:
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    return parse_duration(value) if isinstance(value, str) and re.search("[a-zA-Z:]", value) else value
-
-
-def as_list(value: object) -> object:
-    """Let one item stand for a list of one."""
-    return [value] if isinstance(_path_text(value), str | Mapping) else value
+    return str(value) if isinstance(value, bool) else path_text(value)
 
 
 def _words(value: object) -> object:
@@ -210,18 +172,9 @@ def _words(value: object) -> object:
 
 
 def _short_for(field: str) -> Callable[[object], object]:
-    return lambda value: {field: value} if isinstance(_path_text(value), str) else value
+    return lambda value: {field: value} if isinstance(path_text(value), str) else value
 
 
-Text = Annotated[str, AfterValidator(_text)]
-Line = Annotated[str, AfterValidator(_line)]
-Encoding = Annotated[Line, AfterValidator(_encoding)]
-Location = Annotated[Line, BeforeValidator(_path_text)]
-InnerPath = Annotated[Location, AfterValidator(_inside)]
-Memory = Annotated[int, BeforeValidator(parse_memory)]
-Walltime = Annotated[int, BeforeValidator(parse_duration)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(as_seconds)]
-Lines = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 _Causes = Annotated[
     tuple[Annotated[str | int, PlainValidator(_cause)], ...],
     BeforeValidator(lambda value: [value] if isinstance(value, int) else as_list(value)),
@@ -300,7 +253,7 @@ class InputSpec(Strict):
             raise ValueError("give either job, for one job's files, or jobs, for those of all that match")
         if self.jobs is None and self.min_success_ratio is not None:
             raise ValueError('min_success_ratio is for an input from many jobs; name those, as in "jobs": "align_*"')
-        if (self.job or self.jobs) and _inside(self.source or ".") == ".":
+        if (self.job or self.jobs) and inner_path(self.source or ".") == ".":
             raise ValueError("an input from a job needs a source: the name of a file or folder in its working folder")
         if self.text is not None and self.path in (None, "."):
             raise ValueError("inline text needs a path to be written to")

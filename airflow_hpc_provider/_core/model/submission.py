@@ -82,7 +82,7 @@ class Standing(Noted):
     codes: dict[int, Slots] = Field(default_factory=dict)
     #: What the scheduler said of an outcome, where nothing else will remember it.
     notes: dict[str, str] = Field(default_factory=dict)
-    #: The jobs of which it said something else than of the first with their outcome.
+    #: By note, the jobs whose note differs from the one that ``notes`` has for their outcome.
     own_notes: dict[str, Slots] = Field(default_factory=dict)
     #: Jobs that seem to have ended but lack evidence, by the time at which that was first seen.
     awaiting_evidence: dict[int, Slots] = Field(default_factory=dict)

@@ -88,7 +88,7 @@ hpc_find_installer() {
     return 0
 }
 
-# Such a pip knows none of today's wheels.
+# A pip before 20.3 knows none of today's wheels.
 hpc_is_old() { [[ $("${hpc_install[@]:0:${#hpc_install[@]}-1}" --version 2>&1) = pip\ @(?|1?|20.[0-2])[.\ ]* ]]; }
 
 # hpc_ask_for_wheels HAS_INSTALLER
@@ -114,7 +114,7 @@ PYTHON
 
 hpc_install_requirements() {
     local hpc_new=$HPC_TARGET/bin/python hpc_install hpc_line hpc_constraints=() hpc_wheels=("$HPC_BUILD"/wheels/*.*[lzp])
-    # What these show would count as installed, and those would install it elsewhere.
+    # Packages on PYTHONPATH would count as installed, and the PIP_ variables would send the rest elsewhere.
     unset PYTHONPATH PIP_TARGET PIP_PREFIX PIP_ROOT PIP_REQUIRE_VIRTUALENV
     export PIP_USER=0 PIP_NO_INPUT=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_RETRIES=${PIP_RETRIES:-2} PIP_PROGRESS_BAR=off
     [ ! -s environment.yml ] || export PYTHONNOUSERSITE=1

@@ -44,6 +44,11 @@ hpc_describe_output() {
     hpc_for_matches hpc_describe "$1"
 }
 
+hpc_describe_outputs() {
+    local hpc_at
+    for hpc_at in "${!hpc_outputs[@]}"; do hpc_describe_output "$hpc_at"; done
+}
+
 # hpc_remember KIND FACTS PATH sets hpc_key, which is the same for a file that has not been written since. The ctime
 # of a linked input is left out, since another job may be making it read-only.
 hpc_remember() {
@@ -69,8 +74,13 @@ hpc_find_given() {
     [ -d "$hpc_base" ] || hpc_base=${3:-$hpc_giver/work}
 }
 
-hpc_cp() {
+# Sets hpc_reflink to the option by which cp clones a file, or to a harmless one if this cp has none.
+hpc_find_reflink() {
     [ -n "$hpc_reflink" ] || { cp --reflink=auto --version >/dev/null 2>&1 && hpc_reflink=--reflink=auto; } || hpc_reflink=-p
+}
+
+hpc_cp() {
+    hpc_find_reflink
     cp -p "$hpc_reflink" "$@" || return
     hpc_unprotect "${!#}"
 }

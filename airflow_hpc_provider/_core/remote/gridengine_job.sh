@@ -14,7 +14,7 @@ hpc_code=$?
     read -r hpc_attempt _ _ hpc_as_script _
     read -r -a hpc_slots
 } <"$1/plan" || exit 1
-# A script that was written for Grid Engine means it.
+# A user's own script that exits with 99 is asking Grid Engine to start it again.
 [ "$hpc_as_script$hpc_code" != 199 ] || exit 99
 
 # h_vmem is also a limit of each process, which is then refused memory instead of being killed.

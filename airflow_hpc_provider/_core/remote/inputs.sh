@@ -209,11 +209,6 @@ hpc_is_staged() {
     done
 }
 
-hpc_describe_outputs() {
-    local hpc_at
-    for hpc_at in "${!hpc_outputs[@]}"; do hpc_describe_output "$hpc_at"; done
-}
-
 hpc_could_match() {
     local hpc_output
     for hpc_output in "${hpc_outputs[@]}"; do

@@ -53,11 +53,6 @@ hpc_move_in() {
         mv "$hpc_job/returning" "$hpc_job/returned"
 }
 
-hpc_describe_matches() {
-    local hpc_at
-    for hpc_at in "${!hpc_outputs[@]}"; do hpc_describe_output "$hpc_at"; done
-}
-
 # The copies are new files, so the inputs among the outputs are noted afresh.
 hpc_restore() {
     local hpc_kind hpc_facts hpc_path
@@ -71,7 +66,7 @@ hpc_restore() {
     while IFS= read -r -d '' _ && IFS= read -r -d '' hpc_facts && IFS= read -r -d '' hpc_path; do
         hpc_kind=${hpc_untouched[$hpc_path]}
         [ -z "$hpc_kind" ] || { hpc_remember "$hpc_kind" "$hpc_facts" "$hpc_path" && printf '%s\0' "$hpc_kind" "$hpc_key"; }
-    done < <(hpc_describe_matches) >"$hpc_job/before"
+    done < <(hpc_describe_outputs) >"$hpc_job/before"
     # A write within the same tick of the file system would leave no trace.
     sleep 0.02
 }
@@ -128,7 +123,7 @@ hpc_list_untouched() {
         hpc_remember link "$hpc_facts" "$hpc_path"
         hpc_kind=${hpc_before[$hpc_key]:-${hpc_before["$hpc_facts $hpc_path"]}}
         [ -z "$hpc_kind" ] || printf '%s\0' "$hpc_kind" "$hpc_path"
-    done < <(hpc_describe_matches)
+    done < <(hpc_describe_outputs)
 }
 
 # hpc_copy_back INTO WHOLE, in a subshell. A scheduler that ends the job leaves it some seconds yet.

@@ -8,7 +8,7 @@ hpc_folders() { (cd "$hpc_into" && mkdir -p "$@"); }
 hpc_fetch() {
     local hpc_to=$hpc_into/$1
     shift
-    [ -n "$hpc_reflink" ] || { cp --reflink=auto --version >/dev/null 2>&1 && hpc_reflink=--reflink=auto; } || hpc_reflink=-p
+    hpc_find_reflink
     cp -Lp "$hpc_reflink" --remove-destination "$@" "$hpc_to" || hpc_uncopied=1
 }
 

@@ -8,7 +8,7 @@ hpc_give_up() {
     exit 1
 }
 
-# It takes a look at every file, so one of a stage's jobs does it for all that start within the same five minutes.
+# The check looks at every file, so one of a stage's jobs does it for all that start within the same five minutes.
 hpc_check_environment() (
     local hpc_now hpc_check hpc_turns=0
     printf -v hpc_now '%(%s)T' -1 2>/dev/null || hpc_now=$(date +%s)

@@ -15,7 +15,7 @@ hpc_id=$2 hpc_element=$3 hpc_restarts=${4:-0} hpc_part=$5 hpc_parts=${6:-1}
 # A job that gets the login's variables may get its HOSTNAME. Only Slurm and Grid Engine are known to set their own.
 [ -n "$SLURM_JOB_ID$SGE_O_HOST" ] || read -r HOSTNAME 2>/dev/null </proc/sys/kernel/hostname
 
-# Reading the link costs a process, so whoever has made it for an array also leaves a file named for the owner.
+# Reading the owner link costs a process, so for an array the submitter also leaves a file named for the owner.
 if [ ! -e "$hpc_token/owner-$hpc_id" ]; then
     [ -L "$hpc_token/owner" ] || ln -sn "$hpc_id" "$hpc_token/owner" 2>/dev/null
     hpc_owner=$(readlink "$hpc_token/owner") || {

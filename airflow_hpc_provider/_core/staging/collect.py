@@ -113,7 +113,7 @@ class _Collector:
         return result
 
     def _point_to(self, published: dict[Wanted, str]) -> None:
-        """Those that are given by location, and have no other, keep the stage folder from being removed."""
+        """Gives published files their new locations. A file that is given only by its old one pins the stage folder."""
         places = {(each.attempt.job.slot, each.key): location for each, location in published.items()}
         for each, location in published.items():
             each.left.written[str(each.key)].move_to(Place(location, True, True))
@@ -169,7 +169,7 @@ class _Collector:
                     yield each
 
     def _is_named_after_a_secret(self, each: Wanted) -> bool:
-        """By the job. If the secrets are not known, a name is shown, or no output could be given at all."""
+        """Whether the job has put a secret in the file's name. Unknown secrets hide no name, or all would be hidden."""
         mask, name = self._mask, str(each.key)
         if not mask or isinstance(mask, Blindfold) or not each.spec:
             return False

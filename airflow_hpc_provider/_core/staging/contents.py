@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 
 from airflow_hpc_provider._core.model import globs, links
-from airflow_hpc_provider._core.model.manifest import FrozenJob, Link
-from airflow_hpc_provider._core.model.references import SubmissionRef
+from airflow_hpc_provider._core.model.manifest import FrozenJob, Link, Request
+from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef
 from airflow_hpc_provider._core.model.secrets import key_of
 from airflow_hpc_provider._core.model.specs import OutputSpec
 from airflow_hpc_provider._core.staging import bundles, layout
@@ -67,6 +67,11 @@ def _has_files(job: FrozenJob) -> bool:
     return bool(job.environment) or any(
         (job.outputs, job.taken, job.scratch, payload.inputs, payload.links, payload.source_dir, payload.carried)
     )
+
+
+def time_limit(stage: StageRef, request: Request) -> float | None:
+    """For a ``plan`` where the scheduler does not end a job at its walltime, so that the wrapper must."""
+    return min(filter(None, [stage.timeout, request.walltime]), default=None)
 
 
 def plan(

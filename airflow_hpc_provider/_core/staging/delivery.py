@@ -69,7 +69,7 @@ class Changes(NamedTuple):
     removed: list[str]
     #: Folders, the innermost first, that go if they are empty.
     emptied: list[str]
-    #: Unless the draft is the same.
+    #: Files that get a backup before they are replaced, unless the draft is the same.
     backed_up: set[str]
     drafts: dict[str, Any]
     folders: list[Folder]
@@ -130,7 +130,7 @@ class Survey:
     async def of(cls, target: Target, deliveries: Sequence[Delivery], *, with_stamps: bool = True) -> "Survey":
         survey, paths = cls(target), {path for each in deliveries for path in each.surroundings()}
         for (anchor, name), text in (await target.read(paths)).items():
-            # It has been edited, and its files count as nobody's.
+            # A record that cannot be read has been edited, and its files count as nobody's.
             with contextlib.suppress(ValidationError):
                 survey.records[anchor][name] = Record.model_validate_json(text)
         if with_stamps:

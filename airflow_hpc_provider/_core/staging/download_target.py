@@ -36,7 +36,7 @@ class DownloadTarget:
         """It blocks."""
         self._records.mkdir(parents=True, exist_ok=True)
         if isinstance(draft, Path) and mode is not None:
-            # Nobody else may open it meanwhile, if that is how it was.
+            # A private file must be private while it is being written, too.
             draft.touch(mode | 0o600)
         with draft.open("wb") as file:
             yield file
@@ -73,7 +73,7 @@ class DownloadTarget:
                 if (below := posixpath.normpath(f"{anchor}/{file.name}")) in anchors:
                     unread.append(below)
                 elif file.name.startswith("by-") and file.name.endswith(".json"):
-                    # Its job has just stepped back.
+                    # The record's job may have just withdrawn it.
                     with contextlib.suppress(FileNotFoundError, IsADirectoryError):
                         yield (anchor, file.name), file.read_bytes()
 

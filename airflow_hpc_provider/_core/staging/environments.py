@@ -149,7 +149,7 @@ class Stored(NamedTuple):
 
 
 async def stored(transport: Transport, work_dir: str) -> list[Stored]:
-    """But for those that are being built."""
+    """The environments under a ``work_dir``, except those that are being built."""
     reply = await transport.run(f"{_in(work_dir)}hpc_list")
     if reply.code:
         raise HpcError(f"The environments in {transport.where}:{work_dir} could not be listed: {reply.complaint}")

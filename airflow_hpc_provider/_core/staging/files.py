@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from airflow_hpc_provider._core.model.faults import StageGone
 from airflow_hpc_provider._core.staging.upload import resuming
-from airflow_hpc_provider._core.transports.base import Sink, Transport
+from airflow_hpc_provider._core.transports.base import Reply, Sink, Transport
 from airflow_hpc_provider._core.transports.shell import join, quote
 from airflow_hpc_provider.exceptions import HpcError
 
@@ -77,13 +77,11 @@ class RemoteFiles:
         # random way of spelling "here" in front of each name keeps a file's own text from passing for such a line.
         mark = "".join(random.choices(["./", ".//"], k=24)) + "./"
         empty = f"/{mark}dev/null"
-        lines = [f"cd {quote(self._root)} || exit {_GONE}"]
+        lines = []
         for (tail, limit, absolute), words in groups.items():
             names = f"printf '{'/' if absolute else ''}{mark}%s\\0' {' '.join(words)}"
             lines.append(f"{names} | xargs -0 {'tail' if tail else 'head'} -c {limit} {empty} 2>/dev/null")
-        reply = await self._transport.run("\n".join([*lines, then, "exit 0"]))
-        if reply.code == _GONE:
-            raise StageGone(f"The stage folder {self._transport.where}:{self._root} has been deleted.")
+        reply = await self._run("\n".join([*lines, then, "exit 0"]))
         pieces = re.split(f"\n==> /?{re.escape(mark)}".encode(), reply.out.replace(f"==> {empty} <==\n".encode(), b""))
         files = (piece.partition(b" <==\n") for piece in pieces[1:])
         return {name.decode(errors="surrogateescape"): content for name, _, content in files}
@@ -91,13 +89,11 @@ class RemoteFiles:
     async def stat(self, paths: Iterable[str]) -> dict[str, Status]:
         if not (paths := list(paths)):
             return {}
-        reply = await self._transport.run(
-            f"cd {quote(self._root)} || exit {_GONE}; set -- {join(paths)}; printf '%s/\\0' \"$(pwd -P)\"\n"
+        reply = await self._run(
+            f"set -- {join(paths)}; printf '%s/\\0' \"$(pwd -P)\"\n"
             "printf '%s\\0' \"$@\" | xargs -0 realpath -mz --\n"
             'printf \'%s\\0\' "$@" | xargs -0 sh -c \'find -L "$@" -prune -printf "%p\\\\0%s\\\\0%T@\\\\0"\' sh; :'
         )
-        if reply.code == _GONE:
-            raise StageGone(f"The stage folder {self._transport.where}:{self._root} has been deleted.")
         root, *fields = reply.out.decode(errors="surrogateescape").split("\0")
         real, facts = dict(zip(paths, fields, strict=False)), iter(fields[len(paths) :])
         return {
@@ -128,3 +124,10 @@ class RemoteFiles:
                 reply = await self._transport.run(script if copied < size else ":", sink=count)
         if copied != size:
             raise HpcError(f"only {copied} of its {size} bytes could be read. {reply.err}".strip())
+
+    async def _run(self, script: str) -> Reply:
+        """In the stage folder."""
+        reply = await self._transport.run(f"cd {quote(self._root)} || exit {_GONE}\n{script}")
+        if reply.code == _GONE:
+            raise StageGone(f"The stage folder {self._transport.where}:{self._root} has been deleted.")
+        return reply

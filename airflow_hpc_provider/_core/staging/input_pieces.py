@@ -16,7 +16,7 @@ from airflow_hpc_provider._core.staging import bundles, tar_format
 from airflow_hpc_provider._core.staging.bundles import Archive, Entry
 from airflow_hpc_provider._core.staging.storage import Storage
 
-# Each is a request to the store.
+# The size of the pieces of a file in an object store. Each takes a request.
 _OF_AN_OBJECT = 16 * 1024**2
 
 
@@ -34,7 +34,7 @@ class Piece:
 
 
 def pieces_of(entry: Entry) -> list[Piece]:
-    """None for what is not to be cached."""
+    """Empty for an entry that is not to be cached."""
     content = entry.content
     if isinstance(content, bytes) or entry.size < fingerprint.CACHED_FROM:
         return []

@@ -25,7 +25,7 @@ class Load:
 
     @property
     def has_failed(self) -> bool:
-        """A file that could not be read may fail the job at any time."""
+        """Worked out at each call, since a file that cannot be read may fail the job later."""
         return any(has_failed(each) for each in self.members[:1])
 
     def place_of(self, each: Wanted) -> Destination:

@@ -23,7 +23,7 @@ class Source(NamedTuple):
     #: Tells apart the copies of one file.
     number: int
     mode: int | None
-    #: Where the file itself has lost it.
+    #: The time to give the copy, if the file has lost its own on the way from its node.
     mtime_ns: int | None = None
 
 
@@ -105,7 +105,7 @@ class PublishTarget:
 
 
 async def require_writable(transport: Transport, folders: Sequence[str]) -> None:
-    """Better to learn of it now than when the jobs have run. One that has records may need no more writing."""
+    """Fails before the jobs run. A folder with our records passes, since all may have been published already."""
     reply = await transport.run(
         f"cd ~; for folder in {' '.join(map(quote_path, folders))}; do\n"
         '    [[ $folder = /* ]] || folder=$PWD/$folder; above=$folder; until [ -e "$above/" ] || [ -e "$above" ]; do\n'

@@ -115,7 +115,7 @@ class _Frame:
         self.marker = secrets.token_hex(12)
         self.collected = bytearray()
         self.code: int | None = None
-        # Not a method of its own, whose circle of references would keep a large reply until the next collection.
+        # Storing self._collect here would make a reference cycle, which keeps a large reply in memory.
         self._sink = sink
         self._pending = b""
         self._inside = False

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
 
+from airflow_hpc_provider._core.model.field_types import Line, Lines, Seconds, Text, as_seconds
 from airflow_hpc_provider._core.model.site import FromJson, FromListing, Settings, shown
-from airflow_hpc_provider._core.model.specs import Line, Lines, Seconds, Text, as_seconds
 from airflow_hpc_provider._core.transports import certificates
 
 # sshd allows ten sessions a login, but frees them late: wider than this, some are refused.

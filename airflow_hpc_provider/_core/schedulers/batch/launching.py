@@ -122,7 +122,7 @@ def _waits(dialect: Dialect, stage: StageRef, batch: Batch) -> tuple[list[str], 
 
 
 def _make_folders(logs: Sequence[str]) -> str:
-    """Without them a scheduler fails the job in silence. One that only the nodes can make is no reason to stop."""
+    """A scheduler fails a job in silence if its log's folder is missing. A folder that cannot be made is skipped."""
     # The job's id is not known yet, and a directive's ~ or $ is a mistake that no shell expands.
     folders = {posixpath.dirname(re.split(r"%(?!u)|\$|^~", path)[0]) for path in logs}
     paths = ('"$(id -un)"'.join(map(quote, folder.split("%u"))) for folder in sorted(folders) if folder)

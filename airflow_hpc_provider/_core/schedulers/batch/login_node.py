@@ -66,6 +66,18 @@ class LoginNode:
             return ""
         return f"There is no queue {min(names - set(known))!r}. Set resources.queue to one of: {', '.join(known)}."
 
+    def site_query(self, stage: StageRef, jobs: int) -> Query[int]:
+        """Gives the most jobs in one submission, and notes on the stage which clusters the login sends jobs to."""
+        dialect = self.dialect
+        arrays = dialect.arrays() if self.settings.arrays and jobs > 1 else Dialect.arrays(dialect)
+
+        def read(reply: Reply) -> int:
+            with BatchNotes.editing(stage) as notes:
+                notes.clusters = re.findall(r"[^,]+", "".join(re.findall(r"(?m)^clusters=(.+)", reply.text)))
+            return arrays.read(reply)
+
+        return Query(f'echo "clusters=$({dialect.site.login_clusters})"\n{arrays.command}', read)
+
     async def run_sends(
         self, stage: StageRef, batches: Sequence[Batch], sends: str, accepted: str
     ) -> tuple[list[Sent], bytes]:

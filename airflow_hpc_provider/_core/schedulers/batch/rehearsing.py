@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from airflow_hpc_provider._core.model.references import StageRef
 from airflow_hpc_provider._core.model.rehearsal import Rehearsal
 from airflow_hpc_provider._core.schedulers.base import Batch
-from airflow_hpc_provider._core.schedulers.batch.dialect import Dialect
 from airflow_hpc_provider._core.schedulers.batch.launching import launcher_of, start_folder, submit_of
 from airflow_hpc_provider._core.schedulers.batch.login_node import LoginNode
 from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Ticket
@@ -23,13 +22,10 @@ _UNTESTED = f"Only the first {_MOST_TESTS} submissions are tested."
 
 
 async def foresee(node: LoginNode, stage: StageRef, count: int) -> int:
-    dialect = node.dialect
     await node.folder.foresee(stage)
-    arrays = dialect.arrays() if node.settings.arrays and count > 1 else Dialect.arrays(dialect)
-    reply = await node.run(f'echo "clusters=$({dialect.site.login_clusters})"\n({arrays.command}\n) </dev/null 2>&1')
-    with BatchNotes.editing(stage) as notes:
-        notes.clusters = re.findall(r"[^,]+", "".join(re.findall(r"(?m)^clusters=(.+)", reply.text)))
-    return arrays.read(Reply(0, reply.out, ""))
+    query = node.site_query(stage, count)
+    reply = await node.run(f"({query.command}\n) </dev/null 2>&1")
+    return query.read(Reply(0, reply.out, ""))
 
 
 async def rehearse(node: LoginNode, stage: StageRef, batches: Sequence[Batch]) -> list[Rehearsal]:

@@ -1,6 +1,5 @@
 """A scheduler made of a dialect, a transport and a shared folder."""
 
-import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import ClassVar
 
@@ -19,7 +18,7 @@ from airflow_hpc_provider._core.schedulers.batch.login_node import LoginNode, pl
 from airflow_hpc_provider._core.schedulers.batch.lookup import BatchLookup
 from airflow_hpc_provider._core.schedulers.batch.polling import Poller
 from airflow_hpc_provider._core.schedulers.batch.submitting import Submitter
-from airflow_hpc_provider._core.schedulers.batch.terms import BatchNotes, Target, Ticket
+from airflow_hpc_provider._core.schedulers.batch.terms import Target, Ticket
 from airflow_hpc_provider._core.schedulers.refusals import Refusal, meaning_of
 from airflow_hpc_provider._core.staging import contents, layout
 from airflow_hpc_provider._core.staging.base import Workspace
@@ -64,13 +63,11 @@ class BatchScheduler(Scheduler):
         # With one queue, the first submission is refused. With several, the others' jobs would run for nothing.
         if len({job.request.queue for job in jobs}) > 1 and (advice := await node.queue_advice(jobs)):
             raise InvalidStage(f"{self.title} cannot take the stage. {advice}")
-        arrays = dialect.arrays() if node.settings.arrays and len(jobs) > 1 else Dialect.arrays(dialect)
-        asking = f'{await node.login.script()}echo "clusters=$({dialect.site.login_clusters})"\n{arrays.command}'
+        query = node.site_query(workspace.stage, len(jobs))
+        asking = await node.login.script() + query.command
         entries = list(contents.revision_entries(revision, jobs, tools=dialect.tools))
         said = await node.folder.fill(workspace, revision, entries, bind=dialect.bound_to_host, then=asking)
-        with BatchNotes.editing(workspace.stage) as notes:
-            notes.clusters = re.findall(r"[^,]+", "".join(re.findall(r"(?m)^clusters=(.+)", said)))
-        return arrays.read(Reply(0, said.encode(), ""))
+        return query.read(Reply(0, said.encode(), ""))
 
     async def extend(self, workspace: Workspace, revision: str, jobs: Sequence[FrozenJob]) -> int:
         if len(jobs) > 1 and workspace.stage.batch_limit == 1:

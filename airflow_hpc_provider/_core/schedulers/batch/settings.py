@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
+from airflow_hpc_provider._core.model.field_types import Line, Text
 from airflow_hpc_provider._core.model.site import FromJson, shown
-from airflow_hpc_provider._core.model.specs import Line, Text
 from airflow_hpc_provider._core.schedulers.refusals import RefusalSettings
 from airflow_hpc_provider._core.transports.settings import TransportSettings
 

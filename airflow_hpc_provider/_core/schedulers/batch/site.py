@@ -26,7 +26,7 @@ class SiteQuestions:
     login_clusters = ":"
 
     def clusters(self, job: FrozenJob | None, from_login: list[str]) -> list[str]:
-        """Those on one of which a job will be; none for the login node's own."""
+        """The clusters to which a job may go. Empty for the login node's own."""
         return []
 
     def parts(self, job: FrozenJob) -> int:

@@ -35,7 +35,7 @@ class Submitter:
             return {batch.submission.token: Rejected("It cannot wait in the queue.") for batch in kept}
         if any(BatchNotes.of(batch.submission).clusters for batch in batches):
             workspace.save()
-        # One that has been sent before may exist, and so must not be called refused.
+        # A submission that was sent before may be in the queue already, so max_submitted must not turn it away.
         if (limit := self._site.max_submitted) and all(batch.submission.sends == 1 for batch in batches):
             room = max(limit - await self._jobs_in_queue(stage, batches[0].submission), 0)
             for at, batch in enumerate(batches):
@@ -55,7 +55,7 @@ class Submitter:
         return Accepted(owner) if owner and owner != VOID else None
 
     def _may_wait(self, stage: StageRef, batch: Batch) -> bool:
-        """An id means nothing on another cluster."""
+        """Whether it can wait for its parents in the queue. For that, all must be on one cluster."""
         if not batch.submission.after:
             return True
         places = {tuple(BatchNotes.of(each).clusters) for each in (batch.submission, *parents_of(stage, batch))}
@@ -120,7 +120,7 @@ class Submitter:
         return await self._node.queue_advice(batch.jobs[:1])
 
     async def _measure(self, stage: StageRef, batch: Batch, meaning: Refusal, said: str) -> Full | Rejected:
-        """How much room a cap leaves, or that it seems that it can never clear."""
+        """``Full``, with the room that the cap leaves if that is known; or ``Rejected`` if it can never clear."""
         title, least = self._node.title, self._dialect.site.parts(batch.jobs[0])
         never = f"so this limit cannot clear. {said}. Ask the site about it, or use another account or queue."
         queries = (

@@ -24,13 +24,13 @@ class Query(NamedTuple, Generic[_Answer]):
 
 
 class BatchNotes(Notes):
-    #: Those on one of which a submission is. On a stage, those that the login's environment names.
+    #: The clusters that may have a submission. On a stage, the clusters that the login's environment names.
     clusters: list[str] = Field(default_factory=list)
     #: A script's own name.
     name: str | None = None
     #: Its limit in seconds, where the scheduler does not say that a job has reached it.
     walltime: int | None = None
-    #: Set while it avoids nodes: those that the user has excluded.
+    #: The user's own list of excluded nodes, kept while ours is added to it. None once ours has been lifted.
     excluded: str | None = None
 
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
+from airflow_hpc_provider._core.model.field_types import InnerPath, Line, Lines, as_list
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
 from airflow_hpc_provider._core.model.references import SubmissionRef
-from airflow_hpc_provider._core.model.specs import InnerPath, Line, Lines, as_list
 from airflow_hpc_provider._core.model.units import minutes, show_size
 from airflow_hpc_provider._core.model.validation import Strict, validated
 from airflow_hpc_provider._core.schedulers.bohrium.settings import BohriumSettings, MachineTypes

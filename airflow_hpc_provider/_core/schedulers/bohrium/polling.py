@@ -47,7 +47,7 @@ class Poller:
         # Several failures in a row end a round, and must not always keep the same jobs from their turn.
         random.shuffle(due)
         outcomes = await together((self._stop(*each) for each in due), self._width)
-        # Those that were asked earlier may yet need their kill.
+        # A job that was asked to stop a moment ago counts as progress, since its kill is still to come.
         progress = None in outcomes or len(due) < sum(len(each.seen) for each in cancels)
         for error in outcomes:
             if error and (isinstance(error, AccessDenied) or not progress):

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
+from airflow_hpc_provider._core.model.field_types import Line, Memory, Seconds
 from airflow_hpc_provider._core.model.site import Endpoint, Settings, shown
-from airflow_hpc_provider._core.model.specs import Line, Memory, Seconds
 from airflow_hpc_provider.exceptions import InvalidStage
 
 HOST = "open.bohrium.com"

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
+from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.references import StageRef, SubmissionRef, revision_of
 from airflow_hpc_provider._core.model.units import show_size
 from airflow_hpc_provider._core.schedulers.base import Batch
@@ -37,11 +37,6 @@ def require_portable(job: FrozenJob) -> None:
         )
 
 
-def time_limit(stage: StageRef, request: Request) -> float | None:
-    """clusterx has no wall time, so the wrapper keeps that too."""
-    return min(filter(None, [stage.timeout, request.walltime]), default=None)
-
-
 def mark(submission: SubmissionRef) -> str:
     """Begins the lines of a job's log that are meant for us."""
     return f"{submission.label}:"
@@ -55,7 +50,7 @@ def record_in(answer: Mapping[str, Any]) -> Record | None:
 def plan(stage: StageRef, batch: Batch, grace: float) -> bytes:
     """Each node is an element of its own, with the same job. The first one speaks for the job."""
     slots = [batch.jobs[0].slot] * (batch.request.nodes or 1)
-    return contents.plan(slots, batch.submission, time_limit(stage, batch.request), grace)
+    return contents.plan(slots, batch.submission, contents.time_limit(stage, batch.request), grace)
 
 
 def shared_command(stage: StageRef, batch: Batch, rank_variable: str | None) -> str:
@@ -71,7 +66,7 @@ def shared_command(stage: StageRef, batch: Batch, rank_variable: str | None) -> 
 
 async def carrying_command(workspace: Workspace, batch: Batch, rank_variable: str | None) -> str:
     submission, job = batch.submission, batch.jobs[0]
-    entries = parcel.entries(workspace.stage, submission, job, time_limit(workspace.stage, batch.request))
+    entries = parcel.entries(workspace.stage, submission, job, contents.time_limit(workspace.stage, batch.request))
     packed = b"".join([chunk async for chunk in archive(entries, workspace.storage)])
     out, err = parcel.logs(job.slot, submission.attempt)
     return (

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
+from airflow_hpc_provider._core.model.field_types import Line, Seconds
 from airflow_hpc_provider._core.model.site import shown
-from airflow_hpc_provider._core.model.specs import Line, Seconds
 from airflow_hpc_provider._core.schedulers.refusals import RefusalSettings
 from airflow_hpc_provider._core.transports.settings import TransportSettings
 

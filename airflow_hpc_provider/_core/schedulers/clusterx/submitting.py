@@ -17,7 +17,7 @@ from airflow_hpc_provider._core.schedulers.clusterx import launching, parameters
 from airflow_hpc_provider._core.schedulers.clusterx.bridge import Bridge, CallFailed
 from airflow_hpc_provider._core.schedulers.clusterx.parameters import JobNotes
 from airflow_hpc_provider._core.schedulers.refusals import Refusal, meaning_of
-from airflow_hpc_provider._core.staging import layout
+from airflow_hpc_provider._core.staging import contents, layout
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider._core.staging.layout import root_of
 from airflow_hpc_provider._core.staging.shared_folder import VOID
@@ -86,7 +86,7 @@ class Submitter:
         with JobNotes.editing(batch.submission) as notes:
             notes.name = parameters.job_name(stage, batch.submission, batch.jobs[0], settings.max_name_length)
             notes.shared, notes.nodes, notes.queue = bool(root_of(stage)), batch.request.nodes, batch.request.queue
-            notes.limit = launching.time_limit(stage, batch.request)
+            notes.limit = contents.time_limit(stage, batch.request)
         if notes.shared:
             command = launching.shared_command(stage, batch, settings.rank_variable)
         else:
@@ -168,7 +168,7 @@ class Submitter:
 
 
 def _note(batches: Sequence[Batch], replies: Sequence[dict[str, str]], fresh: set[str]) -> None:
-    """Those that have no reply did not go out, and so are in no doubt unless an earlier send did."""
+    """Notes the ids of first sends. A batch with no reply did not go out, so its name is forgotten."""
     for batch, reply in itertools.zip_longest(batches, replies):
         if batch.submission.token in fresh:
             with JobNotes.editing(batch.submission) as notes:

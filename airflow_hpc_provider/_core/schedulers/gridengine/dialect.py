@@ -3,7 +3,7 @@
 import posixpath
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from airflow_hpc_provider._core.model.manifest import FrozenJob
@@ -89,7 +89,7 @@ class GridEngineDialect(Dialect):
             raise InvalidStage(f"Grid Engine's -S does not reach the script. Begin it with the line #!{shell}.")
 
     def may_wait(self, job: FrozenJob, throttle: int | None) -> bool:
-        # It overshoots -tc when an array's tasks become ready out of order.
+        # Grid Engine overshoots -tc when an array's tasks become ready out of order.
         return throttle is None
 
     def version(self) -> str:
@@ -154,19 +154,11 @@ class GridEngineDialect(Dialect):
         # qacct takes one id at most, and reads its whole file each time. So it is asked once, for the user's jobs.
         days = int(time.time() - min(ticket.submission.submitted_at for ticket in tickets)) // _DAY + 2
         labels = {ticket.id: ticket.submission.label for ticket in tickets}
-        return Query(
-            f'set -o pipefail; {self.program("qacct")} -o "$(id -un)" -d {days} -j | '
-            f"hpc_ours={quote(' '.join(labels))} awk {quote(_OUR_RECORDS)}",
-            lambda reply: replies.history_rows(reply, labels),
-        )
+        return self._accounting(f'-o "$(id -un)" -d {days}', labels)
 
     def by_id(self, jobs: Sequence[str], *, past: bool) -> Query[list[Row] | None]:
         if past:
-            return Query(
-                f"set -o pipefail; {self.program('qacct')} -d {_DAYS_BACK} -j | "
-                f"hpc_ours={quote(' '.join(jobs))} awk {quote(_OUR_RECORDS)}",
-                lambda reply: replies.history_rows(reply, dict.fromkeys(jobs, "")),
-            )
+            return self._accounting(f"-d {_DAYS_BACK}", dict.fromkeys(jobs, ""))
         return Query(f"{self.program('qstat')} -xml -u '*' -s prs", replies.queue_rows)
 
     def throttle(self, ticket: Ticket, throttle: int | None) -> str:
@@ -175,6 +167,14 @@ class GridEngineDialect(Dialect):
             words += ["-h", "U"]
         qalter = f"{self.program('qalter')} {join([*words, ticket.id])}"
         return f'said=$({qalter} 2>&1) || [[ $said = *"does not exist"* ]] || ! echo "$said"' if words else ":"
+
+    def _accounting(self, selection: str, labels: Mapping[str, str]) -> Query[list[Row] | None]:
+        """The records that qacct's options in ``selection`` give, for the ids in ``labels``."""
+        return Query(
+            f"set -o pipefail; {self.program('qacct')} {selection} -j | "
+            f"hpc_ours={quote(' '.join(labels))} awk {quote(_OUR_RECORDS)}",
+            lambda reply: replies.history_rows(reply, labels),
+        )
 
 
 class GridEngineScheduler(BatchScheduler):

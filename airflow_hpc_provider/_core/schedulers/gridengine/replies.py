@@ -30,7 +30,7 @@ _STATES = {
     "Rqw?": ("queued", "it lost its place on a host, and will start again"),
     "qw?|w": ("queued", None),
 }
-# qacct's "failed". The first are of runs after which the job stayed in the queue; the second of a host's trouble.
+# Values of qacct's "failed": for a run after which the job stayed in the queue, and for trouble with its host.
 _NOT_THE_END = {*range(1, 12), *range(23, 37), 38}
 _HOST_FAILED = range(18, 23)
 _NEAR_THE_LIMIT = 0.95

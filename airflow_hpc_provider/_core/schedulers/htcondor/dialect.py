@@ -133,7 +133,7 @@ class HTCondorDialect(Dialect):
         )
 
     def history(self, tickets: Sequence[Ticket]) -> Query[list[Row] | None]:
-        # It reads backwards, and would go on through every old file.
+        # condor_history reads backwards, and without -since would go on through every old file.
         since = int(min(ticket.submission.submitted_at for ticket in tickets)) - _CLOCKS_DIFFER_BY
         words = ["-constraint", _among(ticket.id for ticket in tickets), "-since", f"EnteredCurrentStatus < {since}"]
         return Query(

@@ -124,9 +124,7 @@ class LsfDialect(Dialect):
 
     def history(self, tickets: Sequence[Ticket]) -> Query[list[Row] | None] | None:
         ids = family.ids(tickets)
-        bjobs = f"{self.queue(tickets).command} {ids}"
-        command = _HISTORY.format(bjobs=bjobs, bhist=self.program("bhist"), past=replies.PAST)
-        return Query(command, replies.history_rows) if ids else None
+        return self.by_id(ids.split(), past=True) if ids else None
 
     def by_id(self, jobs: Sequence[str], *, past: bool) -> Query[list[Row] | None]:
         bjobs = f"{self.queue(()).command} {join(jobs)}"

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt
 
+from airflow_hpc_provider._core.model.field_types import Line, Lines, Seconds, Text
 from airflow_hpc_provider._core.model.site import Endpoint, FromListing, Settings, shown
-from airflow_hpc_provider._core.model.specs import Line, Lines, Seconds, Text
 from airflow_hpc_provider._core.model.validation import Strict, validated
 from airflow_hpc_provider._core.staging.layout import safe_name
 from airflow_hpc_provider.exceptions import InvalidStage

@@ -126,7 +126,7 @@ class Submitter:
     async def _send(self, client: Client, workspace: Workspace, batch: Batch, identity: dict[str, Any]) -> Answer:
         stage, submission, request = workspace.stage, batch.submission, identity["request_id"]
         due = await self._missing(submission, request) if WorkNotes.of(submission).request else submission.live
-        walltime = batch.request.walltime if _time_limit(stage, batch.request) != stage.timeout else None
+        walltime = batch.request.walltime if contents.time_limit(stage, batch.request) != stage.timeout else None
         file = sandbox.name(stage.stage_id, revision_of(stage, submission))
         WorkNotes(request=request, sandbox=file, cache=GridNotes.of(stage).cache, walltime=walltime).put(submission)
         workspace.save()
@@ -172,7 +172,7 @@ class Submitter:
                 "token": submission.token,
                 "slot": job.slot,
                 "attempt": submission.attempt,
-                "plan": contents.plan([job.slot], submission, _time_limit(stage, request)).decode(),
+                "plan": contents.plan([job.slot], submission, contents.time_limit(stage, request)).decode(),
                 "limit": GridNotes.of(stage).result_limit,
                 "post_script": sandbox.post_script_name(options.post_script),
             },
@@ -183,11 +183,6 @@ class Submitter:
 
 def _workflow_name(stage: StageRef) -> str:
     return workflow.name if (workflow := GridNotes.of(stage).workflow) else ""
-
-
-def _time_limit(stage: StageRef, request: Request) -> float | None:
-    """PanDA ends no job at its task's walltime, so the wrapper does."""
-    return min(filter(None, [stage.timeout, request.walltime]), default=None)
 
 
 def _limits(request: Request) -> dict[str, Any]:

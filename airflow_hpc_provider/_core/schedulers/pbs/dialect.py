@@ -140,13 +140,10 @@ class PbsDialect(Dialect):
     def history(self, tickets: Sequence[Ticket]) -> Query[list[Row] | None]:
         # Torque has none but its queue, which keeps ended jobs for a while. To it, -x means XML.
         ids = join(dict.fromkeys(_address(ticket, ticket.id) for ticket in tickets))
-        command, read = self._listing(ids if self._torque else f"-x {ids}", tickets)
-        return Query(command, lambda reply: None if "not configured to maintain" in reply.err else read(reply))
+        return _unless_no_history(self._listing(ids if self._torque else f"-x {ids}", tickets))
 
     def by_id(self, jobs: Sequence[str], *, past: bool) -> Query[list[Row] | None] | None:
-        command, read = self._listing(f"{'-x ' * past}{join(jobs)}", ())
-        query = Query(command, lambda reply: None if "not configured to maintain" in reply.err else read(reply))
-        return None if past and self._torque else query
+        return None if past and self._torque else _unless_no_history(self._listing(f"{'-x ' * past}{join(jobs)}", ()))
 
     def split_id(self, text: str) -> tuple[str, int | None] | None:
         match = re.fullmatch(r"([0-9]{1,12})(\[([0-9]*)\])?(?:\.[A-Za-z][\w.-]*)?", text)
@@ -224,6 +221,12 @@ class PbsScheduler(BatchScheduler):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self.throttles = endpoint.settings(PbsSettings).throttles
+
+
+def _unless_no_history(listing: Query[list[Row]]) -> Query[list[Row] | None]:
+    """Reads as None where the server keeps no ended jobs."""
+    command, read = listing
+    return Query(command, lambda reply: None if "not configured to maintain" in reply.err else read(reply))
 
 
 def _address(ticket: Ticket, job: str) -> str:

@@ -23,7 +23,7 @@ _RUNNER = sorted(each.name for each in resources.files(runner).iterdir() if each
 # Params up to this size are in a definition twice.
 _REPEATED = 16 * 1024
 _HELD = 16 * 1024**2
-# Only the node's bash knows what these match.
+# Glob syntax that the runner's Python would not match as the node's bash does.
 _BEYOND_PYTHON = re.compile(r"[?\[\\]|\*\*")
 # A line of setup that does the same for every job, and nothing but choose its software.
 _WORD = r"""[-\w.,:+=@/~${}"']+"""
