@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -176,3 +177,12 @@ def test_a_retry_asks_for_another_host_and_takes_the_same_if_there_is_none(hook,
 
     # The rig has one host, so the wish is tried as a hard request, against that host and against another.
     assert (fits(plain["soft"]), fits(plain["soft"].replace("localhost", "other"))) == (False, True)
+
+
+def test_an_error_state_that_quotes_a_secret_is_left_in_the_jobs_log(hook, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_VAR_LICENCE", "s3cret-licence")
+    job = Job(command="true", secrets={"KEY": "var:licence"}, resources={"options": {"i": "/absent/s3cret-licence"}})
+    (status,) = hook.run_stage("s", [job], FAST).job_statuses
+    assert status.reason == "rejected"
+    assert "s3cret" not in status.message
+    assert "/absent/s3cret-licence" in Path(status.message.rpartition("; see ")[2]).read_text()

@@ -65,8 +65,8 @@ class Poller:
             trouble or next(filter(None, (unanswered.get(ticket.submission.token) for ticket in group)), None) or {}
             for trouble, group in zip(troubles, tickets, strict=True)
         ]
-        endings = await self._node.aside(lambda: list(_sort(tickets, rows, looks)))
-        await self._settle(endings, looks)
+        endings = await self._node.aside(lambda: list(_sort(stages, tickets, rows, looks)))
+        await self._settle(stages, endings, looks)
         # A twin would exit as soon as it started, but until then it holds a place in the queue.
         twins = {
             (row.id, row.cluster): Target(replace(ticket, cluster=row.cluster), row.id)
@@ -128,7 +128,7 @@ class Poller:
         unanswered = {ticket.submission.token: error for name, error in errors.items() for ticket in clusters[name]}
         return troubles, await self._node.aside(by_token, rows), unanswered
 
-    async def _settle(self, endings: list[_Ending], looks: list[Look]) -> None:
+    async def _settle(self, stages: Sequence[StageRef], endings: list[_Ending], looks: list[Look]) -> None:
         """The records are read after the queue, so that a job which has left it has written its own.
 
         A failure here concerns only the stages that needed the answer.
@@ -150,15 +150,18 @@ class Poller:
                 for each in endings[start:]:
                     looks[each.stage] = error
                 return
-            await self._node.aside(self._judge, some, found, looks)
+            await self._node.aside(self._judge, stages, some, found, looks)
 
-    def _judge(self, endings: list[_Ending], found: dict[str, bytes], looks: list[Look]) -> None:
+    def _judge(
+        self, stages: Sequence[StageRef], endings: list[_Ending], found: dict[str, bytes], looks: list[Look]
+    ) -> None:
         written = records.parse_all(found)
         for each in endings:
             text, row = found.get(each.log, b"").decode(errors="replace"), each.row
             reasons = (reason for words, reason in self._dialect.logged.items() if text and re.search(words, text))
+            stuck = stuck_jobs.ending(text, each.log, has_secrets=bool(stages[each.stage].hidden))
             evidence = Evidence(
-                stuck_jobs.ending(text) or (row.observation if row else None),
+                stuck or (row.observation if row else None),
                 written.get((each.ticket.submission.token, each.element)),
                 restarts=row.restarts if row else 0,
                 logged=next(reasons, None),
@@ -168,7 +171,7 @@ class Poller:
                 look[each.slot] = verdict(evidence)
 
 
-def _sort(tickets: list[list[Ticket]], rows: _Rows, looks: list[Look]) -> Iterator[_Ending]:
+def _sort(stages: Sequence[StageRef], tickets: list[list[Ticket]], rows: _Rows, looks: list[Look]) -> Iterator[_Ending]:
     """Puts the live jobs into the looks, and yields the others."""
     for stage, (group, look) in enumerate(zip(tickets, looks, strict=True)):
         if not isinstance(look, dict):
@@ -181,7 +184,7 @@ def _sort(tickets: list[list[Ticket]], rows: _Rows, looks: list[Look]) -> Iterat
                 notes.put(submission)
             for slot, element in submission.elements().items():
                 if slot in live and (row := own.get(element)) and row.observation.is_live:
-                    look[slot] = row.observation
+                    look[slot] = stuck_jobs.WITHHELD if row.stuck and stages[stage].hidden else row.observation
                 elif slot in live:
                     yield _Ending(stage, ticket, slot, element, own.get(element), notes.walltime)
 

@@ -17,6 +17,8 @@ _LEAD = "airflow-hpc: removed from the queue as"
 _LINE = re.compile(rf"{_LEAD} ({'|'.join(REASONS)}): (.*)")
 # It must fit in the part of a log that a poll reads.
 _LONGEST_NOTE = 600
+#: For a stage that has secrets. The scheduler's reason may quote the job's options, and notes are not masked.
+WITHHELD = Observation("queued", note="the scheduler has set it aside for an error, so it is being removed")
 
 
 def removal(tickets: Sequence[Ticket], rows: Mapping[str, list[Row]]) -> tuple[str, list[Target]]:
@@ -35,6 +37,9 @@ def removal(tickets: Sequence[Ticket], rows: Mapping[str, list[Row]]) -> tuple[s
     return "".join(lines), targets
 
 
-def ending(log: str) -> Observation | None:
-    found = _LINE.search(log)
-    return Observation(found[1], note=found[2]) if found else None
+def ending(log: str, path: str, *, has_secrets: bool) -> Observation | None:
+    """From ``log``, the end of the file at ``path``."""
+    if not (found := _LINE.search(log)):
+        return None
+    withheld = f"was removed from the queue, for a reason that may hold a secret; see {path}"
+    return Observation(found[1], note=withheld if has_secrets else found[2])
