@@ -40,6 +40,7 @@ class Packs:
     queues: dict = field(default_factory=dict)
     runs: dict = field(default_factory=dict)
     dismissed: set = field(default_factory=set)
+    runners: list = field(default_factory=list)
 
     def completed(self):
         files = (file for run in self.runs.values() for file in run.values())
@@ -61,7 +62,8 @@ class Allocation:
         elif self.cluster.dice.strikes("runner cannot start", 0.3 if is_bad else 0.03):
             self.packs.runs[self.slot] = {}
         else:
-            self._runners = [_Runner(self) for _ in range(self.settings["nodes"])]
+            self._runners = [_Runner(self, node + "b" * at, is_bad and not at) for at in range(self.settings["nodes"])]
+            self.packs.runners += self._runners
             self.packs.runs[self.slot] = {str(node): each.events for node, each in enumerate(self._runners)}
 
     def step(self):
@@ -93,13 +95,16 @@ class Allocation:
 
 
 class _Runner:
-    def __init__(self, allocation):
+    def __init__(self, allocation, host, is_bad):
         self._packs, self._settings = allocation.packs, allocation.settings
         self._dice, self._truth = allocation.cluster.dice, allocation.cluster.truth
         self._deadline = now() + (allocation.walltime or math.inf)
         self.events, self.started = Events(), []
         self.told = self.died = self.is_gone = False
         self._running, self._held, self._ended = {}, {}, 0
+        #: The others take one that has died for alive until its events are a minute old.
+        self.host, self.seems_alive_until, self._is_bad = host, math.inf, is_bad
+        self._tell("on", host)
 
     def step(self):
         """False if it had nothing to do."""
@@ -117,12 +122,14 @@ class _Runner:
                 self._end(run, "cancelled", "cut")
         queues = sorted(filter(None, self._packs.queues.values()), key=lambda queue: queue.plan.at)
         for queue in queues:
-            self._fill(queue)
+            if queue.token in self._held or not self._leaves_to_others(queue.plan.avoid):
+                self._fill(queue)
         return not self.is_gone and (bool(self._running) or not was_idle)
 
     def leave(self):
         if not self.is_gone:
             self._tell("bye")
+            self.seems_alive_until = 0
             self.events.synced, self.is_gone = len(self.events.text), True
 
     def die(self, *, with_node):
@@ -139,6 +146,11 @@ class _Runner:
                 run.obscured |= at > events.synced
             events.text, events.ends = events.text[: events.synced], [e for e in events.ends if e[0] <= events.synced]
         events.synced, self.died, self.is_gone = len(events.text), True, True
+        self.seems_alive_until = now() + 60
+
+    def _leaves_to_others(self, avoid):
+        others = (each.host for each in self._packs.runners if now() < each.seems_alive_until)
+        return self.host in avoid and any(host not in avoid for host in others)
 
     def _room(self, plan):
         if self.told or self.is_gone or (self._ended and now() + plan.walltime > self._deadline):
@@ -153,7 +165,7 @@ class _Runner:
                 self._tell("end", queue.token, slot, "cancelled")
             else:
                 self._tell("start", queue.token, slot, f"{now():.3f}")
-                self.started.append(self._truth.start(queue.work[slot]))
+                self.started.append(self._truth.start(queue.work[slot], self.host, on_bad_node=self._is_bad))
                 self._running[self.started[-1]] = queue
 
     def _claim(self, queue, held, room):

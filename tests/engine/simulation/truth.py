@@ -121,7 +121,7 @@ class Truth:
     def asked_to_stop(self, run):
         """By the engine."""
         run.obscured = True
-        is_needless = run.void or run.work.name in self.pruned or self._is_outdated(run)
+        is_needless = run.void or self._is_dropped(run.work.name) or self._is_outdated(run)
         if run.state == "running" and not (self.may_cancel or is_needless):
             self.wrong_verdicts.append(f"run {run.id} of {run.work.name} was healthy, and was cancelled")
 
@@ -203,6 +203,10 @@ class Truth:
         if len(taken := [name for name in gathered if name not in left_out]) < needed:
             self.wrong_verdicts.append(f"{work.name} started with {len(taken)} of the {needed} jobs that it needs")
         return [*self.parents.get(work.name, ()), *taken]
+
+    def _is_dropped(self, name):
+        """The jobs after a pruned one go with it, even if that completes before its cancel."""
+        return bool(self.pruned) and (name in self.pruned or any(map(self._is_dropped, self.parents.get(name, ()))))
 
     def _is_outdated(self, run):
         """A job before it has run since, which only one that gathers lets happen."""
