@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from airflow_hpc_provider import StopStage
+from airflow_hpc_provider import Prune, StopStage
 from airflow_hpc_provider._core.engine.state import pages
 from airflow_hpc_provider.exceptions import InvalidStage
 from tests.engine.memory import Crash, MemoryScheduler, job
@@ -142,3 +142,14 @@ def test_the_ledger_and_the_writing_for_a_job_do_not_grow_with_the_stage(in_skip
     assert large.calls["bytes"] / 320 < 1.1 * small.calls["bytes"] / 64
     ledger = json.loads(large.stored["ledger"])
     assert len(ledger["submissions"]) <= 2
+
+
+def test_a_job_that_was_cancelled_while_running_and_left_no_times_costs_its_walltime(in_skipping_time):
+    def propose(progress):
+        rounds = {0: [("long", 90), ("short", 20)], 2: [] if progress.live else [("next", 1)]}
+        fresh = rounds.get(len(progress.params), [])
+        jobs = [job(name=name, seconds=seconds, resources={"walltime": "100s"}) for name, seconds in fresh]
+        return jobs + [Prune("long")] * (progress.live == ["long"])
+
+    result = in_skipping_time(MemoryScheduler().run_try([], propose=propose, max_core_hours=250 / 3600))
+    assert [each.reason for each in result.job_statuses] == ["pruned", None, "over_budget"]
