@@ -115,6 +115,24 @@ def test_a_job_that_has_gathered_runs_again_when_a_user_reruns_its_parent_in_a_r
     assert outcomes(in_skipping_time(run())) == [("completed", 2), ("exit_code", 2), ("completed", 2)]
 
 
+@pytest.mark.parametrize("stopped", ["joint", "last"])
+def test_a_stopped_job_keeps_no_value_that_lacks_a_parent_which_has_since_completed(in_skipping_time, stopped):
+    cluster = MemoryScheduler()
+    parts = [job(name="part_good"), job("exit_code", name="part_bad", seconds=500)]
+    jobs = [*parts, GATHERER, job(name="last", after="joint")]
+
+    async def run():
+        await cluster.run_try(jobs)
+        retry = asyncio.create_task(cluster.run_try(jobs))
+        await asyncio.sleep(100)
+        stage_id = load_ledger(cluster).stage_id
+        orders.give(cluster, orders.Order(id="1", action="stop", names=[stopped], stage_id=stage_id, try_number=2))
+        return await retry
+
+    completed = [(each.name, each.attempts) for each in in_skipping_time(run()).job_statuses if not each.reason]
+    assert completed == [("part_good", 1), ("part_bad", 2), *[("joint", 2)] * (stopped == "last")]
+
+
 def test_a_search_does_not_reuse_a_job_that_gathered_without_a_parent(in_skipping_time):
     cluster = MemoryScheduler()
 

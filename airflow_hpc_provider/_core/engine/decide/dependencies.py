@@ -53,10 +53,16 @@ def _outdated_gatherers(ledger: Ledger, latest: Sequence[tuple[Submission, Slots
     """Those that would now leave out other parents than they did, or took the files of one that has since run again."""
     gaps, outdated = quorums.gatherers(ledger).left_out, Slots()
     newer = Slots.joined(own & submission.redone for submission, own in latest)
+    # A withdrawn job gets its result without waiting to see whether the parents that were left out complete.
+    withdrawn = ledger.current.withdrawn
+    cannot_wait = withdrawn | ledger.graph.ancestors(withdrawn)
+    may_complete = Slots.joined(own & submission.ended_by([COMPLETED]) for submission, own in latest)
+    may_complete |= ledger.slots - ledger.settled - withdrawn
     for submission, own in latest:
         for slot in own & submission.left_out:
             gap = submission.left_out[slot]
-            if gaps.get(slot, gap) != gap or not newer.isdisjoint(quorums.parents_of(ledger, slot) - gap):
+            has_other_gap = gaps.get(slot, gap) != gap or (slot in cannot_wait and not gap.isdisjoint(may_complete))
+            if has_other_gap or not newer.isdisjoint(quorums.parents_of(ledger, slot) - gap):
                 outdated.add(slot)
         newer |= own
     return outdated
