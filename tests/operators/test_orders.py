@@ -48,24 +48,25 @@ def test_a_last_moment_rerun_happens_once_and_a_dying_worker_moves_no_completed_
     store, runs = Unlucky(tmp_path), tmp_path / "runs"
     store.is_stored = is_stored
     job = {"name": "a", "command": f"echo >> {runs}; [ ! -e made ] && wc -l < {runs} > made", "outputs": "made"}
+    child = {"command": "cat made >> seen", "inputs": {"job": "a", "source": "made"}, "outputs": "seen"}
 
     async def work():
         watcher = Watcher(LocalHook.scheduler_class(Endpoint(extra={**QUICK, "work_dir": str(tmp_path / "work")})))
         ledger = load_ledger(store) or Ledger(stage_name="s", scheduler="local")
         stage = Stage(Tracker(watcher, ledger, logging.getLogger(__name__)), store, Storage(Path(), Path))
         try:
-            return await stage.run(lambda: Declaration([job], None, FAST))
+            return await stage.run(lambda: Declaration([job, child], None, FAST))
         finally:
             await watcher.close()
 
     with pytest.raises(Crash):
         asyncio.run(work())
     (folder,) = tmp_path.glob("work/*/jobs/0")
-    assert progress_of(load_ledger(store)).completed == (not is_stored)
+    assert progress_of(load_ledger(store)).completed == (0 if is_stored else 2)
     assert (folder / "work/made").read_text() == "1\n"
 
-    (status,) = asyncio.run(work()).job_statuses
-    assert (status.status, status.outputs) == ("completed", {"made": "2\n"})
+    statuses = asyncio.run(work()).job_statuses
+    assert [(each.status, *each.outputs.values()) for each in statuses] == [("completed", "2\n")] * 2
     assert [each.read_text() for each in folder.glob("work.*/made")] == ["1\n"]
 
     late = actions.Wish(id="2", try_number=1, names=["a"])

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from airflow_hpc_provider._core.engine.decide import bad_nodes, core_hours, quorums
@@ -102,6 +102,14 @@ def progress_of(ledger: Ledger) -> SlotProgress:
     progress.needed = math.ceil(round(ledger.rules.min_success_ratio * judged, 9))
     progress.ended = {outcome: slots for outcome, slots in ended.items() if slots}
     return progress
+
+
+def last_attempts(submissions: Sequence[Submission], slots: Slots) -> Iterator[tuple[Submission, Slots]]:
+    """A job that was recalled never started, so the submission before that has its last attempt."""
+    for submission in reversed(submissions):
+        if own := slots & submission.tried:
+            slots = slots - own
+            yield submission, own
 
 
 def _to_run_again(ledger: Ledger, failed: Slots, *, only_this_try: bool = False) -> tuple[Slots, Slots]:

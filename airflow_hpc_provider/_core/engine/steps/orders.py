@@ -1,13 +1,13 @@
 """What users ask of a stage while it runs. The list only grows, and the ledger says how much of it has been done."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from pydantic import BaseModel, TypeAdapter
 
 from airflow_hpc_provider._core.engine.decide import quorums
-from airflow_hpc_provider._core.engine.decide.progress import progress_of, withdraw
+from airflow_hpc_provider._core.engine.decide.progress import last_attempts, progress_of, withdraw
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.state.store import Store
 from airflow_hpc_provider._core.engine.views import report
@@ -15,8 +15,6 @@ from airflow_hpc_provider._core.engine.watch.tracker import Tracker
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.slots import Slots
-from airflow_hpc_provider._core.model.submission import Submission
-from airflow_hpc_provider._core.staging import layout
 from airflow_hpc_provider.exceptions import InvalidStage
 
 _KEY = "orders"
@@ -75,11 +73,10 @@ def slots_of(logs: StageLogs, names: Sequence[str]) -> Slots:
 
 
 async def carry_out(tracker: Tracker, logs: StageLogs, save: Callable[[], None]) -> None:
-    """One write of the ledger commits both an order's effect and that it has been done. No file is moved before it."""
+    """One write of the ledger commits both an order's effect and that it has been done."""
     if orders := pending(logs.store, logs.ledger):
         await _note(tracker, logs, orders)
         save()
-    await _set_aside(tracker)
 
 
 async def _note(tracker: Tracker, logs: StageLogs, orders: Sequence[Order]) -> None:
@@ -110,26 +107,5 @@ async def _note(tracker: Tracker, logs: StageLogs, orders: Sequence[Order]) -> N
 def _redo(ledger: Ledger, slots: Slots) -> None:
     ledger.current.withdrawn -= slots
     ledger.current.over_budget -= slots
-    for submission, own in _last_attempts(ledger, slots):
+    for submission, own in last_attempts(ledger.submissions, slots):
         submission.redone |= own
-
-
-def _last_attempts(ledger: Ledger, slots: Slots) -> Iterator[tuple[Submission, Slots]]:
-    """A job that was recalled never started, so the submission before that has its last attempt."""
-    for submission in reversed(ledger.submissions) if slots else ():
-        if own := slots & submission.tried:
-            slots = slots - own
-            yield submission, own
-
-
-async def _set_aside(tracker: Tracker) -> None:
-    """A completed job runs again in an empty folder, with its old one beside that. Can be repeated until it is sent."""
-    ledger = tracker.ledger
-    redone = Slots.joined(submission.redone for submission in ledger.submissions)
-    attempts = _last_attempts(ledger, redone and redone & progress_of(ledger).unfinished)
-    completed = Slots.joined(own & each.redone & each.ended_by([COMPLETED]) for each, own in attempts)
-    if completed and (folder := tracker.watcher.scheduler.shared_folder):
-        script = f"""for job in {" ".join(map(layout.job_dir, completed))}; do
-            [ ! -d $job/work ] || mv $job/work $job/work.$$ || exit; rm -rf $job/{{staged,before,links,returned}}
-        done"""
-        await folder.write_in(ledger, script)

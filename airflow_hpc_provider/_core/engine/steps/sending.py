@@ -9,7 +9,7 @@ from airflow_hpc_provider._core.engine.backends.choice import backend_for
 from airflow_hpc_provider._core.engine.decide import autoscale
 from airflow_hpc_provider._core.engine.decide.planning import postpone, wait_for_room
 from airflow_hpc_provider._core.engine.decide.progress import accept, progress_of
-from airflow_hpc_provider._core.engine.steps import building, leaving_out
+from airflow_hpc_provider._core.engine.steps import building, leaving_out, setting_aside
 from airflow_hpc_provider._core.engine.views.report import defused
 from airflow_hpc_provider._core.engine.watch.tracker import Tracker, sentence
 from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full, NotSent, Rejected, Unknown
@@ -86,6 +86,7 @@ class Sender:
     async def _send(self, submissions: Sequence[Submission]) -> None:
         try:
             await secret_files.write(self._scheduler, self._workspace, self._ledger, submissions, self._secrets)
+            await setting_aside.old_folders(self._scheduler, self._ledger, submissions)
             await leaving_out.tell(self._scheduler, self._ledger, submissions)
             if submissions[0].builds:
                 answers = await building.submit(self._scheduler, self._workspace, self._ledger, submissions)
