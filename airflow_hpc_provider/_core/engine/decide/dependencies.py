@@ -37,7 +37,7 @@ def withdraw_descendants(ledger: Ledger, now: float) -> None:
     if not (affected := [(sub, own) for sub, own in latest if not own.isdisjoint(below)]):
         return
     had_passed = Slots.joined(own & (sub.ended_by(["bad_output"]) | sub.redone) for sub, own in latest)
-    may_have_run = ledger.graph.descendants(had_passed)
+    may_have_run = ledger.graph.descendants(had_passed | outdated)
     mark_cancelling(ledger, below, now)
     for submission, own in affected:
         left_alone = submission.ended_by([RECALLED, UPSTREAM_FAILED])
