@@ -135,6 +135,10 @@ class SimulatedScheduler(Scheduler, Staging):
 
     async def cancel(self, cancels):
         async with self._process.reaching():
+            for each in (e for c in cancels for e in self._elements(c.submission, c.submission.cancelling)):
+                # Its record has yet to show, so to the engine it is cancelled just as it ends.
+                for run in each.payload.runs() if isinstance(each.payload, Plain) else ():
+                    run.obscured |= now() < each.record_shows_at
             for each in (each for cancel in cancels for each in self._elements(cancel.submission, cancel.seen)):
                 self._cluster.dice.info("job %s, slot %d, is cancelled", each.id, each.slot)
                 self._cluster.cancelled.add((each.token, each.slot))
