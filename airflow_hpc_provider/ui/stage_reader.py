@@ -147,7 +147,7 @@ class StageReader(contextlib.ExitStack):
         return logs
 
     def mask_or_blindfold(self, references: Sequence[str]) -> Mask:
-        return AirflowVault(renders=False).mask(references, alone=True)
+        return AirflowVault(renders=False, variable=teams.variable).mask(references, alone=True)
 
     def mask(self, references: Sequence[str]) -> Mask:
         if isinstance(mask := self.mask_or_blindfold(references), Blindfold):

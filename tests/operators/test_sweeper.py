@@ -116,8 +116,10 @@ def test_jobs_of_ended_tasks_go_and_no_others(deployment, make_scenes, tmp_path)
     for scene in (deleted, gone, cleared, healthy):
         scene.start()
     deployment.add_connection(teams.name, teams.connection() | {"team_name": "red"})
+    deployment.api("POST", "/variables", {"key": "licence", "value": "of-the-red-team", "team_name": "red"})
+    licensed = teams.job("b", setup='echo "$KEY"', secrets={"KEY": "var:licence"})
     with deployment.changed("dags_folder", deployment.team_folder):
-        teams.define()
+        teams.define(jobs=[teams.job("a"), licensed])
     teams.trigger()
     deployment.write_dag("hpc_sweep.py", SWEEP_DAG)
     for scene in scenes:
@@ -128,6 +130,7 @@ def test_jobs_of_ended_tasks_go_and_no_others(deployment, make_scenes, tmp_path)
     sweep = deployment.trigger("hpc_sweep")
     assert "give --team" in deployment.hpc("jobs", teams.name)["errors"][0]
     assert [job["dag_id"] for job in deployment.hpc("jobs", teams.name, "--team", "red")["jobs"]] == [teams.name]
+    assert deployment.cli("hpc", "logs", teams.name, "b", "--team", "red").stdout == "***\n"
     assert deployment.wait_for_run(sweep) == "success"
     assert "1 task(s) of other teams" in deployment.log(sweep, "cancel_orphans")
 

@@ -10,6 +10,7 @@ from airflow_hpc_provider._airflow import portal
 from airflow_hpc_provider._airflow.cli import past_stages
 from airflow_hpc_provider._airflow.cli.display import Report, printable
 from airflow_hpc_provider._airflow.cli.target import WrongArgument
+from airflow_hpc_provider._airflow.compat import teams
 from airflow_hpc_provider._airflow.secrets.vault import AirflowVault
 from airflow_hpc_provider._core.model.secrets import Blindfold, Mask
 from airflow_hpc_provider._core.staging import job_index, past_results, secret_references
@@ -34,9 +35,10 @@ def logs(out: IO[bytes], hook: BaseHpcHook, args: Namespace) -> Report:
 
 def _mask_of(folder: SharedFolder, root: str) -> Mask:
     references = portal.run(secret_references.read(folder.transport, root))
+    vault = AirflowVault(renders=False, variable=teams.variable)
     if references is None:
         cause = f"{root} does not say which secrets its jobs were given"
-    elif isinstance(mask := AirflowVault(renders=False).mask(references, alone=True), Blindfold):
+    elif isinstance(mask := vault.mask(references, alone=True), Blindfold):
         cause = f"not all of its stage's secrets can be looked up here ({', '.join(references)})"
     else:
         return mask

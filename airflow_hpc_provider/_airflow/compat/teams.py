@@ -1,18 +1,22 @@
-"""With ``[core] multi_team``, DAGs belong to teams, and each team has connections of its own."""
+"""With ``[core] multi_team``, DAGs belong to teams, and each team has connections and variables of its own."""
 
 import contextlib
 from collections.abc import Collection, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from airflow.configuration import conf
 from airflow.models.connection import Connection
 from airflow.models.dag import DagModel
 from airflow.models.team import Team
+from airflow.models.variable import Variable
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.execution_time.context import _preset_connections
 from sqlalchemy import select
 
 from airflow_hpc_provider._airflow.compat.database import in_pieces, new_session
+
+_team: ContextVar[str | None] = ContextVar("team", default=None)
 
 
 def are_on() -> bool:
@@ -37,11 +41,17 @@ def of_dags(dag_ids: Collection[str]) -> dict[str, str | None]:
 @contextlib.contextmanager
 def acting_for(team: str | None) -> Iterator[None]:
     """Outside a task, hooks then find the connections that the team's tasks find."""
-    token = _preset_connections.set(_Connections(team) if team else None)
+    connections, name = _preset_connections.set(_Connections(team) if team else None), _team.set(team)
     try:
         yield
     finally:
-        _preset_connections.reset(token)
+        _preset_connections.reset(connections)
+        _team.reset(name)
+
+
+def variable(key: str) -> Any:
+    """As the tasks of the team that we are acting for find it."""
+    return Variable.get(key, team_name=_team.get())
 
 
 class _Connections(dict[str, Any]):

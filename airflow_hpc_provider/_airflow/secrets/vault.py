@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from airflow.sdk import BaseHook, Variable
@@ -19,13 +19,13 @@ ALL_OF_CONNECTION, ALL_OF_VARIABLE = "template-conn:", "template-var:"
 class AirflowVault:
     """``renders`` means that this process has rendered the task's templates, so Airflow knows their secrets here."""
 
-    def __init__(self, *, renders: bool) -> None:
-        self._renders = renders
+    def __init__(self, *, renders: bool, variable: Callable[[str], Any] = Variable.get) -> None:
+        self._renders, self._variable = renders, variable
 
     def value(self, reference: str) -> str:
         conn_id, field = parts_of(reference)
         try:
-            found = Variable.get(field) if conn_id is None else _field(BaseHook.get_connection(conn_id), field)
+            found = self._variable(field) if conn_id is None else _field(BaseHook.get_connection(conn_id), field)
         except Exception as error:
             # Each secrets backend has errors of its own.
             raise InvalidStage(
@@ -58,7 +58,7 @@ class AirflowVault:
             connection = BaseHook.get_connection(name)
             yield from _sensitive({"password": connection.password, "extra": connection.extra_dejson})
         elif reference.startswith(ALL_OF_VARIABLE):
-            value = Variable.get(name)
+            value = self._variable(name)
             yield from _sensitive({name: value})
             with contextlib.suppress(TypeError, ValueError):
                 yield from _sensitive({name: json.loads(value)})
