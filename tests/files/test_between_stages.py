@@ -207,7 +207,11 @@ def test_a_worker_that_is_killed_in_mid_relay_leaves_no_partial_file(hook, slurm
         program += f"LocalHook({hook.conn_id!r}, 'ledgers').run_stage('s', {jobs!r})"
 
         def arrived():
-            return [each for each in (tmp_path / "w").rglob("*") if each.is_file() and each.stat().st_size > 2**20]
+            # Unlike rglob, find goes on when a folder is renamed under it.
+            found = subprocess.run(
+                ["find", tmp_path / "w", "-type", "f", "-size", "+1M"], capture_output=True, text=True, check=False
+            )
+            return [Path(each) for each in found.stdout.splitlines()]
 
         with subprocess.Popen([sys.executable, "-c", program], start_new_session=True) as worker:
             try:

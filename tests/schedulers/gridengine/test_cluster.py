@@ -129,7 +129,7 @@ def test_dependencies_hold_jobs_until_their_own_parents_end(gridengine):
     (folder / "tokens/t").mkdir(parents=True)
 
     def submit(count, throttle=None, **parents):
-        submission = SimpleNamespace(token="t", label="t", slots=set(range(count)), throttle=throttle)
+        submission = SimpleNamespace(token="t", label="t", slots=set(range(count)), throttle=throttle, avoid=())
         launch = Launch(Ticket(submission, str(folder), ""), Request(), Request(), "s", None, **parents)
         return re.search(
             dialect.accepted, gridengine.run("bash", "-c", f"cd {folder}; {dialect.submit(launch).command}")
