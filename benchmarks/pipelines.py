@@ -49,12 +49,12 @@ def gathering():
     figures = []
     with SlurmRig() as cluster:
         for count in (1000, _JOBS):
-            joint = {"command": "cat */n | wc -l", "inputs": {"jobs": "s*", "source": "n"}}
+            joint = {"command": 'cat */n | wc -l >"$HPC_OBJECTIVES"', "inputs": {"jobs": "s*", "source": "n"}}
             jobs = [*({"name": f"s{n}", "command": "echo > n"} for n in range(count)), joint]
             used = time.process_time()
             last = _run(cluster, jobs, _PACKED)[1].job_statuses[-1]
-            if last.stdout != f"{count}\n":
-                raise RuntimeError(f"It has gathered {last.stdout} of {count} files")
+            if last.objectives != count:
+                raise RuntimeError(f"It has gathered {last.objectives} of {count} files")
             figures.append([1000 * each / count for each in (time.process_time() - used, last.metrics["run_seconds"])])
         cluster.reset()
         hook = _hook(cluster)
