@@ -1,8 +1,11 @@
 """A job that takes the files of many, of which some may fail."""
 
+import shutil
+
 import pytest
 
 from airflow_hpc_provider.exceptions import InvalidStage
+from tests.contract.suite import FAST
 
 
 def samples(*commands):
@@ -60,6 +63,38 @@ def test_it_runs_again_only_once_a_job_that_was_left_out_completes(again, trace,
     assert (again(jobs, retry)["last"]["stdout"], len(trace.runs())) == ("in seen 0\n", 2)
     (tmp_path / "mended").touch()
     assert (again(jobs, retry)["last"]["stdout"], len(trace.runs())) == ("in seen 0 1\n", 4)
+
+
+def test_many_files_arrive_as_they_were_with_few_processes(hook, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/cksum").write_text(f'#!/bin/sh\necho >>{tmp_path}/sums; exec {shutil.which("cksum")} "$@"\n')
+    (tmp_path / "bin/cksum").chmod(0o755)
+    make = 'echo $HPC_JOB_INDEX >"a [1]"; chmod 750 a*; touch -d @1000000000 a*'
+    jobs = [{"name": f"s{n:03}", "command": make} for n in range(260)]
+    jobs[7]["command"] = f"{make}; mv a* real; ln -s real 'a [1]'"
+    jobs.append(joint(None, "cat in/*/* | xargs; stat -c '%F %a %Y' in/*/* | uniq -c", "a [1]"))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", f"{tmp_path}/bin", prepend=":")
+        last = hook.run_stage("s", jobs, FAST | {"pack": {"cpus": 4}}).job_statuses[-1]
+
+    assert last.stdout.split() == [*map(str, range(260)), "260", "regular", "file", "750", "1000000000"]
+    # Each parent has stamped its own file.
+    assert 0 < len((tmp_path / "sums").read_text()) - 260 < 10
+
+
+def test_one_changed_file_among_them_fails_the_job(run, tmp_path):
+    meddler = {"command": f"echo more | tee -a {tmp_path}/w/*/jobs/1/work/out/a.bam", "after": "s1"}
+    jobs = run(**samples("true", "true", "true"), meddler=meddler, g=joint(after="meddler"))
+
+    assert jobs["g"].reason == "changed_input"
+    assert "jobs/1/work/out/a.bam has changed" in jobs["g"].message
+
+
+def test_a_retry_keeps_what_it_has_made_of_its_inputs(run):
+    command = "echo $HPC_ATTEMPT >>in/s1/out/a.bam; [ $HPC_ATTEMPT = 2 ]; cat in/*/out/*"
+
+    assert run({"retry_max": 1}, **samples("true", "true"), g=joint(None, command))["g"].stdout == "0\n1\n1\n2\n"
 
 
 def test_a_jobs_name_stays_one_folder(run):

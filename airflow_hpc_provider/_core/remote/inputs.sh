@@ -181,15 +181,17 @@ hpc_take() {
 # hpc_place_inputs 1 places those that hpc_shared names, and 0 the others. Uploads come last, and so may lie in a
 # parent's folder.
 hpc_place_inputs() {
-    local hpc_at hpc_bundle hpc_word hpc_row
+    local hpc_at hpc_bundle hpc_word hpc_row hpc_taking=hpc_take
+    ((${#hpc_links[@]} <= 8)) || { . "$hpc_revision/gathering.sh" && hpc_taking=hpc_take_soon; }
     for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 8)); do
         [ -z "${hpc_left_out[${hpc_links[hpc_at]}]}" ] || continue
         # Not by a slice, which would take as long as the whole array.
         hpc_row=()
         for hpc_word in {0..7}; do hpc_row+=("${hpc_links[hpc_at + hpc_word]}"); done
         [[ " $hpc_shared " = *" $((hpc_at / 8)) "* ]]
-        (($? == $1)) || hpc_take "${hpc_row[@]}" || return
+        (($? == $1)) || "$hpc_taking" "${hpc_row[@]}" || return
     done
+    [ "$hpc_taking" = hpc_take ] || hpc_take_batch || return
     for hpc_bundle in "${hpc_inputs[@]}"; do
         [[ " $hpc_shared " = *" $hpc_bundle "* ]]
         (($? == $1)) || hpc_unpack "$hpc_bundle" || return
@@ -198,14 +200,16 @@ hpc_place_inputs() {
 
 # Inputs are placed once, since a later attempt may have turned one into a checkpoint; again only if they are wrong.
 hpc_is_staged() {
-    local hpc_at hpc_stamp hpc_known
+    local hpc_at hpc_stamp hpc_noted=()
+    local -A hpc_known=()
     # The first stage folders marked links apart.
     [[ -e $hpc_job/staged || -e $hpc_job/linked ]] && hpc_links_are_intact || return
-    read -r hpc_known 2>/dev/null <"$hpc_job/staged"
+    IFS=';' read -r -a hpc_noted 2>/dev/null <"$hpc_job/staged"
+    for hpc_stamp in "${hpc_noted[@]}"; do hpc_known[$hpc_stamp]=1; done
     for ((hpc_at = 0; hpc_at < ${#hpc_links[@]}; hpc_at += 8)); do
         [ -z "${hpc_left_out[${hpc_links[hpc_at]}]}" ] || continue
         hpc_find_given "${hpc_job%/*}/${hpc_links[hpc_at]}" "${hpc_links[hpc_at + 2]}" ''
-        ! read -r hpc_stamp 2>/dev/null <"$hpc_stamped" || [[ $hpc_known = *"${hpc_links[hpc_at]} $hpc_stamp;"* ]] || return
+        ! read -r hpc_stamp 2>/dev/null <"$hpc_stamped" || [ -n "${hpc_known["${hpc_links[hpc_at]} $hpc_stamp"]}" ] || return
     done
 }
 

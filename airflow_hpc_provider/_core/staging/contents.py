@@ -36,6 +36,7 @@ def revision_entries(
     # Some services carry all this in a command line.
     files = FILE_SCRIPTS if any(map(_has_files, jobs)) else ()
     scratch = ["scratch.sh"] if any(job.scratch for job in jobs) else []
+    gathering = ["gathering.sh"] if any(len(job.definition.links) > 1 for job in jobs) else []
     ranks = ["ranks.sh"] if any(job.definition.ranks for job in jobs) else []
     for name in (
         "wrapper.sh",
@@ -45,6 +46,7 @@ def revision_entries(
         *ranks,
         *files,
         *scratch,
+        *gathering,
         *functions,
         *tools,
     ):

@@ -117,6 +117,7 @@ class Definitions(contextlib.ExitStack):
             "provisions.sh",
             *contents.FILE_SCRIPTS,
             "scratch.sh",
+            "gathering.sh",
             "ranks.sh",
             "time_limits.sh",
             "call_function.py",
