@@ -253,4 +253,5 @@ def test_the_cache_gives_way_on_a_full_disk(site, sshd):
         fill(1, 20 * MIB, 4)
         with pytest.raises(HpcError, match=r"Could not write to .*(No space left|could not write|Wrote only).*quota"):
             site.run()
-        wait_for(lambda: not list(inside.rglob("incoming.*")))
+        # Unlike rglob, os.walk goes on when a folder is removed under it.
+        wait_for(lambda: not any("/incoming." in each for each, _, _ in os.walk(inside)))
