@@ -4,7 +4,7 @@ import time
 from typing import Any, Literal
 
 from fastapi import APIRouter, BackgroundTasks, HTTPException
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from airflow_hpc_provider._airflow.compat import database, web
 from airflow_hpc_provider._airflow.compat.database import TaskKey
@@ -17,7 +17,7 @@ from airflow_hpc_provider._core.engine.steps.orders import Order
 from airflow_hpc_provider._core.engine.watch import trigger_event
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider.exceptions import InvalidStage
-from airflow_hpc_provider.ui.task_address import PREFIX, Task, logs_of
+from airflow_hpc_provider.ui.task_address import PREFIX, logs_of
 
 _NAMED, _MOST_NAMES = 20, 50_000
 # Seconds for which a worker that has missed an order is waited for to defer.
@@ -27,16 +27,28 @@ router = APIRouter(prefix=PREFIX, dependencies=[web.may_edit_task, web.may_read_
 
 
 class Wish(BaseModel):
-    """The page makes its ``id``, and knows the try that the user has looked at."""
+    """The page makes its ``id``, and knows the try that the user has looked at.
 
+    The audit log files a request by its body. So the task is named there, and no other field may contradict the path.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+
+    run_id: str
+    task_id: str
+    map_index: int = -1
     id: str = Field(max_length=64)
     try_number: int
     names: list[str] | None = Field(default=None, min_length=1, max_length=_MOST_NAMES)
 
+    def task_in(self, dag_id: str) -> TaskKey:
+        return TaskKey(dag_id, self.run_id, self.task_id, self.map_index)
+
 
 @router.post("/consequences")
-def consequences(task: Task, stage_id: str, action: Literal["stop", "rerun"], wish: Wish) -> dict[str, Any]:
+def consequences(dag_id: str, stage_id: str, action: Literal["stop", "rerun"], wish: Wish) -> dict[str, Any]:
     """What else would be stopped or run again. Changes nothing."""
+    task = wish.task_in(dag_id)
     logs = logs_of(task, stage_id)
     if _has_ended(task, logs, wish):
         _require_rerun(action)
@@ -51,15 +63,15 @@ def consequences(task: Task, stage_id: str, action: Literal["stop", "rerun"], wi
 
 
 @router.post("/stop", dependencies=[web.audited])
-def hpc_stop_jobs(task: Task, stage_id: str, wish: Wish, later: BackgroundTasks) -> None:
+def hpc_stop_jobs(dag_id: str, stage_id: str, wish: Wish, later: BackgroundTasks) -> None:
     if wish.names is None:
         raise InvalidStage("Name the jobs to stop. To stop them all, mark the task failed.")
-    _act(task, stage_id, "stop", wish, later)
+    _act(wish.task_in(dag_id), stage_id, "stop", wish, later)
 
 
 @router.post("/rerun", dependencies=[web.audited])
-def hpc_rerun_jobs(task: Task, stage_id: str, wish: Wish, later: BackgroundTasks) -> None:
-    _act(task, stage_id, "rerun", wish, later)
+def hpc_rerun_jobs(dag_id: str, stage_id: str, wish: Wish, later: BackgroundTasks) -> None:
+    _act(wish.task_in(dag_id), stage_id, "rerun", wish, later)
 
 
 def _act(task: TaskKey, stage_id: str, action: Literal["stop", "rerun"], wish: Wish, later: BackgroundTasks) -> None:
@@ -67,7 +79,7 @@ def _act(task: TaskKey, stage_id: str, action: Literal["stop", "rerun"], wish: W
         logs = logs_of(task, stage_id)
         if any(each.id == wish.id for each in orders.given(logs.store)):
             return
-        order = Order(**dict(wish), action=action, stage_id=stage_id)
+        order = Order(id=wish.id, try_number=wish.try_number, names=wish.names, action=action, stage_id=stage_id)
         if _has_ended(task, logs, wish):
             _require_rerun(action)
             rerunning.rerun(task, logs, wish.names)

@@ -9,7 +9,7 @@ from airflow_hpc_provider._airflow.compat.database import TaskKey
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
 from airflow_hpc_provider._core.engine.state.store import load_ledger
 
-#: A run's id may hold a slash, so all but the DAG's, which permissions go by, are in the query.
+#: A run's id may hold a slash, so all but the DAG's, which permissions go by, are in the query or the body.
 PREFIX = "/api/dags/{dag_id}"
 
 

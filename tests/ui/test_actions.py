@@ -124,5 +124,7 @@ def test_jobs_are_stopped_and_rerun_once_and_only_by_those_who_may(airflow, page
     assert airflow.xcom(run, "values") == {"good": 2, "flaky": 2, "child": 1, "hung": 2, "behind": 1, "slow": 1}
     for event in ("hpc_rerun_jobs", "hpc_stop_jobs"):
         entries = airflow.api("GET", "/eventLogs", event=event)["event_logs"]
-        assert {(each["owner"], each["dag_id"], each["task_id"]) for each in entries} == {("admin", "steered", "stage")}
+        filed = {(each["owner"], each["dag_id"], each["run_id"], each["task_id"]) for each in entries}
+        assert filed == {("admin", *run, "stage")}
+    assert send_again(rerun, admin, id="misfiled", dag_id="another").status_code == 422
     assert [each["event"] for each in airflow.log_records(run, "stage", -1, 2) if each.get("level") == "error"] == []

@@ -39,7 +39,7 @@ const listed = (names, all = names.length) =>
 
 async function ask(action, names, tryNumber) {
   const [dialog, agree, words] = [byId("confirm"), byId("agree"), byId("consequences")];
-  const body = { id: crypto.getRandomValues(new Uint32Array(4)).join("-"), try_number: tryNumber, names };
+  const body = { ...source.task, id: crypto.getRandomValues(new Uint32Array(4)).join("-"), try_number: tryNumber, names };
   const say = (...lines) => fill(words, lines.filter(Boolean).map((line) => el("p", {}, line)));
   const verb = action === "stop" ? "Stop" : "Rerun";
   fill(byId("question"), `${verb} ${names ? listed(names) : "the jobs that did not complete"}?`);

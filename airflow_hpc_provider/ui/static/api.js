@@ -8,7 +8,7 @@ export class Refusal extends Error {}
 export class Source {
   #task;
   #index;
-  #own;
+  #dag;
   #region;
   #stamps = null;
   #stage = null;
@@ -19,7 +19,8 @@ export class Source {
     this.#task = `../api/v2/dags/${dag}/dagRuns/${run}/taskInstances/${task}`;
     // Airflow leaves the placeholder as it is on a task that is not mapped.
     this.#index = /^\d+$/.test(query.get("map")) ? Number(query.get("map")) : -1;
-    this.#own = { dag, run_id: query.get("run") ?? "", task_id: query.get("task") ?? "", map_index: this.#index };
+    this.#dag = dag;
+    this.task = { run_id: query.get("run") ?? "", task_id: query.get("task") ?? "", map_index: this.#index };
     // From Airflow 3.4 the region tells the passes of a loop apart. Only the page around this frame has it.
     const around = new URLSearchParams(frameElement ? parent.location.search : "");
     this.#region = [...around].filter(([key]) => key === "region_id" || key === "region_index");
@@ -49,8 +50,7 @@ export class Source {
 
   /** The address of one of our own routes, for the stage that was last read. */
   address(path, query = {}) {
-    const { dag, ...task } = this.#own;
-    return `api/dags/${dag}/${path}?${new URLSearchParams({ ...task, stage_id: this.#stage?.status.stage_id, ...query })}`;
+    return `api/dags/${this.#dag}/${path}?${new URLSearchParams({ ...this.task, stage_id: this.#stage?.status.stage_id, ...query })}`;
   }
 
   /** Its JSON. With a `body` it is a POST. A refusal has the server's words. */
