@@ -189,7 +189,8 @@ def test_dag_test_runs_the_trigger_inline_through_a_retry(scene):
 def test_connection_is_tested_through_airflows_api(scene):
     def tested(**extras):
         connection = scene.connection(**extras)
-        body = {**connection, "connection_id": scene.name, "extra": json.dumps(connection["extra"])}
+        unset = dict.fromkeys(("host", "port", "login", "password", "schema"))
+        body = {**unset, **connection, "connection_id": scene.name, "extra": json.dumps(connection["extra"])}
         return scene.airflow.api("POST", "/connections/test", body)
 
     good, bad = tested(), tested(commands=dict.fromkeys(("sbatch", "squeue", "sinfo", "scontrol"), "/nowhere"))
