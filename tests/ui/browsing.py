@@ -30,7 +30,9 @@ def open_tab(page, airflow, run, task, *, by_its_link=False):
     address = f"{airflow.url}/dags/{run.dag_id}/runs/{run.run_id}/tasks/{task}"
     page.goto(address if by_its_link else f"{address}/plugin/hpc")
     if by_its_link:
-        page.locator("a[href$='/plugin/hpc']").click()
+        # Airflow 3.4 moves the tabs that do not fit into a menu.
+        page.set_viewport_size({"width": 1920, "height": 1100})
+        page.locator("a[title=HPC][href*='/tasks/']").click()
     return page.frame_locator("iframe[title=HPC]")
 
 
