@@ -38,9 +38,10 @@ class BusyAirflow(AirflowRig):
         """As the tab's buttons, which "stop" or "rerun" jobs."""
         ledger = self.state_store(run, task_id)["hpc.ledger"]
         wish = {"id": uuid.uuid4().hex, "try_number": ledger["current"].get("number", 1), "names": names}
-        task = {"run_id": run.run_id, "task_id": task_id, "stage_id": ledger["stage_id"]}
+        wish |= {"run_id": run.run_id, "task_id": task_id}
+        stage = {"stage_id": ledger["stage_id"]}
         with self._changing:
-            reply = self.http.post(f"/hpc-tab/api/dags/{run.dag_id}/{action}", params=task, json=wish)
+            reply = self.http.post(f"/hpc-tab/api/dags/{run.dag_id}/{action}", params=stage, json=wish)
         assert reply.is_success, reply.text
 
     def check(self):
