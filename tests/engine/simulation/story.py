@@ -79,19 +79,19 @@ class Story:
         return Tally(len(self._versions), truth.count, Counter(self._features), self.dice.faults, *named)
 
     async def _tries(self):
-        dice, task, truth, not_before, calm_tries = self.dice, self._task, self._truth, 0, 0
+        dice, task, truth, cleared_after, calm_tries = self.dice, self._task, self._truth, 0, 0
         while True:
             calm_tries += not dice.storm
             ending = await task.run_try(self._declare())
             if ending not in ("cleared", "killed", "failed"):
                 self._count_orphans()
             if ending in ("cleared", "marked"):
-                task.clears, not_before = task.clears + 1, 0 if self._reuses else truth.count
+                task.clears, cleared_after = task.clears + 1, truth.count
                 self._proposed.clear()
             elif not isinstance(ending, str):
                 dice.info("RESULT: %s", ending.error_message)
                 names = self._proposed | self._listed() if self._proposes else self._versions
-                truth.judge(ending, names, not_before)
+                truth.judge(ending, names, cleared_after, self._reuses)
                 if ending.success or self._proposes or any(e.reason == "over_budget" for e in ending.job_statuses):
                     break
             if calm_tries > 2:

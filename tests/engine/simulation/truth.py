@@ -141,8 +141,8 @@ class Truth:
             if not runs or lines != self.reports_of(runs[0])[: len(lines)]:
                 self.wrong_verdicts.append(f"{name} is said to have reported {lines}")
 
-    def judge(self, result, names, not_before):
-        """Results must come from runs after the id `not_before`."""
+    def judge(self, result, names, cleared_after, reuses):
+        """The task was last cleared after the run `cleared_after`. Only one that `reuses` may keep earlier results."""
         if sorted(status.name for status in result.job_statuses) != sorted(names):
             self.wrong_verdicts.append("the result does not list each job once")
         given = {each.name: each.objectives for each in result.job_statuses if each.status == "completed"}
@@ -167,7 +167,7 @@ class Truth:
             if status.status != "completed" and is_given_up(status.name):
                 continue
             last = latest(status.name, status.stage_id)
-            fault = _misjudged(status, last, not_before) or self._unfounded(status, last)
+            fault = _misjudged(status, last, cleared_after, reuses) or self._unfounded(status, last)
             if not fault and status.name in given and not is_built_on_the_result(last):
                 fault = f"but it was built on the runs {last.took}, which are not those of the result"
             if fault:
@@ -240,20 +240,22 @@ def _file_of(run):
     return run.work.stage, run.work.slot, run.work.attempt - run.work.slice
 
 
-def _misjudged(status, last, not_before):
+def _misjudged(status, last, cleared_after, reuses):
     if status.status == "completed":
         if last is None or not last.is_good or status.objectives != last.value:
             return f"with the value {status.objectives}, but its last run is {last}"
         if last.node and status.nodes != [last.node]:
             return f"on {status.nodes}, but it ran on {last.node}"
-        return "with a result from before the clear" if last.id <= not_before else None
+        return "with a result from before the clear" if last.id <= cleared_after and not reuses else None
     if status.status not in ("failed", "cancelled"):
         return "which is no verdict"
     if last is None or last.obscured or last.void or (status.status == "cancelled" and not last.is_good):
         return None
     if last.is_good:
         return f"but run {last.id} completed"
-    is_its_own = status.attempts == last.work.attempt and status.reason not in ("pruned", "over_budget")
+    # After a clear, attempts are counted from 1 again.
+    is_that_attempt = status.attempts == last.work.attempt and last.id > cleared_after
+    is_its_own = is_that_attempt and status.reason not in ("pruned", "over_budget")
     if last.state in ("exit_code", "stalled") and is_its_own and status.reason != last.state:
         return f"but run {last.id} ended as {last.state}, with {last.code}"
     return None
