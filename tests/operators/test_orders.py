@@ -69,6 +69,6 @@ def test_a_last_moment_rerun_happens_once_and_a_dying_worker_moves_no_completed_
     assert [(each.status, *each.outputs.values()) for each in statuses] == [("completed", "2\n")] * 2
     assert [each.read_text() for each in folder.glob("work.*/made")] == ["1\n"]
 
-    late = actions.Wish(id="2", try_number=1, names=["a"])
+    late = actions.Wish(run_id="run", task_id="task", id="2", try_number=1, names=["a"])
     with pytest.raises(InvalidStage, match="the task is about to"):
         actions._checked(StageLogs(store, load_ledger(store)), "rerun", late)
