@@ -288,7 +288,7 @@ class BaseHpcOperator(BaseOperator):
 def _refuse_mistakes(arguments: Mapping[str, Any], *, complete: bool) -> None:
     """Those that need no rendering to be seen. Unless the arguments are ``complete``, the jobs may yet come."""
     given = [name for name in _JOB_ARGUMENTS if arguments.get(name) is not None]
-    propose, policy = arguments.get("propose"), arguments.get("policy")
+    propose = arguments.get("propose")
     if arguments.get("resources"):
         mistake = (
             "An operator's resources, also those from default_args, are Airflow's own and would not reach the "
@@ -302,8 +302,6 @@ def _refuse_mistakes(arguments: Mapping[str, Any], *, complete: bool) -> None:
         mistake = "jobs_from must be a function that takes no arguments, and yields jobs. Pass it without calling it."
     elif propose and {"command", "job"}.intersection(given):
         mistake = f"propose cannot be used with {given[0]}. Give the first jobs as jobs=[...]."
-    elif propose and isinstance(policy, Mapping) and policy.get("fail_fast") is True:
-        mistake = "fail_fast cannot be used with propose. Raise StopStage in propose instead."
     elif len(given) > 1 or (complete and not given and not propose):
         mistake = f"Give exactly one of command, job, jobs and jobs_from (found {' and '.join(given) or 'none'})."
     elif not (mistake := _too_deep(arguments)):

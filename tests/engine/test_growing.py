@@ -98,6 +98,30 @@ def test_a_clear_forgets_proposals_and_can_reuse_those_that_come_again(in_skippi
     assert sum(key.startswith("results-") for key in cluster.stored) == 1
 
 
+@pytest.mark.parametrize("beside", [[], [job(name="slow", seconds=9999)]], ids=["alone", "beside a live job"])
+def test_fail_fast_ends_a_search_at_its_first_final_failure(in_skipping_time, beside):
+    cluster, told = MemoryScheduler(), []
+
+    def propose(progress):
+        told.extend(each.name for each in progress.fresh)
+        endings = {"first": ["node_failure"], "second": ["node_failure"] * 2, "third": []}
+        name = list(endings)[len(progress.ended)]
+        return [] if name in progress.params else [job(*endings[name], name=name)]
+
+    result = in_skipping_time(cluster.run_try(beside, propose=propose, fail_fast=True, retry_max=1))
+    assert {each.name: each.status for each in result.job_statuses} == {
+        **{each["name"]: "cancelled" for each in beside},
+        "first": "completed",
+        "second": "failed",
+    }
+    assert (result.success, told, cluster.calls["cancel"]) == (False, ["first"], len(beside))
+
+
+def test_fail_fast_is_refused_where_later_proposals_could_make_up_for_any_failure(in_skipping_time):
+    with pytest.raises(InvalidStage, match="never out of reach"):
+        in_skipping_time(MemoryScheduler().run_try([], propose=pytest.fail, fail_fast=True, min_success_ratio=0.5))
+
+
 def test_a_stop_outlasts_a_retry_and_its_cancelled_jobs_are_not_judged(in_skipping_time):
     cluster = MemoryScheduler()
 

@@ -125,7 +125,8 @@ class Story:
         self._proposes = len(names) < 100 and not self._task.number and dice.random() < 0.25
         self._stops = self._proposes and dice.random() < 0.3
         self._prunes = self._proposes and self._task.site["shares_files"] and dice.random() < 0.6
-        self._policy["fail_fast"] = not self._proposes and dice.random() < 0.15
+        can_fail_fast = not self._proposes or self._policy["min_success_ratio"] == 1
+        self._policy["fail_fast"] = can_fail_fast and dice.random() < 0.15
         self._cluster.nodes = [f"n{number}" for number in range(dice.randint(1, 3))]
         self._cluster.bad_node = "n0" if dice.random() < 0.25 else None
         if len(names) < 100 and self._task.site["shares_files"] and dice.random() < 0.35:

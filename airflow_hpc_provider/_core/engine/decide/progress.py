@@ -162,8 +162,8 @@ def _take_out(ended: Mapping[str, Slots], slots: Slots) -> None:
 
 
 def awaits_proposal(ledger: Ledger, progress: SlotProgress) -> bool:
-    search = ledger.search
-    if not search.proposing or search.stopped or ledger.current.closed:
+    search, has_failed = ledger.search, ledger.rules.fail_fast and progress.hopeless
+    if not search.proposing or search.stopped or ledger.current.closed or has_failed:
         return False
     return search.has_reports or search.answered != ledger.logs.results.entries or bool(unsettled(ledger, progress))
 

@@ -67,8 +67,11 @@ class Declaration:
         policy = validated(PolicySpec, {} if self.policy is None else self.policy, "The policy")
         if self.propose is not None and not callable(self.propose):
             raise InvalidStage("propose must be a function, which takes a Progress and returns a list of jobs.")
-        if self.propose and policy.fail_fast:
-            raise InvalidStage("fail_fast cannot be used with propose. Raise StopStage in propose instead.")
+        if self.propose and policy.fail_fast and policy.min_success_ratio < 1:
+            raise InvalidStage(
+                "With propose, a min_success_ratio below 1 is never out of reach, so fail_fast could not act. "
+                "Remove one of the two, or raise StopStage in propose."
+            )
         rules = Rules(**dict(policy) | {"pack": None})
         if policy.pack is None and policy.max_allocations > 1:
             raise InvalidStage("max_allocations is for packed jobs. Say in policy.pack what each allocation asks for.")
