@@ -10,7 +10,7 @@ from typing import Any
 
 from cryptography.fernet import InvalidToken
 
-from airflow_hpc_provider._core.engine.state.store import JOBS, LEDGER
+from airflow_hpc_provider._core.engine.state.store import JOBS, LEDGER, PACK_OPTIONS
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 
 PREFIX = "hpc."
@@ -23,7 +23,7 @@ _RETENTION = timedelta(days=365)
 class TaskStore:
     """A small ledger is stored as readable JSON. All else is packed into chunks that a last write names.
 
-    A secret that a template has put into the jobs may be in the job log, which is then encrypted.
+    A secret that a template has put into the jobs may be in the job log or the pack's options, which are encrypted.
     """
 
     def __init__(self, accessor: Any, get_fernet: Callable[[], Any]) -> None:
@@ -59,7 +59,8 @@ class TaskStore:
             head = json.loads(text)
         else:
             data = zlib.compress(text.encode(), 3)
-            encrypts = self._has_secrets and key.startswith(f"{JOBS}-") and self._get_fernet().is_encrypted
+            is_secret = key == PACK_OPTIONS or (self._has_secrets and key.startswith(f"{JOBS}-"))
+            encrypts = is_secret and self._get_fernet().is_encrypted
             packed = base64.b64encode(self._get_fernet().encrypt(data) if encrypts else data).decode()
             version = secrets.token_hex(3)
             more = {f"{PREFIX}{key}.{version}.{at // _CHUNK}": at for at in range(_CHUNK, len(packed), _CHUNK)}

@@ -1,7 +1,9 @@
 """Packed stages under a real Airflow on a real Slurm."""
 
+import json
+
 from airflow_hpc_provider._airflow.compat.version import SINCE_3_4
-from tests.operators.scenes import MARKS, side_by_side
+from tests.operators.scenes import MARKS, TASK, side_by_side
 
 pytestmark = MARKS
 
@@ -43,6 +45,23 @@ def test_clear_ends_the_allocation_and_reuses_what_is_done(scene):
     scene.clear(**({"keep_task_state": True} if SINCE_3_4 else {}))
     scene.wait_for_runs(a=1, b=2)
     scene.succeeds(tries=2, a=1, b=2, c=1)
+
+
+@side_by_side
+def test_a_templates_secret_in_an_option_reaches_each_allocation_and_nothing_that_users_read(scene):
+    scene.airflow.add_connection(f"{scene.name}_licence", {"conn_type": "generic", "password": "s3cret-option"})
+    pack = {"cpus": 2, "options": {"comment": f"{{{{ conn.{scene.name}_licence.password }}}}"}}
+    then = f'{scene.slurm.bin}/squeue -h -j "$SLURM_JOB_ID" -o "%i %k" >>seen; [ "$HPC_ATTEMPT" = 2 ]'
+    scene.start(jobs=[scene.job("a", then)], policy={"pack": pack, "retry_max": 1, "idle_timeout": 0})
+    scene.wait_for_runs(a=1)
+    scene.wait_until_watched()
+
+    stored = scene.airflow.state_store(scene.run, TASK)
+    assert stored["hpc.pack-options"]["encrypted"]
+    assert "s3cret" not in json.dumps([stored, scene.xcoms(), scene.airflow.api("GET", "/variables"), scene.log()])
+    scene.succeeds(a=2)
+    comments = dict(line.split() for line in (scene.folder / "seen").read_text().splitlines())
+    assert list(comments.values()) == ["s3cret-option"] * 2
 
 
 @side_by_side

@@ -18,7 +18,7 @@ from airflow_hpc_provider._core.engine.decide.progress import (
 )
 from airflow_hpc_provider._core.engine.state import older_logs
 from airflow_hpc_provider._core.engine.state.logs import StageLogs
-from airflow_hpc_provider._core.engine.state.store import RESULT, Store, save_ledger
+from airflow_hpc_provider._core.engine.state.store import RESULT, Store, restore_pack_options, save_ledger
 from airflow_hpc_provider._core.engine.steps import adding, orders, reuse, settling, temporary
 from airflow_hpc_provider._core.engine.steps.opening import open_try
 from airflow_hpc_provider._core.engine.steps.sending import Sender
@@ -179,6 +179,7 @@ class Stage:
 
     async def _work(self, declare: Declare | None) -> StageExecutionResult | None:
         """All that can be done without waiting. An outage only postpones it, up to the site's limit."""
+        restore_pack_options(self._store, self.ledger)
         if not self.ledger.current.opening:
             if self.ledger.is_listed and not self.logs.is_in_folder:
                 await self.logs.load()

@@ -51,6 +51,8 @@ class Rules(BaseModel):
     max_slices: int = 100
     warn_before: int | None = None
     pack: Request | None = None
+    #: The options of ``pack`` have been left out, and are in the store under a key of their own.
+    lacks_pack_options: bool = False
     max_allocations: int = 1
     idle_timeout: float = 60
 
@@ -258,8 +260,18 @@ class Ledger(Noted):
         """The submissions that may or may not have reached the scheduler."""
         return [sub for sub in self.submissions if sub.native_id is None and sub.is_live]
 
+    @property
+    def secret_options(self) -> dict[str, Any]:
+        """Those of ``rules.pack``, if a template may have put a secret in one."""
+        return self.rules.pack.options if self.templated and self.rules.pack else {}
+
     def dump(self) -> dict[str, Any]:
-        return {"version": FORMAT, **self.model_dump(mode="json", exclude_defaults=True)}
+        """It goes to places that users can read, so it has no ``secret_options``."""
+        stored = {"version": FORMAT, **self.model_dump(mode="json", exclude_defaults=True)}
+        if self.secret_options:
+            del stored["rules"]["pack"]["options"]
+            stored["rules"]["lacks_pack_options"] = True
+        return stored
 
     @classmethod
     def load(cls, stored: object) -> Self:

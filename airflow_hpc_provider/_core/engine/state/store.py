@@ -4,10 +4,12 @@ import json
 import math
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 import filelock
+from pydantic_core import to_json
 
 from airflow_hpc_provider._core.model.faults import UnknownFormat
 from airflow_hpc_provider._core.model.ledger import Ledger
@@ -16,6 +18,7 @@ from airflow_hpc_provider.exceptions import HpcError
 LEDGER = "ledger"
 JOBS = "jobs"
 RESULT = "result"
+PACK_OPTIONS = "pack-options"
 
 
 class Store(Protocol):
@@ -42,7 +45,18 @@ def ledger_text(ledger: Ledger) -> str:
 
 
 def save_ledger(store: Store, ledger: Ledger) -> None:
+    if options := ledger.secret_options:
+        store.write(PACK_OPTIONS, to_json(options).decode())
     store.write(LEDGER, ledger_text(ledger))
+
+
+def restore_pack_options(store: Store, ledger: Ledger) -> None:
+    """For whoever submits. A try that has yet to open gets them from its policy, should the store have been emptied."""
+    rules = ledger.rules
+    if rules.pack and rules.lacks_pack_options:
+        text = store.read(PACK_OPTIONS) if ledger.current.opening else read_required(store, PACK_OPTIONS)
+        if text:
+            rules.pack, rules.lacks_pack_options = replace(rules.pack, options=json.loads(text)), False
 
 
 class FolderStore:
