@@ -99,12 +99,22 @@ def chain():
             jobs = [Job(name=f"j{n}", command="true", after=[f"j{n - 1}"] if n else []) for n in range(count)]
             used = time.process_time()
             seconds = _timed(functools.partial(hook.run_stage, "chain", jobs, {"pack": {"cpus": 2}}))
-            figures.append((1000 * seconds / count, 1000 * (time.process_time() - used) / count))
+            packed, began, used = (seconds, time.process_time() - used), time.monotonic(), time.process_time()
+            hook.submit_stage("chain", [{**job, "resources": {"queue": "down"}} for job in jobs])
+            plain = time.monotonic() - began, time.process_time() - used
+            cluster.reset()
+            figures.append([1000 * each / count for each in (*packed, *plain)])
+    titles = (
+        "Packed: milliseconds",
+        "The hook's CPU in ms",
+        "Not packed: milliseconds to submit",
+        "The hook's CPU in ms",
+    )
     return table(
         ["For each job", "Of 1,000", "Of 10,000", "Ratio, at most 1.5"],
         *(
             [title, f"{few:.2f}", f"{many:.2f}", judged(many / few, most=1.5)]
-            for title, few, many in zip(("Milliseconds", "The hook's CPU in ms"), *figures, strict=True)
+            for title, few, many in zip(titles, *figures, strict=True)
         ),
     )
 

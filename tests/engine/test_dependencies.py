@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
+from unittest import mock
 
 import pytest
 
 from airflow_hpc_provider._core.engine.state.store import load_ledger
 from airflow_hpc_provider._core.engine.steps import orders
 from airflow_hpc_provider._core.engine.views.report import stage_error
+from airflow_hpc_provider._core.model.answers import Full, Rejected, Unknown
 from airflow_hpc_provider._core.model.observations import Observation
 from airflow_hpc_provider.exceptions import InvalidStage, OutcomeUnknown, OutOfMemory
 from tests.engine.memory import Crash, MemoryScheduler, job, now
@@ -57,6 +60,45 @@ def chains(count, first=lambda n: ()):
             job(name=f"c{n}", after=f"b{n}"),
         )
     ]
+
+
+def one_chain(length):
+    return [job(name=f"j{n}", after=[f"j{n - 1}"] if n else []) for n in range(length)]
+
+
+def test_a_long_chain_is_queued_whole_and_stores_its_ledger_once_for_many_steps(in_skipping_time):
+    cluster = Chaining(KINDS[-1])
+    with mock.patch.object(cluster, "write", wraps=cluster.write) as write:
+        assert in_skipping_time(cluster.run_try(one_chain(500), poll_interval=600)).success
+    assert [run.began - cluster.runs[0].began for run in cluster.runs] == pytest.approx(range(0, 5000, 10))
+    assert write.call_count < 30
+
+
+@pytest.mark.parametrize("trouble", ["dies before", "dies after", "no answer", "refused", "full"])
+@pytest.mark.parametrize("step", [1, 2, 7, 11])
+def test_trouble_in_the_middle_of_a_chains_round_runs_each_step_once_and_in_order(in_skipping_time, trouble, step):
+    cluster, sent = Chaining(KINDS[-1]), itertools.count()
+    submit = cluster.submit
+
+    async def troubled(workspace, batches):
+        if next(sent) != step:
+            return await submit(workspace, batches)
+        if trouble in ("dies after", "no answer"):
+            await submit(workspace, batches)
+        if trouble.startswith("dies"):
+            raise Crash
+        answer = {"no answer": Unknown("Silence"), "refused": Rejected("No"), "full": Full("Full")}[trouble]
+        return {batches[0].submission.token: answer}
+
+    async def run():
+        with contextlib.suppress(Crash):
+            return await cluster.run_try(one_chain(12))
+        return await cluster.run_try(one_chain(12))
+
+    cluster.submit = troubled
+    assert in_skipping_time(run()).success
+    assert [run.slot for run in cluster.runs] == list(range(12))
+    assert all(first.until <= second.began for first, second in itertools.pairwise(cluster.runs))
 
 
 def test_like_chains_go_out_at_once_as_arrays_and_a_last_job_waits_for_all(in_skipping_time):

@@ -9,15 +9,15 @@ from airflow_hpc_provider._core.engine.backends.base import Backend, Foreseen, J
 from airflow_hpc_provider._core.engine.backends.file_relay import relaying
 from airflow_hpc_provider._core.engine.decide import core_hours
 from airflow_hpc_provider._core.engine.decide.planning import batch_of, may_probe, plan, sendable
-from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, live_slots, progress_of, withdraw
+from airflow_hpc_provider._core.engine.decide.progress import SlotProgress, accept, live_slots, progress_of, withdraw
 from airflow_hpc_provider._core.model import sizes
-from airflow_hpc_provider._core.model.answers import Answer, Full
+from airflow_hpc_provider._core.model.answers import Accepted, Answer, Full
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob
 from airflow_hpc_provider._core.model.outcomes import COMPLETED
 from airflow_hpc_provider._core.model.slots import Slots
 from airflow_hpc_provider._core.model.submission import Submission
-from airflow_hpc_provider._core.schedulers.base import Scheduler
+from airflow_hpc_provider._core.schedulers.base import Batch, Scheduler
 from airflow_hpc_provider._core.staging.base import Workspace
 from airflow_hpc_provider.exceptions import InvalidStage
 
@@ -82,7 +82,21 @@ class Direct(Backend):
         batches = [batch_of(ledger, submission, jobs) for submission in submissions]
         async with relaying(scheduler, workspace, ledger, jobs, batches) as loaded:
             base.store_tokens(workspace, submissions)
-            return await scheduler.submit(workspace_for_scheduler(workspace, ledger), loaded)
+            return await self._submit_in_steps(workspace_for_scheduler(workspace, ledger), loaded)
+
+    async def _submit_in_steps(self, workspace: Workspace, batches: Sequence[Batch]) -> Mapping[str, Answer]:
+        """A batch names its parents by their ids, so it is left unsent unless the scheduler has taken them whole."""
+        unsent, answers = {batch.submission.token: batch for batch in batches}, dict[str, Answer]()
+        submissions = {each.token: each for each in self.ledger.submissions}
+        known = {token for token, each in submissions.items() if each.native_id}
+        while step := [token for token, batch in unsent.items() if batch.submission.after.keys() <= known]:
+            answers |= await self.scheduler.submit(workspace, list(map(unsent.pop, step)))
+            for token in step:
+                if not isinstance(answer := answers.get(token), Accepted) or answer.refused:
+                    return answers
+                accept(submissions[token], answer)
+                known.add(token)
+        return answers
 
     async def foresee(self, jobs: Jobs) -> Foreseen:
         """As if the site had no cap, and every job completed."""

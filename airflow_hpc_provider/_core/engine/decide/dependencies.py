@@ -75,7 +75,7 @@ class Lookahead:
         self._kinds = kinds
         self._places: dict[int, tuple[Submission, int]] = {}
         self._parents: dict[int, frozenset[int]] = {}
-        #: Packed jobs that cannot go yet, unless in one queue with their parents.
+        #: Jobs that cannot go before their parents have. Packed ones may go in one queue with them.
         self._further: dict[int, frozenset[int]] = {}
         self._children = ledger.graph.children
         turns, free = {}, progress.waiting - quorums.gatherers(ledger).held
@@ -92,12 +92,21 @@ class Lookahead:
             untried = slot not in turns or any(turns.get(each, math.inf) < turns[slot] for each in parents)
             if parents and untried and self._places.keys() >= parents:
                 self._parents[slot] = parents
-            elif parents and ANY in kinds:
+            elif parents:
                 self._further[slot] = parents
 
     @property
     def slots(self) -> Slots:
-        return Slots([*self._parents, *self._further] if self._parents else ())
+        return Slots([*self._parents, *(self._further if self._parents and ANY in self._kinds else ())])
+
+    def go_past(self, planned: Sequence[Submission]) -> None:
+        """Take these for queued, and offer just the jobs that they let follow."""
+        places = {slot: (sub, at) for sub in planned for slot, at in sub.elements().items()}
+        self._places |= places
+        children = {child for slot in places for child in self._children.get(slot, ()) if child in self._further}
+        self._parents = {
+            child: self._further.pop(child) for child in children if self._places.keys() >= self._further[child]
+        }
 
     def split(self, alike: Sequence[int]) -> Iterator[tuple[list[int], After]]:
         """Jobs that could share a submission, in groups that can wait together. The rest is left out."""

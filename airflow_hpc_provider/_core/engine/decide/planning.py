@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import chain, islice
 
 from airflow_hpc_provider._core.engine.decide import bad_nodes, core_hours, quorums, resources
-from airflow_hpc_provider._core.engine.decide.dependencies import After, Lookahead
+from airflow_hpc_provider._core.engine.decide.dependencies import ANY, After, Lookahead
 from airflow_hpc_provider._core.engine.decide.progress import SlotProgress
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.manifest import FrozenJob, Request
@@ -43,7 +43,7 @@ def plan(
             groups[avoid.get(slot)].append(slot)
         return ((slots, {}) for slots in groups.values())
 
-    made = _submissions(ledger, due, jobs, now, by_nodes if avoid else lambda alike: [(alike, {})])
+    made = _submissions(ledger, ledger.submissions, due, jobs, now, by_nodes if avoid else lambda alike: [(alike, {})])
     for submission in made if avoid else ():
         submission.avoid = avoid.get(min(submission.slots), ())
     return made
@@ -52,13 +52,20 @@ def plan(
 def plan_ahead(
     ledger: Ledger, progress: SlotProgress, jobs: Mapping[int, FrozenJob], kinds: Collection[str], now: float
 ) -> list[Submission]:
-    """The next round of those that can wait for their parents in the queue."""
-    ahead = Lookahead(ledger, progress, kinds)
-    return _submissions(ledger, sorted(ahead.slots), jobs, now, ahead.split)
+    """The next round of those that can wait for their parents in the queue. It may hold many steps of a chain."""
+    ahead, made = Lookahead(ledger, progress, kinds), list[Submission]()
+    past = [sub for sub in ledger.submissions if not progress.waiting.isdisjoint(sub.slots)]
+    while len(made) < _ROUND and (step := _submissions(ledger, past, sorted(ahead.slots), jobs, now, ahead.split)):
+        made += step
+        if ANY in kinds:
+            break
+        ahead.go_past(step)
+    return made
 
 
 def _submissions(
     ledger: Ledger,
+    earlier: Sequence[Submission],
     due: Sequence[int],
     jobs: Mapping[int, FrozenJob],
     now: float,
@@ -66,7 +73,7 @@ def _submissions(
 ) -> list[Submission]:
     """Jobs go together when they ask for the same and have the same past."""
     rules, wanted = ledger.rules, Slots(due)
-    past = [sub for sub in ledger.submissions if not wanted.isdisjoint(sub.slots)]
+    past = [sub for sub in earlier if not wanted.isdisjoint(sub.slots)]
     attempts = Counter(chain.from_iterable(sub.tried & wanted for sub in past))
     slices = Counter(chain.from_iterable(sub.ended_by(rules.continue_on) for sub in past))
     shortages = [Counter(chain.from_iterable(_short_of(reason, sub) for sub in past)) for reason in _SHORTAGES]

@@ -1,5 +1,6 @@
 """The shell text of a submission: it writes the launcher, and hands that to the scheduler."""
 
+import itertools
 import posixpath
 import re
 from collections.abc import Sequence
@@ -104,7 +105,8 @@ def _script(batch: Batch) -> FrozenJob | None:
 
 def parents_of(stage: StageRef, batch: Batch) -> list[SubmissionRef]:
     after = batch.submission.after
-    return [each for each in stage.submissions if each.token in after] if after else []
+    newest_first = (each for each in reversed(stage.submissions) if each.token in after)
+    return list(itertools.islice(newest_first, len(after)))[::-1]
 
 
 def _waits(dialect: Dialect, stage: StageRef, batch: Batch) -> tuple[list[str], list[str]]:
