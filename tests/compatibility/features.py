@@ -99,22 +99,49 @@ def search(**arguments):
     return LocalOperator(task_id="search", conn_id="stored", propose=propose, policy=policy, **arguments)
 
 
+def square(x):
+    return x * x
+
+
+def packed(**arguments):
+    jobs = [{"name": f"call_{x}", "function": square, "params": {"x": x}, "python": PYTHON} for x in range(3)]
+    report = """echo '{"step": 1}' >>"$HPC_REPORTS\""""
+    command = (
+        f'{COUNT}; {report}; echo "said $HPC_ATTEMPT"; [ $HPC_ATTEMPT = 2 ]; echo 21 | tee half >"$HPC_OBJECTIVES"'
+    )
+    jobs.append({"name": "flaky", "command": command, "outputs": ["half"], "scratch": True})
+    policy = POLICY | {"pack": {"cpus": 2}, "idle_timeout": 0, "poll_interval": 3}
+    return LocalOperator(task_id="packed", conn_id="stored", jobs=jobs, policy=policy, **arguments)
+
+
 def _ended(site):
     pickled = {"name": "pickled", "function": thirds, "serializer": "pickle", "python": PYTHON}
     return {"result": run("maker", [delivering(site), packaged(site), pickled], reuse_completed="any_task")}
 
 
-def _searching(site):
-    """Deferred, with a job that has ended unseen, and an order to stop the one after it."""
+def _deferred_until(make, is_ripe):
     store, event = StateStore(), None
     while True:
-        operator = search()
+        operator = make()
         given = context(operator, store)
         with pytest.raises(TaskDeferred) as raised:
             operator.execute_complete(given, event) if event else operator.execute(given)
-        if (ledger := store["hpc.ledger"]).get("quorums"):
-            break
+        if is_ripe(store["hpc.ledger"]):
+            return store
         event = first_event(dict(zip(("classpath", "kwargs"), raised.value.trigger.serialize(), strict=True)))
+
+
+def _packed(site):
+    """Deferred, with a retry that was to avoid its node, and has ended unseen."""
+    store = _deferred_until(packed, lambda ledger: any(each.get("avoid") for each in ledger["submissions"]))
+    wait_for(lambda: list(site.glob(f"work/*/tokens/{store['hpc.ledger']['submissions'][-1]['token']}/ends/1")))
+    return {"state_store": store}
+
+
+def _searching(site):
+    """Deferred, with a job that has ended unseen, and an order to stop the one after it."""
+    store = _deferred_until(search, lambda ledger: ledger.get("quorums"))
+    ledger = store["hpc.ledger"]
     wait_for(lambda: list(site.glob(f"work/*/tokens/{ledger['submissions'][-1]['token']}/ends/1")))
     order = orders.Order(id="1", action="stop", names=["unwanted"], stage_id=ledger["stage_id"], try_number=1)
     orders.give(TaskStore(store, get_fernet), order)
@@ -125,7 +152,7 @@ def _searching(site):
 if __name__ == "__main__":
     rename_host()
     target = Path(sys.argv[1]).absolute()
-    for name, kind in {"ended": _ended, "searching": _searching}.items():
+    for name, kind in {"ended": _ended, "searching": _searching, "packed": _packed}.items():
         with tempfile.TemporaryDirectory() as parent, pytest.MonkeyPatch.context() as patch:
             enter(place := Path(parent, "site"), patch)
             stored = kind(place)

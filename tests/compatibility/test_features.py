@@ -7,7 +7,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from cryptography.fernet import Fernet
 
+from airflow_hpc_provider._airflow.state_store import TaskStore
+from airflow_hpc_provider._core.engine.state.store import load_ledger, restore_pack_options
 from airflow_hpc_provider._core.engine.watch import trigger_event
 from airflow_hpc_provider._core.model.ledger import Ledger
 from airflow_hpc_provider._core.model.site import Endpoint
@@ -49,6 +52,27 @@ def test_a_search_goes_on_with_its_ledger_logs_reports_and_orders(site):
     ]
     assert json.loads((site / "reported").read_text()) == {"part_slow": [{"loss": 9}], "joint": [{"step": 1}]}
     assert stages.runs(site) == before
+
+
+def test_a_packed_stage_gives_the_values_and_attempts_that_its_allocations_left(site):
+    store = StateStore(stages.put_back(site, "packed", features.SAMPLES)["state_store"])
+    assert Ledger.load(store["hpc.ledger"]).dump() == store["hpc.ledger"]
+    operator = features.packed(deferrable=False)
+
+    *calls, flaky = operator.execute_complete(context(operator, store), trigger_event.NOTHING)["job_statuses"]
+
+    assert [(job["objectives"], job["attempts"]) for job in (*calls, flaky)] == [(0, 1), (1, 1), (4, 1), (21, 2)]
+    assert (flaky["stdout"], flaky["outputs"]) == ("said 2\n", {"half": "21\n"})
+    assert [(each["reason"], each["nodes"]) for each in flaky["history"]] == [("exit_code", ["localhost"])]
+    assert stages.runs(site) == ["flaky", "flaky"]
+
+
+def test_a_packs_options_come_back_from_their_encrypted_key():
+    stored = StateStore(json.loads((features.SAMPLES / "pack-options.json").read_text()))
+    store = TaskStore(stored, lambda: Fernet("A" * 43 + "="))
+    ledger = load_ledger(store)
+    restore_pack_options(store, ledger)
+    assert (ledger.rules.pack.options, ledger.dump()) == ({"comment": "s3cret"}, stored["hpc.ledger"])
 
 
 def test_a_stage_folder_lists_its_results_jobs_and_secrets(site, ended):
