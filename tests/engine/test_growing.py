@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+from unittest import mock
 
 import pytest
 
 from airflow_hpc_provider import Prune, StopStage
+from airflow_hpc_provider._core.engine.stage import Stage
 from airflow_hpc_provider._core.engine.state import pages
 from airflow_hpc_provider.exceptions import InvalidStage
 from tests.engine.memory import Crash, MemoryScheduler, job
@@ -166,6 +168,22 @@ def test_the_ledger_and_the_writing_for_a_job_do_not_grow_with_the_stage(in_skip
     assert large.calls["bytes"] / 320 < 1.1 * small.calls["bytes"] / 64
     ledger = json.loads(large.stored["ledger"])
     assert len(ledger["submissions"]) <= 2
+
+
+def test_the_worker_that_prunes_a_job_also_fills_its_place(in_skipping_time):
+    cluster = MemoryScheduler()
+
+    def propose(progress):
+        if not progress.params:
+            return [job(name="poor", seconds=9999), job(name="quick")]
+        if "poor" in progress.live:
+            return [Prune("poor")]
+        return [] if "next" in progress.params else [job(name="next")]
+
+    with mock.patch.object(Stage, "_watch", autospec=True, side_effect=Stage._watch) as watch:
+        result = in_skipping_time(cluster.run_try([], propose=propose))
+    assert [each.reason for each in result.job_statuses] == ["pruned", None, None]
+    assert watch.call_count == 2
 
 
 def test_a_job_that_was_cancelled_while_running_and_left_no_times_costs_its_walltime(in_skipping_time):

@@ -44,6 +44,7 @@ from airflow_hpc_provider.models.results import JobStatus, StageExecutionResult
 _LONGEST_BACKOFF = 300
 _LAST_COLLECT = 60
 _ORDERS_EVERY = 10
+_WAIT_FOR_PRUNED = 5
 
 Declare = Callable[[], Declaration]
 
@@ -220,6 +221,7 @@ class Stage:
                 ({Action.SETTLE}, self.settle),
                 *([({Action.PROPOSE}, lambda: self._consult(declare()))] if declare else []),
                 ({Action.CONFIRM, Action.ALLOCATE, Action.BUILD, Action.SEND, Action.SEND_AHEAD}, self._send),
+                ({Action.STOP_PRUNED}, lambda: self.tracker.wait_for_cancels(_WAIT_FOR_PRUNED)),
                 ({Action.DISMISS}, lambda: allocations.dismiss(self._scheduler, self.ledger)),
                 ({Action.REMOVE_TEMPORARY}, self._remove_temporary),
             ]

@@ -38,6 +38,8 @@ class Action(enum.Enum):
     SEND = enum.auto()
     #: Try whether jobs can wait for their parents in the queue. No worker is woken for it.
     SEND_AHEAD = enum.auto()
+    #: A worker that has pruned jobs sees them end, which spares waking another to fill their places.
+    STOP_PRUNED = enum.auto()
     #: Let allocations go that wait for more jobs.
     DISMISS = enum.auto()
     REMOVE_TEMPORARY = enum.auto()
@@ -49,6 +51,7 @@ def next_actions(ledger: Ledger, progress: SlotProgress) -> set[Action]:
         return {Action.OPEN} if ledger.unconfirmed() or not cancelling(ledger) else set()
     proposing = awaits_proposal(ledger, progress)
     is_awaited = ledger.gives_early or quorums.wait_only_for_reading(ledger, progress.unfinished)
+    has_unsent_cancel = ledger.looked_at <= (ledger.current.cancelled_at or 0)
     conditions = {
         Action.RECALL: stranded(ledger),
         Action.RELEASE: autoscale.unreleased(ledger),
@@ -59,6 +62,7 @@ def next_actions(ledger: Ledger, progress: SlotProgress) -> set[Action]:
         Action.BUILD: ledger.current.building,
         Action.SEND: progress.due and not ledger.current.building,
         Action.SEND_AHEAD: progress.waiting,
+        Action.STOP_PRUNED: has_unsent_cancel and ledger.search.pruned & progress.live,
         Action.DISMISS: autoscale.to_dismiss(ledger, progress),
         Action.REMOVE_TEMPORARY: spent_makers(ledger, progress),
         Action.FINISH: progress.over and not proposing,
@@ -86,7 +90,7 @@ def needs_worker(
         return True
     if now < current.not_before:
         return False
-    actions = next_actions(ledger, progress) - {Action.SEND_AHEAD}
+    actions = next_actions(ledger, progress) - {Action.SEND_AHEAD, Action.STOP_PRUNED}
     if not current.has_built:
         actions.discard(Action.BUILD)
     if now < current.worked_at + _POLLS_BETWEEN_REMOVALS * ledger.rules.poll_interval:

@@ -1,7 +1,6 @@
 """Begins a try: decides which earlier work is kept, ends the rest, and freezes the manifest."""
 
 import asyncio
-import contextlib
 import itertools
 import time
 from collections import Counter
@@ -305,8 +304,5 @@ async def retire(tracker: Tracker, keep: Slots) -> bool:
         # Also if an earlier try began it, the wait for a cancel has its limit.
         ledger.current.cancelled_at = ledger.current.cancelled_at or time.time()
         tracker.log.info("Cancelling an earlier try's jobs first: %s.", tracker.describe(old))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_WAIT_FOR_OLD_JOBS):
-                while cancelling(ledger):
-                    await tracker.look()
+        await tracker.wait_for_cancels(_WAIT_FOR_OLD_JOBS)
     return not cancelling(ledger)

@@ -193,6 +193,13 @@ class Tracker:
             return True
         return False
 
+    async def wait_for_cancels(self, seconds: float) -> None:
+        """Send those that the ledger asks for. Any that take longer are left to the next looks."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while cancelling(self.ledger):
+                    await self.look()
+
     def require_cancel_in_time(self) -> None:
         if cancel_overdue(self.ledger, self.watcher.scheduler.site, time.time()):
             raise OutcomeUnknown(
