@@ -10,6 +10,8 @@ from airflow_hpc_provider.operators.slurm import SlurmOperator
 
 PACKAGES = ["scikit-learn==1.9.1", "pandas==3.1.2"]
 SMALL = Job(env={"OMP_NUM_THREADS": 1}, resources=Resources(cpus=1, memory="1GB", walltime="10m"))
+# The trials are short, so they share one place in the queue, and one import of their packages.
+ALLOCATION = Resources(cpus=4, memory="4GB", walltime="30m")
 
 
 def prepare(rows):
@@ -56,11 +58,8 @@ def next_trials(progress: Progress, trials: int, at_once: int, *, prunes: bool =
 
     made, ended = len(progress.params), {job.name: job for job in progress.ended}
     space = {"rate": optuna.distributions.FloatDistribution(1e-6, 1, log=True)}
-    study = optuna.create_study(
-        sampler=optuna.samplers.TPESampler(seed=made, n_startup_trials=12),
-        pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=3) if prunes else optuna.pruners.NopPruner(),
-    )
-    poor = []
+    pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=3) if prunes else optuna.pruners.NopPruner()
+    study, wishes = optuna.create_study(pruner=pruner), []
     for name, params in progress.params.items():
         study.enqueue_trial({"rate": params["rate"]})
         trial, is_poor = study.ask(space), False
@@ -68,13 +67,16 @@ def next_trials(progress: Progress, trials: int, at_once: int, *, prunes: bool =
             trial.report(report["error"], report["epoch"])
             is_poor = is_poor or trial.should_prune()
         if name not in ended:
-            poor += [Prune(name)] if is_poor else []
+            wishes += [Prune(name)] if is_poor else []
         elif ended[name].status == "completed":
             study.tell(trial, ended[name].objectives["error"])
         else:
             study.tell(trial, state=TrialState.PRUNED if ended[name].reason == "pruned" else TrialState.FAIL)
-    numbers = range(made, min(made + at_once - len(progress.live), trials))
-    return poor + [Job(name=f"trial_{n}", function=network, params=study.ask(space).params) for n in numbers]
+    for number in range(made, min(made + at_once - len(progress.live), trials)):
+        # With a seed of its own, a random trial does not depend on when the others have ended.
+        study.sampler = optuna.samplers.TPESampler(seed=number, n_startup_trials=12)
+        wishes.append(Job(name=f"trial_{number}", function=network, params=study.ask(space).params))
+    return wishes
 
 
 def propose(progress: Progress) -> list[Job | Prune]:
@@ -90,7 +92,12 @@ def choose(trees, networks):
 with DAG(
     "example_model_selection", params={"rows": 20_000, "trials": 24, "epochs": 60}, render_template_as_native_obj=True
 ):
-    on_the_cluster = {"conn_id": "cluster", "requirements": PACKAGES, "job_defaults": SMALL}
+    on_the_cluster = {
+        "conn_id": "cluster",
+        "requirements": PACKAGES,
+        "job_defaults": SMALL,
+        "reuse_completed": "any_run",
+    }
     table = task.slurm(serializer="pickle", **on_the_cluster)(prepare)("{{ params.rows }}")
     trees = task.slurm(**on_the_cluster)(baseline).partial(table=table).batch(depth=[2, 4, 8, 16])
     search = SlurmOperator(
@@ -99,7 +106,8 @@ with DAG(
         propose=propose,
         job_defaults=Job(SMALL, requirements=PACKAGES, params={"table": table, "epochs": "{{ params.epochs }}"}),
         # A search that the budget ends has still found something.
-        policy=Policy(poll_interval=2, max_core_hours=2, min_success_ratio=0.5),
+        policy=Policy(pack=ALLOCATION, poll_interval=2, max_core_hours=4, min_success_ratio=0.5),
+        reuse_completed="any_run",
         retries=2,
     )
     choose(trees, search.output["objectives"])
