@@ -79,7 +79,9 @@ def pruning():
     with SlurmRig() as cluster, AirflowRig(connections={"cluster": cluster.connection()}, config=CONFIG) as airflow:
         for prunes in (False, True):
             slow = (loop, f"{loop}        __import__('time').sleep(0.6)\n")
-            _write(airflow, "example_model_selection", slow, ("prunes: bool = True", f"prunes={prunes}"))
+            # Or the second search would take the first one's trials.
+            afresh = ('"any_run"', "False")
+            _write(airflow, "example_model_selection", slow, afresh, ("prunes: bool = True", f"prunes={prunes}"))
             run = _trigger(airflow, cluster, "example_model_selection", {"rows": 4000})[2]
             used = sum(job["metrics"].get("total_core_hours", 0) for job in airflow.xcom(run, "search")["job_statuses"])
             figures.append((used, airflow.xcom(run, "choose")["network"]))
