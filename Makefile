@@ -75,7 +75,7 @@ test-airflow-3.4: setup ## Test the operators, packing, the command line and the
 
 chaos: setup ## Run 100,000 simulated jobs, and 1,500 real ones, through random faults
 	$(BIN)/python -m tests.engine.simulation
-	for seed in 1 2 3; do $(BIN)/python -m tests.chaos --seed $$seed || exit; done
+	for seed in 201 202 203; do $(BIN)/python -m tests.chaos --seed $$seed || exit; done
 
 bench: setup ## Measure against the peers
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
