@@ -38,6 +38,8 @@ async def read(board: StageView, ledger: Ledger, scheduler: Scheduler, mask: Mas
     stale = [key for key in board.results if int(key) not in ended]
     for key in stale:
         del board.results[key]
+    if not ended:
+        return bool(stale)
     outcomes = {slot: outcome for outcome, slots in progress.ended.items() for slot in slots}
     unread = sorted(ended - set(map(int, board.results)) - set(ledger.settled))
     failed = [slot for slot in unread if status_of(outcomes[slot]) == "failed"][: _room(board, failed=True)]

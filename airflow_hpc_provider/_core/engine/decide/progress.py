@@ -81,16 +81,18 @@ def progress_of(ledger: Ledger) -> SlotProgress:
             ended[outcome] |= latest & slots
 
     unseen |= redone
-    failed = Slots.joined(slots for outcome, slots in ended.items() if outcome != COMPLETED)
-    again, progress.continuing = _to_run_again(ledger, failed - withdrawn)
-    # A job that is withdrawn between two slices has not failed.
-    stopped = failed & withdrawn if ledger.rules.continue_on else Slots()
-    _, between = _to_run_again(ledger, stopped, only_this_try=True)
-    _take_out(ended, again | between)
-    progress.due = (unseen - withdrawn) | again
-    ended["cancelled"] |= (unseen & withdrawn) | between
+    progress.due, cancelled = unseen - withdrawn, unseen & withdrawn
+    if failed := Slots.joined(slots for outcome, slots in ended.items() if outcome != COMPLETED):
+        again, progress.continuing = _to_run_again(ledger, failed - withdrawn)
+        # A job that is withdrawn between two slices has not failed.
+        stopped = failed & withdrawn if ledger.rules.continue_on else Slots()
+        _, between = _to_run_again(ledger, stopped, only_this_try=True)
+        _take_out(ended, again | between)
+        progress.due |= again
+        cancelled |= between
+    ended["cancelled"] |= cancelled
     for outcome, slots in ((OVER_BUDGET, ledger.current.over_budget), (PRUNED, ledger.search.pruned)):
-        if stopped := (slots & ledger.slots) - progress.live - ended[COMPLETED] - settled:
+        if slots and (stopped := (slots & ledger.slots) - progress.live - ended[COMPLETED] - settled):
             _take_out(ended, stopped)
             ended[outcome] |= stopped
     for outcome, slots in ledger.logs.verdicts.items():

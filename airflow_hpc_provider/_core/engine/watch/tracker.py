@@ -246,7 +246,8 @@ class Tracker:
     def _next_appointment(self) -> float | None:
         current, now = self.ledger.current, time.time()
         rest = current.worked_at + self.ledger.rules.poll_interval
-        moments = [current.not_before, *([rest, current.probe_at] if progress_of(self.ledger).due else [])]
+        has_due_jobs = max(rest, current.probe_at) > now and progress_of(self.ledger).due
+        moments = [current.not_before, *([rest, current.probe_at] if has_due_jobs else [])]
         return min((moment for moment in moments if moment > now), default=None)
 
 
