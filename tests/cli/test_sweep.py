@@ -41,10 +41,6 @@ def hpc(airflow, *arguments, code=0):
     return json.loads(done.stdout)
 
 
-def pause(airflow, dag_id, paused=True):
-    airflow.api("PATCH", f"/dags/{dag_id}", {"is_paused": paused})
-
-
 def edit_ledger(airflow, run, task_id, **changes):
     class Accessor:
         def set(self, key, value, retention):
@@ -87,7 +83,7 @@ def test_sweep_cancels_the_jobs_of_ended_tasks_and_no_others(airflow, slurm, no_
     for name in ("alive", "cleared", "newer", "local"):
         airflow.wait_for_task(run, name, "deferred")
     airflow.wait_for_task(doomed, "deleted", "deferred")
-    pause(airflow, "orphans")
+    airflow.pause("orphans", "orphans_deleted")
     airflow.mark(run, "orphan", "failed", map_index=0)
     airflow.mark(run, "newer", "failed")
     airflow.mark(run, "local", "success")
@@ -180,7 +176,7 @@ def test_sweep_removes_old_folders_and_a_swept_task_can_run_again(airflow, slurm
     airflow.wait_for_task(run, "orphan", "deferred")
     airflow.mark(run, "orphan", "failed")
     airflow.wait_for_run(run)
-    pause(airflow, "attic")
+    airflow.pause("attic")
     [reused], [revived] = work.glob("reused-*"), work.glob("revived-*")
     copy = shutil.copytree(reused, work / f"keep-{reused.name}", symlinks=True)
     newer = shutil.copytree(reused, work / "newer", symlinks=True)
@@ -208,7 +204,7 @@ def test_sweep_removes_old_folders_and_a_swept_task_can_run_again(airflow, slurm
 
     airflow.clear(run, "reused")
     airflow.clear(run, "orphan")
-    pause(airflow, "attic", False)
+    airflow.api("PATCH", "/dags/attic", {"is_paused": False})
     airflow.wait_for_task(run, "reused", "success", try_number=2)
     airflow.wait_for_task(run, "orphan", "deferred", try_number=2)
     airflow.wait_for_task(run, "revived", "success", try_number=2)

@@ -180,7 +180,12 @@ class Scene:
         return self.airflow.worker(self.run, TASK)
 
     def wait(self, condition, message=None):
-        return wait_for(condition, PATIENCE, message, interval=0.5)
+        try:
+            return wait_for(condition, PATIENCE, message, interval=0.5)
+        except AssertionError:
+            # A server that has exited is the likelier cause, and this shows its log.
+            self.airflow.check()
+            raise
 
     def wait_for_runs(self, **counts):
         self.wait(lambda: self.runs() == counts, lambda: f"the runs {counts}, not {self.runs()}")

@@ -25,6 +25,7 @@ def test_it_cancels_the_jobs_of_ended_tasks_and_no_others(busy_airflow, new_scen
         scene.wait_for_state("deferred")
     for scene in (marked, packed, unreachable, spared):
         scene.mark("failed")
+    busy_airflow.pause(deleted.name)
     busy_airflow.mark_run(deleted.run, "failed")
     busy_airflow.api("DELETE", deleted.run.path)
     busy_airflow.api("DELETE", f"/connections/{unreachable.name}")

@@ -134,13 +134,13 @@ def test_jobs_of_ended_tasks_go_and_no_others(deployment, make_scenes, tmp_path)
     assert deployment.wait_for_run(sweep) == "success"
     assert "1 task(s) of other teams" in deployment.log(sweep, "cancel_orphans")
 
+    deployment.pause(cleared.name, deleted.name, gone.name)
     logins = healthy.link.connections
     for scene in (retrying, killed):
         deployment.kill_worker(scene.run, "stage")
     retrying.wait_for_state("up_for_retry")
     for scene in (spared, marked, teams):
         scene.mark("failed")
-    deployment.api("PATCH", f"/dags/{cleared.name}", {"is_paused": True})
     cleared.clear()
     deployment.mark_run(deleted.run, "failed")
     deployment.api("DELETE", deleted.run.path)

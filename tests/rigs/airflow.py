@@ -31,6 +31,7 @@ import re
 import signal
 import sqlite3
 import textwrap
+import time
 from datetime import datetime
 
 import httpx
@@ -149,6 +150,17 @@ class AirflowRig(ThrowawayAirflow):
 
     def mark_run(self, run, state):
         self.api("PATCH", run.path, {"state": state})
+
+    def pause(self, *dag_ids):
+        """And wait until the scheduler has let go of their runs: it exits if one is deleted that it has in hand."""
+
+        def heartbeat():
+            return _seconds(self.api("GET", "/monitor/health")["scheduler"]["latest_scheduler_heartbeat"])
+
+        for dag_id in dag_ids:
+            self.api("PATCH", f"/dags/{dag_id}", {"is_paused": True})
+        paused_at = time.time()
+        self._wait(lambda: heartbeat() > paused_at, lambda: "the scheduler to finish its round")
 
     def clear(self, run, task_id, map_index=-1, **options):
         """Clear a task in any state. `options` are the API's, such as `run_on_latest_version=True`."""
