@@ -20,7 +20,7 @@ class GridEngineRig(UnprivilegedRig):
     def start(self):
         root, share = self.folder, self.prefix / "root/usr/share/gridengine"
         self.env |= {"SGE_ROOT": root, "SGE_CELL": "default", "SGE_QMASTER_PORT": 6444, "SGE_EXECD_PORT": 6445}
-        self.run("mkdir", "-p", "default/common", "spool", "qmaster", "execd")
+        self.run("mkdir", "-p", "default/common", "spool", "qmaster", "execd", "tmp")
         self._write("default/common/act_qmaster", "localhost\n")
         bootstrap = changed(
             (share / "default-bootstrap").read_text(),
@@ -54,7 +54,8 @@ class GridEngineRig(UnprivilegedRig):
         for name in ("smp", "mpi"):
             self.run("qconf", "-Ap", share / "util/resources/pe" / name)
         queue = {"qname": "all.q", "hostlist": "localhost", "slots": 16, "load_thresholds": "NONE"}
-        self.configure("-Aq", changed(self.run("qconf", "-sq"), pe_list="smp mpi", **queue))
+        # A job's TMPDIR is named after its id, so in /tmp one rig would remove another's.
+        self.configure("-Aq", changed(self.run("qconf", "-sq"), pe_list="smp mpi", tmpdir=root / "tmp", **queue))
         self.daemon("sge_execd", SGE_ND=1).wait_until(lambda: "lx-" in self.run("qhost"))
 
     def live_jobs(self):
