@@ -186,3 +186,17 @@ def test_an_error_state_that_quotes_a_secret_is_left_in_the_jobs_log(hook, monke
     assert status.reason == "rejected"
     assert "s3cret" not in status.message
     assert "/absent/s3cret-licence" in Path(status.message.rpartition("; see ")[2]).read_text()
+
+
+def test_packed_jobs_have_a_tmpdir_each_as_others_do(hook):
+    command = """
+        [ -z "$(ls -A "$TMPDIR")" ]; cp "$HPC_PARAMS" "$TMPDIR/result"; sleep 0.5
+        cp "$TMP/result" "$HPC_OBJECTIVES"; rm -rf "${TMPDIR:?}"/*; touch "$TMPDIR/left"
+    """
+    jobs = [Job(command=command, params={"x": x}) for x in range(4)]
+    last = 'for _ in $(seq 100); do ls "$TMPDIR"/../*/left || exit 0; sleep 0.1; done; exit 1'
+
+    result = hook.run_stage("s", [*jobs, Job(command=last)], FAST | {"pack": {"cpus": 2}})
+
+    assert result.success, result.error_message
+    assert [job.objectives for job in result.job_statuses[:4]] == [{"x": x} for x in range(4)]

@@ -1,7 +1,9 @@
 """One packed job, from its start to its exit record. Its own small files stay on the node."""
 
 import contextlib
+import functools
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -9,7 +11,7 @@ import subprocess
 import time
 from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
-from . import listings, processes
+from . import listings, processes, temporary
 from .journal import Journal
 from .loans import Loan
 from .queues import Queue
@@ -35,7 +37,10 @@ FINISHED = {0: "completed", 3: "missing_output", 4: "changed_input", 5: "exit_co
 #: In a record, for a working folder that was left empty.
 REMOVED = "-"
 HERE = os.environ.get("SLURMD_NODENAME") or os.uname().nodename.replace(" ", "")
+TEMPORARY = temporary.of_allocation(os.environ)
 KILL_AFTER = 10
+# Nodes remove the temporary files that have not been used for some days.
+TOUCH_EVERY = 3600
 # A scheduler signals an allocation's processes one by one, so a job can die a moment before we are told why.
 # If only its child has been hit, it can even exit with 0. Its verdict waits for so many seconds at most.
 SIGNAL_LAG, EXIT_LAG = 1, 0.25
@@ -48,7 +53,7 @@ class Job:
         self.queue, self.slot, self.lane, self.share, self.exports = queue, slot, lane, share, exports
         #: If it has several nodes.
         self.loan: Optional[Loan] = None
-        self.started_at = self.ended_at = self.judge_at = time.time()
+        self.started_at = self.ended_at = self.judge_at = self._touched_at = time.time()
         self.streams: List[Stream] = []
         self.writers: List[int] = []
         #: Its first process, or 0 while that is not known.
@@ -59,8 +64,9 @@ class Job:
         self.kill_at, self.warned, self.timed_out = float("inf"), False, False
         self._root, self._definition = root, queue.definition(slot)
         self._home, self._prefix = "%s/jobs/%d" % (root, slot), "%s/%s-%d" % (scratch, queue.token, slot)
+        self._temporary = {key: "%s/job-%d.%d" % (at, slot, queue.plan["attempt"]) for key, at in TEMPORARY.items()}
         if queue.plan["nodes"] > 1:
-            self._prefix = "%s/%s" % (self._home, queue.token)
+            self._prefix, self._temporary = "%s/%s" % (self._home, queue.token), {}
         self.has_own_folder = "dir" in self._definition
         self.work = _from_home(self._definition["dir"]) if self.has_own_folder else self._home + "/work"
         #: What it shares with the calls that can start from one warm process.
@@ -83,6 +89,7 @@ class Job:
             "HPC_OBJECTIVES": self._prefix + ".objectives.json",
             "HPC_PARAMS": self._prefix + ".params.json",
             "HPC_REPORTS": self._reports,
+            **self._temporary,
         }
 
     @property
@@ -99,6 +106,13 @@ class Job:
             folders.append(file.read())
         return self._silence.is_too_long(sizes, folders)
 
+    def keep_files(self) -> None:
+        if time.time() > self._touched_at + TOUCH_EVERY:
+            self._touched_at = time.time()
+            for suffix in self._litter:
+                with contextlib.suppress(OSError):
+                    os.utime(self._prefix + suffix)
+
     def open(self) -> None:
         for suffix in ("out", "err"):
             reader, writer = os.pipe()
@@ -112,6 +126,8 @@ class Job:
                 os.mkdir(folder)
         if self.has_own_folder:
             os.makedirs(self.work, exist_ok=True)
+        for folder in self._temporary.values():
+            os.makedirs(folder, 0o700, exist_ok=True)
 
     def start(self) -> None:
         self._write_spec()
@@ -127,8 +143,13 @@ class Job:
     def request(self) -> Dict[str, Any]:
         """For ``warm_calls.py``."""
         own = {"HPC_JOB_NAME": self._definition["name"], "HPC_JOB_INDEX": str(self._definition["index"])}
+        variables = dict(self.variables, PWD=self.work, **own)
+        for key in self._temporary:
+            # Its own env or setup has the last word.
+            if re.search(r"\b%s=" % key, self.warm_spec):
+                del variables[key]
         return {
-            "variables": dict(self.variables, PWD=self.work, **own),
+            "variables": variables,
             "work": self.work,
             "source": self._home + "/source",
             "prepare": self._needs_preparing and payload_words(self._prefix, self.queue.revision, self._home),
@@ -226,13 +247,16 @@ class Job:
         missing, changed = outcome == "missing_output", outcome == "changed_input"
         if not outcome:
             self.streams[1].say("its outputs could not be listed; is its folder gone, or the disk full?")
-        if outcome in ("", "exit_code"):
-            self.code = self.code or 1
-        outcome = self.stopped_for or ("exit_code" if self.code and not changed else outcome)
         objectives, size = b"", -1
         with contextlib.suppress(OSError), open(self._prefix + ".objectives.json", "rb", 0, opener=at_once) as file:
             size = os.fstat(file.fileno()).st_size
             objectives = file.read(min(size, MOST_OBJECTIVES)) or b""
+        if size < 0 and self.session and self._has_lost_files():
+            self.streams[1].say("%s was emptied while the job ran, with any objectives" % os.path.dirname(self._prefix))
+            outcome = "exit_code"
+        if outcome in ("", "exit_code"):
+            self.code = self.code or 1
+        outcome = self.stopped_for or ("exit_code" if self.code and not changed else outcome)
         head = "1 code=%d term=%d timeout=%d missing=%d restarts=0 parts=1 run=0 objectives=%d start=%.3f end=%.3f"
         told = outcome in ("cancelled", "cut")
         head %= (self.code, told, self.timed_out, missing, size, self.started_at, self.ended_at)
@@ -249,6 +273,8 @@ class Job:
             places.append(stream.fold(journal, title, keep_logs and outcome != "completed"))
         times = "%.3f %.3f" % (self.started_at, self.ended_at)
         self._remove_litter()
+        for folder in set(self._temporary.values()):
+            later(functools.partial(shutil.rmtree, folder, ignore_errors=True))
         # A job that is to run again, or a parent's link, must not meet a late removal of the same folder.
         if outcome == "completed" and not self.has_own_folder:
             later(self._tidy)
@@ -256,6 +282,10 @@ class Job:
             self._tidy()
         journal.tell(["end", self.queue.token, self.slot, outcome, self.code, times, self.peak, *places])
         return outcome
+
+    def _has_lost_files(self) -> bool:
+        """A job may move its params, but has no business with its spec."""
+        return not os.path.exists(self._prefix + (".spec" if ".spec" in self._litter else ".params.json"))
 
     def _remove_litter(self) -> None:
         more = () if self._finish_code is None else (".listing", ".problem", ".scratch", ".listed")

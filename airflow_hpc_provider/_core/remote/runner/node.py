@@ -40,6 +40,8 @@ class Node:
         self._pool = Pool(settings, os.environ)
         self._lanes = list(range(settings["lanes"]))
         self._scratch = tempfile.mkdtemp(prefix="airflow-hpc-")
+        #: Once that has been removed, the jobs are left to another allocation.
+        self._has_scratch = True
         self._sessions = processes.guard(len(self._lanes), self._scratch)
         self._chores = Chores()
         self._journal = Journal("%s/%s" % (run, name), settings["returned"] and "%s/%s" % (root, settings["returned"]))
@@ -107,7 +109,7 @@ class Node:
         """For jobs that a worker may yet queue. Not if some are there already, which need another allocation."""
         if self._loans.may_be_asked and not self._told_at:
             return True
-        if self._told_at or any(queue.has_work for queue in self._queues):
+        if self._told_at or not self._has_scratch or any(queue.has_work for queue in self._queues):
             return False
         return time.time() < self._busy_at + self._settings.get("idle", 0) and not os.path.exists(
             self._run + ".dismissed"
@@ -196,7 +198,7 @@ class Node:
         plan, now = queue.plan, time.time()
         if self._told_at or self._loans.is_asked or (self._ended and now + plan["walltime"] > self._deadline):
             return 0
-        if (queue.margin and now > self._deadline - queue.margin) or not self._lanes:
+        if (queue.margin and now > self._deadline - queue.margin) or not self._lanes or not self._has_scratch:
             return 0
         # The allocation may be ending, and would take a new job with it.
         if any(job.code in STOP_CODES for job in self._unjudged):
@@ -311,6 +313,7 @@ class Node:
             if pid in self._children_by_pid:
                 self._note_exit(self._children_by_pid.pop(pid), status, usage.ru_utime + usage.ru_stime)
         exited, self._exited = self._exited, []
+        self._has_scratch = os.path.isdir(self._scratch)
         # A cancel is noted before any signal is sent, so it shows here if it may have ended a job's program.
         for queue in {job.queue for job in exited}:
             queue.read_marks()
@@ -361,6 +364,7 @@ class Node:
         # A session of 0 is that of the kernel's own threads.
         own = {job: found[job.session] if job.session else [] for job in jobs}
         for job in jobs:
+            job.keep_files()
             self._awaits_limit |= limits.keep_time(job, own[job], self._told_at, self._deadline)
         limits.keep_memory({job: own[job] for job in jobs if not job.stopped_for}, self._settings["memory"])
         self._warm.withdraw_stopped()

@@ -1,0 +1,72 @@
+"""Packed jobs and the node's temporary folders."""
+
+import pytest
+
+from airflow_hpc_provider import Job
+from airflow_hpc_provider._core.remote.runner import temporary
+from airflow_hpc_provider.hooks.slurm import SlurmHook
+from tests.conftest import QUICK
+from tests.contract.campaigns import TELL
+from tests.contract.suite import FAST, endings
+
+
+@pytest.mark.parametrize(
+    ("variables", "folder", "is_its_own"),
+    [
+        ({"JOB_ID": "90417"}, "90417.1.all.q", True),
+        ({"PBS_JOBID": "90417[3].server"}, "pbs.90417[3].server", True),
+        ({"SLURM_JOB_ID": "90417"}, "slurm/90417/tmp", True),
+        ({"SLURM_JOB_ID": "90417"}, "user904170", False),
+        ({"LSB_JOBID": "90417"}, "user", False),
+        ({"_CONDOR_SCRATCH_DIR": "{}/dir_5"}, "dir_5/tmp", True),
+        ({"_CONDOR_SCRATCH_DIR": "{}/dir_5"}, "user", False),
+        ({}, "90417", False),
+    ],
+)
+def test_only_a_folder_that_the_scheduler_made_is_divided(tmp_path, variables, folder, is_its_own):
+    (tmp_path / folder).mkdir(parents=True)
+    given = {"TMPDIR": str(tmp_path / folder)}
+
+    found = temporary.of_allocation(given | {key: value.format(tmp_path) for key, value in variables.items()})
+
+    assert found == (given if is_its_own else {})
+
+
+def test_a_job_whose_objectives_were_removed_does_not_complete_and_the_rest_run(hook, trace):
+    empties = Job(command=f'{trace.count}; {TELL}; rm -r "${{HPC_OBJECTIVES%/*}}"', params={"x": 0})
+    others = [Job(command=f"{trace.count}; {TELL}", params={"x": x}) for x in range(1, 6)]
+    moves = Job(command='mv "$HPC_PARAMS" params.json')
+
+    result = hook.run_stage("s", [empties, *others, moves], FAST | {"pack": {"cpus": 1}, "max_allocations": 1})
+
+    assert endings(result) == [("failed", "exit_code")] + [("completed", None)] * 6
+    assert "was emptied while the job ran" in result.job_statuses[0].stderr
+    assert [job.objectives for job in result.job_statuses[1:6]] == [{"x": x} for x in range(1, 6)]
+    assert len(trace.runs()) == 6
+
+
+def where():
+    import os
+
+    return [os.environ["TMPDIR"], os.path.isdir(os.environ["TMPDIR"]), os.environ.get("CACHE")]  # noqa: PTH112
+
+
+def test_warm_calls_have_a_tmpdir_each_unless_they_choose_one(make_hook, slurm, tmp_path):
+    # As a site's prolog does.
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python3").write_text(
+        f'#!/bin/sh\ncase "$*" in *"-m runner"*) export TMPDIR={tmp_path}/$SLURM_JOB_ID; mkdir "$TMPDIR" ;; esac\n'
+        'exec /usr/bin/python3 "$@"\n'
+    )
+    (tmp_path / "bin/python3").chmod(0o755)
+    site = {"work_dir": str(tmp_path / "work"), "login_setup": f"PATH={tmp_path}/bin:$PATH"}
+    hook = make_hook(SlurmHook, slurm.connection(**QUICK | site))
+    kinds = [{}, {"setup": "export CACHE=$TMPDIR"}, {"env": {"TMPDIR": str(tmp_path)}}]
+    jobs = [Job(function=where, **kind) for kind in kinds for _ in range(3)]
+
+    result = hook.run_stage("s", jobs, FAST | {"pack": {"cpus": 2}, "max_allocations": 1})
+
+    assert result.success, result.error_message
+    folders, exist, caches = zip(*(job.objectives for job in result.job_statuses), strict=True)
+    assert (len(set(folders[:6])), all(exist)) == (6, True)
+    assert (caches[3:6], folders[6:]) == (folders[3:6], (str(tmp_path),) * 3)
