@@ -10,6 +10,8 @@ from tests.rigs.waiting import wait_for
 
 FAST = {"poll_interval": 0.5}
 TELL = 'cp "$HPC_PARAMS" "$HPC_OBJECTIVES"'
+# As most batch scripts begin.
+GO_BACK = 'cd "${SLURM_SUBMIT_DIR:-${PBS_O_WORKDIR:-${LS_SUBCWD:-${SGE_O_WORKDIR:-${JH_SUB_CWD:-.}}}}}"'
 
 
 def by_name(result):

@@ -3,7 +3,7 @@
 import pytest
 
 from airflow_hpc_provider import Job
-from tests.contract.campaigns import FAST, TELL, by_name
+from tests.contract.campaigns import FAST, GO_BACK, TELL, by_name
 from tests.rigs.waiting import wait_for
 
 PACKED = {**FAST, "pack": {"cpus": 2}}
@@ -17,10 +17,11 @@ class Packing:
 
     @pytest.mark.usefixtures("at_home")
     def test_packed_jobs_each_run_once_and_have_their_own_verdicts(self, hook, site, trace):
+        makes = f"{GO_BACK}; tr a-z A-Z <in >out"
         jobs = [
             *(Job(name=f"x{x}", command=f"{trace.count}; {TELL}", params={"x": x}) for x in range(6)),
             Job(name="bad", command=f"{trace.count}; echo why >&2; exit 3"),
-            Job(name="maker", command="tr a-z A-Z <in >out", inputs={"text": "made", "path": "in"}, outputs="out"),
+            Job(name="maker", command=makes, inputs={"text": "made", "path": "in"}, outputs="out"),
             Job(name="user", command="cat out", inputs={"job": "maker", "source": "out"}),
         ]
         result = hook.run_stage("s", jobs, PACKED)

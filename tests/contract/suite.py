@@ -13,7 +13,7 @@ import pytest
 from airflow_hpc_provider import Job, Policy
 from airflow_hpc_provider.exceptions import ClusterUnreachable, InvalidStage
 from tests.conftest import QUICK
-from tests.contract.campaigns import Campaigns
+from tests.contract.campaigns import GO_BACK, Campaigns
 from tests.contract.packing import Packing
 from tests.files.later_stage import one, run_after, some
 from tests.rigs.waiting import wait_for
@@ -418,6 +418,11 @@ class Contract(Campaigns, Packing):
         assert [job.reason for job in result.job_statuses] == ["missing_output", "bad_output", "bad_output", None]
         assert "result.txt" in result.job_statuses[0].message
         assert result.job_statuses[3].objectives == "-Infinity"
+
+    def test_a_job_that_goes_to_where_it_was_submitted_is_in_its_own_folder(self, hook):
+        command = f'{GO_BACK}; echo "$HPC_JOB_INDEX" >>seen; cp seen "$HPC_OBJECTIVES"'
+        result = hook.run_stage("s", [Job(command=command)] * 2, FAST)
+        assert [job.objectives for job in result.job_statuses] == [0, 1], result.error_message
 
     def test_a_huge_log_is_given_by_its_tail(self, hook):
         (job,) = hook.run_stage("s", [Job(command="seq 500000; echo the end")], FAST).job_statuses

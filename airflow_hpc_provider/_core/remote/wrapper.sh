@@ -186,6 +186,10 @@ else
     exec 8>>"$hpc_prefix.out" 9>>"$hpc_prefix.err" || exit 1
     hpc_work=${hpc_dir:-$hpc_job/work}
     { cd ~ 2>/dev/null; [ -d "$hpc_work" ] || mkdir -p -- "$hpc_work"; CDPATH='' cd -- "$hpc_work"; } 2>&9 || hpc_code=1
+    # Many jobs begin with a cd to where they were submitted from, and would all meet in the stage folder.
+    for hpc_key in SLURM_SUBMIT_DIR PBS_O_WORKDIR LS_SUBCWD SGE_O_WORKDIR JH_SUB_CWD; do
+        [ -z "${!hpc_key}" ] || export "$hpc_key=$PWD"
+    done
 fi
 
 hpc_term=0 hpc_warner='' hpc_missing=0 hpc_has_files='' hpc_over=''

@@ -11,7 +11,7 @@ import subprocess
 import time
 from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
-from . import listings, processes, temporary
+from . import folders, listings, processes
 from .journal import Journal
 from .loans import Loan
 from .queues import Queue
@@ -37,7 +37,7 @@ FINISHED = {0: "completed", 3: "missing_output", 4: "changed_input", 5: "exit_co
 #: In a record, for a working folder that was left empty.
 REMOVED = "-"
 HERE = os.environ.get("SLURMD_NODENAME") or os.uname().nodename.replace(" ", "")
-TEMPORARY = temporary.of_allocation(os.environ)
+SUBMITTED_FROM, TEMPORARY = folders.submitted_from(os.environ), folders.temporary(os.environ)
 KILL_AFTER = 10
 # Nodes remove the temporary files that have not been used for some days.
 TOUCH_EVERY = 3600
@@ -69,6 +69,8 @@ class Job:
             self._prefix, self._temporary = "%s/%s" % (self._home, queue.token), {}
         self.has_own_folder = "dir" in self._definition
         self.work = _from_home(self._definition["dir"]) if self.has_own_folder else self._home + "/work"
+        self._folders = dict.fromkeys(SUBMITTED_FROM, self.work)
+        self._folders.update(self._temporary)
         #: What it shares with the calls that can start from one warm process.
         warm = self._definition.get("warm", "")
         self.warm_spec: str = self._definition["spec"][:warm] if isinstance(warm, int) else warm
@@ -89,7 +91,7 @@ class Job:
             "HPC_OBJECTIVES": self._prefix + ".objectives.json",
             "HPC_PARAMS": self._prefix + ".params.json",
             "HPC_REPORTS": self._reports,
-            **self._temporary,
+            **self._folders,
         }
 
     @property
@@ -99,12 +101,12 @@ class Job:
     def has_stalled(self) -> bool:
         if self._silence is None or not self._silence.is_due:
             return False
-        sizes, folders = [each.size for each in self.streams], [self.work]
+        sizes, places = [each.size for each in self.streams], [self.work]
         with contextlib.suppress(OSError):
             sizes.append(os.path.getsize(self._reports))
         with contextlib.suppress(OSError), open(self._prefix + ".scratch", errors="surrogateescape") as file:
-            folders.append(file.read())
-        return self._silence.is_too_long(sizes, folders)
+            places.append(file.read())
+        return self._silence.is_too_long(sizes, places)
 
     def keep_files(self) -> None:
         if time.time() > self._touched_at + TOUCH_EVERY:
@@ -144,9 +146,9 @@ class Job:
         """For ``warm_calls.py``."""
         own = {"HPC_JOB_NAME": self._definition["name"], "HPC_JOB_INDEX": str(self._definition["index"])}
         variables = dict(self.variables, PWD=self.work, **own)
-        for key in self._temporary:
+        for key in self._folders:
             # Its own env or setup has the last word.
-            if re.search(r"\b%s=" % key, self.warm_spec):
+            if key in self.warm_spec and re.search(r"\b%s=" % key, self.warm_spec):
                 del variables[key]
         return {
             "variables": variables,

@@ -30,7 +30,8 @@ _WORD = r"""[-\w.,:+=@/~${}"']+"""
 _COMMANDS = r"module|ml|export|spack (un)?load|(conda|mamba|micromamba|spack env) (de)?activate"
 _SOURCES = rf"""(source|\.) +"?[/~$]{_WORD}/(activate|conda\.sh|modules\.sh|setup-env\.sh)"?"""
 _ACTIVATES = re.compile(rf"\s*(#.*|({_COMMANDS}|{_SOURCES})( +{_WORD})*)?\s*")
-_DIFFERS = re.compile(r"HPC_|PWD|RANDOM|SECONDS|EPOCH|BASHPID|\$\$|\$\{?(\w*TE?MP|PBS_JOBFS)")
+_OWN_FOLDER = r"\$\{?\w*(TE?MP|JOBFS|SCRATCH_DIR|SUBMIT_DIR|O_WORKDIR|CWD)"
+_DIFFERS = re.compile(rf"HPC_|PWD|RANDOM|SECONDS|EPOCH|BASHPID|\$\$|{_OWN_FOLDER}")
 
 
 def definition(job: FrozenJob) -> bytes:

@@ -1,9 +1,9 @@
-"""Packed jobs and the node's temporary folders."""
+"""The folders that a scheduler names to a job are a packed job's own."""
 
 import pytest
 
 from airflow_hpc_provider import Job
-from airflow_hpc_provider._core.remote.runner import temporary
+from airflow_hpc_provider._core.remote.runner import folders
 from airflow_hpc_provider.hooks.slurm import SlurmHook
 from tests.conftest import QUICK
 from tests.contract.campaigns import TELL
@@ -27,9 +27,9 @@ def test_only_a_folder_that_the_scheduler_made_is_divided(tmp_path, variables, f
     (tmp_path / folder).mkdir(parents=True)
     given = {"TMPDIR": str(tmp_path / folder)}
 
-    found = temporary.of_allocation(given | {key: value.format(tmp_path) for key, value in variables.items()})
+    found = folders.temporary(given | {key: value.format(tmp_path) for key, value in variables.items()})
 
-    assert found == (given if is_its_own else {})
+    assert found.get("TMPDIR") == (given["TMPDIR"] if is_its_own else None)
 
 
 def test_a_job_whose_objectives_were_removed_does_not_complete_and_the_rest_run(hook, trace):
@@ -67,6 +67,25 @@ def test_warm_calls_have_a_tmpdir_each_unless_they_choose_one(make_hook, slurm, 
     result = hook.run_stage("s", jobs, FAST | {"pack": {"cpus": 2}, "max_allocations": 1})
 
     assert result.success, result.error_message
-    folders, exist, caches = zip(*(job.objectives for job in result.job_statuses), strict=True)
-    assert (len(set(folders[:6])), all(exist)) == (6, True)
-    assert (caches[3:6], folders[6:]) == (folders[3:6], (str(tmp_path),) * 3)
+    given, exist, caches = zip(*(job.objectives for job in result.job_statuses), strict=True)
+    assert (len(set(given[:6])), all(exist)) == (6, True)
+    assert (caches[3:6], given[6:]) == (given[3:6], (str(tmp_path),) * 3)
+
+
+def stays():
+    import os
+
+    return os.path.samefile(os.environ.get("START", os.environ["SLURM_SUBMIT_DIR"]), ".")  # noqa: PTH121
+
+
+@pytest.mark.parametrize("policy", [{}, {"pack": {"cpus": 2}}])
+def test_every_kind_of_job_was_submitted_from_its_own_folder(make_hook, slurm, tmp_path, policy):
+    text = '[ "$SLURM_SUBMIT_DIR" -ef . ] && echo true >"$HPC_OBJECTIVES"'
+    (tmp_path / "job.sh").write_text(f"#!/bin/bash\n{text}\n")
+    jobs = [Job(script=str(tmp_path / "job.sh")), Job(command=text, scratch=True)]
+    jobs += [Job(command=text, working_dir=str(tmp_path / "mine"))]
+    jobs += [Job(function=stays), Job(function=stays, setup="export START=$SLURM_SUBMIT_DIR")] * 3
+
+    result = make_hook(SlurmHook, slurm.connection(**QUICK)).run_stage("s", jobs, FAST | policy)
+
+    assert [job.objectives for job in result.job_statuses] == [True] * 9, result.error_message
