@@ -1,4 +1,4 @@
-"""The folders that a scheduler names to a job are a packed job's own."""
+"""The folders that scripts take for their own are a job's own, packed or not."""
 
 import pytest
 
@@ -33,7 +33,8 @@ def test_only_a_folder_that_the_scheduler_made_is_divided(tmp_path, variables, f
 
 
 def test_a_job_whose_objectives_were_removed_does_not_complete_and_the_rest_run(hook, trace):
-    empties = Job(command=f'{trace.count}; {TELL}; rm -r "${{HPC_OBJECTIVES%/*}}"', params={"x": 0})
+    removes = 'top=${HPC_OBJECTIVES%/*/*}; [[ ${top##*/} = airflow-hpc-* ]] && rm -r "$top"'
+    empties = Job(command=f"{trace.count}; {TELL}; {removes}", params={"x": 0})
     others = [Job(command=f"{trace.count}; {TELL}", params={"x": x}) for x in range(1, 6)]
     moves = Job(command='mv "$HPC_PARAMS" params.json')
 
@@ -89,3 +90,15 @@ def test_every_kind_of_job_was_submitted_from_its_own_folder(make_hook, slurm, t
     result = make_hook(SlurmHook, slurm.connection(**QUICK)).run_stage("s", jobs, FAST | policy)
 
     assert [job.objectives for job in result.job_statuses] == [True] * 9, result.error_message
+
+
+@pytest.mark.parametrize("policy", [{}, {"pack": {"cpus": 3}}])
+def test_what_a_job_writes_beside_its_objectives_or_its_script_is_its_own(hook, policy):
+    command = """
+        draft=$(dirname "$HPC_OBJECTIVES")/draft; cd "$(dirname "$0")"
+        cat "$HPC_PARAMS" >>"$draft"; cat "$draft" >>copy; sleep 0.2; mv copy "$HPC_OBJECTIVES"
+    """
+
+    result = hook.run_stage("s", [Job(command=command, params={"x": x}) for x in range(12)], FAST | policy)
+
+    assert [job.objectives for job in result.job_statuses] == [{"x": x} for x in range(12)], result.error_message

@@ -1,8 +1,12 @@
-"""The folders that a scheduler names to its job. Scripts take them for their own, so a packed job gets its own."""
+"""The folders that a job has to itself without packing. Scripts count on that, so a packed job gets its own."""
 
+import contextlib
+import functools
+import itertools
 import os
 import re
-from typing import Dict, List, Mapping
+import shutil
+from typing import Callable, Dict, List, Mapping
 
 _SUBMITTED_FROM = ("SLURM_SUBMIT_DIR", "PBS_O_WORKDIR", "LS_SUBCWD", "SGE_O_WORKDIR", "JH_SUB_CWD")
 _TEMPORARY = ("TMPDIR", "TMP", "TEMP", "SLURM_TMPDIR", "PBS_JOBFS", "_CONDOR_SCRATCH_DIR")
@@ -25,3 +29,26 @@ def temporary(variables: Mapping[str, str]) -> Dict[str, str]:
         if key in _TEMPORARY and os.path.isdir(folder)
         if numbers.intersection(re.findall(r"\d+", folder)) or (condor and folder.startswith(condor))
     }
+
+
+class SpareFolders:
+    """For jobs' scripts, params and objectives. One that is left empty serves again, which spares making one."""
+
+    def __init__(self, parent: str) -> None:
+        self._names = ("%s/%d" % (parent, number) for number in itertools.count())
+        self._empty: List[str] = []
+
+    def take(self) -> str:
+        """It may have yet to be made."""
+        return self._empty.pop() if self._empty else next(self._names)
+
+    def give_back(self, folder: str, later: Callable[[Callable[[], None]], None]) -> None:
+        with contextlib.suppress(OSError):
+            if os.listdir(folder):
+                later(removal(folder))
+            else:
+                self._empty.append(folder)
+
+
+def removal(folder: str) -> Callable[[], None]:
+    return functools.partial(shutil.rmtree, folder, ignore_errors=True)

@@ -1,7 +1,6 @@
 """One packed job, from its start to its exit record. Its own small files stay on the node."""
 
 import contextlib
-import functools
 import os
 import re
 import shlex
@@ -49,7 +48,8 @@ MOST_OBJECTIVES = 1024**2 + 1
 
 class Job:
     def __init__(self, root: str, queue: Queue, slot: int, scratch: str, lane: int, share: Share, exports: str) -> None:
-        """``exports`` is shell text that sets the variables for its share."""
+        """``scratch`` is for its own small files. ``exports`` is shell text that sets the variables for its share."""
+        self.scratch = scratch
         self.queue, self.slot, self.lane, self.share, self.exports = queue, slot, lane, share, exports
         #: If it has several nodes.
         self.loan: Optional[Loan] = None
@@ -123,7 +123,7 @@ class Job:
             self.writers.append(writer)
 
     def make_folders(self) -> None:
-        for folder in (self._home, self.work)[: 1 if self.has_own_folder else 2]:
+        for folder in (self.scratch, self._home, self.work)[: 2 if self.has_own_folder else 3]:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(folder)
         if self.has_own_folder:
@@ -276,7 +276,7 @@ class Job:
         times = "%.3f %.3f" % (self.started_at, self.ended_at)
         self._remove_litter()
         for folder in set(self._temporary.values()):
-            later(functools.partial(shutil.rmtree, folder, ignore_errors=True))
+            later(folders.removal(folder))
         # A job that is to run again, or a parent's link, must not meet a late removal of the same folder.
         if outcome == "completed" and not self.has_own_folder:
             later(self._tidy)

@@ -15,6 +15,7 @@ from typing import Any, Dict, FrozenSet, List, Optional, Set, Tuple
 
 from . import limits, processes
 from .chores import Chores
+from .folders import SpareFolders
 from .jobs import HERE, Job, exported
 from .journal import Journal, Others
 from .launchers import Launchers
@@ -42,6 +43,7 @@ class Node:
         self._scratch = tempfile.mkdtemp(prefix="airflow-hpc-")
         #: Once that has been removed, the jobs are left to another allocation.
         self._has_scratch = True
+        self._folders = SpareFolders(self._scratch)
         self._sessions = processes.guard(len(self._lanes), self._scratch)
         self._chores = Chores()
         self._journal = Journal("%s/%s" % (run, name), settings["returned"] and "%s/%s" % (root, settings["returned"]))
@@ -249,7 +251,7 @@ class Node:
     ) -> None:
         if repr(gpus) not in queue.exports:
             queue.exports[repr(gpus)] = exported(self._launchers.variables(queue.plan, gpus))
-        job = Job(self._root, queue, slot, self._scratch, self._lanes.pop(), share, queue.exports[repr(gpus)])
+        job = Job(self._root, queue, slot, self._folders.take(), self._lanes.pop(), share, queue.exports[repr(gpus)])
         job.loan = loan
         if loan:
             job.nodes = str(self._launchers.variables(queue.plan, gpus).get("SLURM_JOB_NODELIST", job.nodes))
@@ -356,6 +358,7 @@ class Node:
             self._note_completed((job.queue.token, job.slot))
         else:
             self._failures += 1
+        self._folders.give_back(job.scratch, self._chores.add)
 
     def _watch(self) -> None:
         now = time.time()
