@@ -200,3 +200,11 @@ def test_packed_jobs_have_a_tmpdir_each_as_others_do(hook):
 
     assert result.success, result.error_message
     assert [job.objectives for job in result.job_statuses[:4]] == [{"x": x} for x in range(4)]
+
+
+def test_a_packed_job_has_its_own_number_of_slots(hook):
+    jobs = [Job(command="echo $NSLOTS", resources=asked) for asked in ({}, {"cpus": 2}, {"tasks_per_node": 3})]
+
+    result = hook.run_stage("s", jobs, FAST | {"pack": {"cpus": 6}})
+
+    assert [job.stdout for job in result.job_statuses] == ["1\n", "2\n", "3\n"], result.error_message

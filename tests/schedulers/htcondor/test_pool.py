@@ -193,3 +193,12 @@ def test_a_retry_stays_off_the_machine_that_failed_it_unless_no_other_fits(hook,
         assert (sorted(free), bound) == (sorted([first, "second"]), [first, first])
         monkeypatch.setattr(dialect, "_AVOIDS_FOR", 1)
         assert retried("large", {"cpus": 32}) == [["second", "second"]]
+
+
+def test_a_packed_job_has_its_own_threads_and_scratch_folder(hook):
+    command = 'cd "$_CONDOR_SCRATCH_DIR"; echo $MKL_NUM_THREADS $OPENBLAS_NUM_THREADS $GOMAXPROCS >>seen; cat seen'
+    jobs = [Job(command=command, resources={"cpus": cpus}) for cpus in (1, 2)]
+
+    result = hook.run_stage("s", jobs, FAST | {"pack": {"cpus": 3}})
+
+    assert [job.stdout for job in result.job_statuses] == ["1 1 1\n", "2 2 2\n"], result.error_message

@@ -8,7 +8,7 @@ import re
 import shlex
 import shutil
 import subprocess
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Pattern
 
 from .jobs import BASH
 
@@ -23,6 +23,11 @@ UNBOUND = {
     "I_MPI_PIN": "off",
     "MV2_ENABLE_AFFINITY": "0",
 }
+# Schedulers set these to the allocation's CPUs. Most of those for threads outrank OMP_NUM_THREADS.
+THREADS = re.compile(
+    r"\w+_NUM_THREADS|ROOT_MAX_THREADS|OMP_THREAD_LIMIT|GOMAXPROCS|PYTHON_CPU_COUNT|CUBACORES|TF_LOOP_PARALLEL_ITERATIONS"
+)
+SLOTS = re.compile(r"NSLOTS|NCPUS|PBS_(NP|NUM_PPN|NCPUS)|LSB_(DJOB_NUMPROC|MAX_NUM_PROCESSORS)")
 HOST_FILES = ("OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile", "HYDRA_HOST_FILE")
 
 
@@ -56,8 +61,9 @@ class Launchers:
 
     def variables(self, plan: Dict[str, Any], gpus: Dict[int, Dict[str, str]]) -> Dict[str, object]:
         """``gpus`` has the variables for those on each of the job's nodes, by its number. This one is the first."""
-        # Programs go by this, and would each take the whole node.
-        found: Dict[str, object] = {"OMP_NUM_THREADS": plan["cpus"], **gpus[min(gpus)]}
+        # Programs go by these, and would each take the whole node.
+        found: Dict[str, object] = {**_at_most(THREADS, plan["cpus"]), **_at_most(SLOTS, plan["cpus"] * plan["tasks"])}
+        found.update(gpus[min(gpus)], OMP_NUM_THREADS=plan["cpus"])
         if self._srun:
             found.update(self._for_slurm(plan, gpus))
         elif plan["tasks"] > 1:
@@ -109,6 +115,11 @@ class Launchers:
         """Neither question reaches the controller."""
         path = os.path.join(os.path.dirname(str(self._srun)), program)
         return subprocess.run([shutil.which(path) or program, *arguments], stdout=subprocess.PIPE).stdout.decode()
+
+
+def _at_most(names: Pattern[str], most: int) -> Dict[str, int]:
+    given = {key: value for key, value in os.environ.items() if names.fullmatch(key) and value.isdecimal()}
+    return {key: min(int(value), most) for key, value in given.items()}
 
 
 def _program(path: str, script: str, head: str = "") -> str:
