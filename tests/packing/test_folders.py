@@ -48,8 +48,9 @@ def test_a_job_whose_objectives_were_removed_does_not_complete_and_the_rest_run(
 
 def where():
     import os
+    import tempfile
 
-    return [os.environ["TMPDIR"], os.path.isdir(os.environ["TMPDIR"]), os.environ.get("CACHE")]  # noqa: PTH112
+    return [os.environ["TMPDIR"], tempfile.gettempdir(), os.environ.get("CACHE")]
 
 
 def test_warm_calls_have_a_tmpdir_each_unless_they_choose_one(make_hook, slurm, tmp_path):
@@ -62,14 +63,17 @@ def test_warm_calls_have_a_tmpdir_each_unless_they_choose_one(make_hook, slurm, 
     (tmp_path / "bin/python3").chmod(0o755)
     site = {"work_dir": str(tmp_path / "work"), "login_setup": f"PATH={tmp_path}/bin:$PATH"}
     hook = make_hook(SlurmHook, slurm.connection(**QUICK | site))
-    kinds = [{}, {"setup": "export CACHE=$TMPDIR"}, {"env": {"TMPDIR": str(tmp_path)}}]
+    # As a library does that the warm process imports.
+    (tmp_path / "bin/sitecustomize.py").write_text("import tempfile; tempfile.gettempdir()")
+    kinds = [{"env": {"PYTHONPATH": f"{tmp_path}/bin"}}, {"setup": "export CACHE=$TMPDIR"}]
+    kinds.append({"env": {"TMPDIR": str(tmp_path)}})
     jobs = [Job(function=where, **kind) for kind in kinds for _ in range(3)]
 
     result = hook.run_stage("s", jobs, FAST | {"pack": {"cpus": 2}, "max_allocations": 1})
 
     assert result.success, result.error_message
-    given, exist, caches = zip(*(job.objectives for job in result.job_statuses), strict=True)
-    assert (len(set(given[:6])), all(exist)) == (6, True)
+    given, used, caches = zip(*(job.objectives for job in result.job_statuses), strict=True)
+    assert (len(set(given[:6])), used) == (6, given)
     assert (caches[3:6], given[6:]) == (given[3:6], (str(tmp_path),) * 3)
 
 

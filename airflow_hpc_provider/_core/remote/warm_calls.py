@@ -213,6 +213,9 @@ def main() -> None:
     preload(texts)
     if not can_be_shared():
         return
+    if "tempfile" in sys.modules:
+        # Each call may have a TMPDIR of its own.
+        vars(sys.modules["tempfile"])["tempdir"] = None
     # A process that multiprocessing spawns runs the main module again, by its path.
     call_function.__spec__, sys.modules["__main__"] = None, call_function
     modules, c_exit = set(sys.modules), ctypes.PyDLL(None).exit
