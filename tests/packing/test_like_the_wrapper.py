@@ -69,6 +69,18 @@ def test_the_wrapper_and_the_runner_agree(hook):
     }
 
 
+def test_a_script_finds_the_same_commands_either_way(hook, tmp_path):
+    (tmp_path / "job.sh").write_text("#!/bin/bash\ntype -t conda module; echo end\n")
+
+    plain, packed = (
+        hook.run_stage("s", [Job(script=str(tmp_path / "job.sh"))], FAST | more).job_statuses[0].stdout
+        for more in ({}, {"pack": {"cpus": 1}})
+    )
+
+    assert packed == plain
+    assert plain.endswith("end\n")
+
+
 def test_a_mapped_file_does_not_count_as_memory_and_shared_memory_does(hook):
     def job(source):
         text = f"import mmap, os, time; m = {source}; m[::4096]; time.sleep(3)"

@@ -16,6 +16,8 @@ if ! python3 -E -c 'import sys; sys.exit(sys.version_info < (3, 6))'; then
 fi
 
 cd "$hpc_top/revisions/${hpc_tools:?}" || exit
+# payload.sh has put it there, and decides anew for each job.
+[ "${hpc_conda:-}" != 1 ] || unset -f conda
 # The runners' own srun sets another.
 export HPC_MPI_TYPE=${SLURM_MPI_TYPE:-}
 # shellcheck disable=SC2086
